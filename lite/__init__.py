@@ -1,0 +1,22 @@
+"""Run a plain PyTorch training loop on any device, precision and parallel strategy."""
+
+import pkgutil
+
+# Started in a checkout's root, Python finds this folder first; `lite.strategies` then lives in the installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+__version__ = "0.1.0"
+
+from lite.collectives import AllGatherGrad
+from lite.core import LightningLite
+from lite.errors import CollectiveError, MisconfigurationException
+from lite.seed import seed_everything
+from lite.wrappers import is_wrapped
+
+__all__ = [
+    "AllGatherGrad",
+    "CollectiveError",
+    "LightningLite",
+    "MisconfigurationException",
+    "is_wrapped",
+    "seed_everything",
+]

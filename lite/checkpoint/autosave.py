@@ -1,0 +1,105 @@
+"""Resuming, saving at intervals, and saving when told to stop."""
+
+import os
+import re
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from lite.checkpoint.checkpoints import Checkpoints
+from lite.checkpoint.files import DamagedCheckpoint, Location, draft_target
+from lite.errors import MisconfigurationException, check_count
+from lite.processes import STOP_SIGNALS
+
+_SLOW_STEP = 0.05  # seconds; beside a longer step, waiting for the other ranks' answer costs nothing
+
+
+class AutoSaver:
+    """Made by `autosave`. `steps` counts the calls to `step`, those before the resume included."""
+
+    def __init__(
+        self, checkpoints: Checkpoints, folder: str | os.PathLike[str], state: dict[str, Any], every: int, keep: int
+    ) -> None:
+        check_count("every", every)
+        check_count("keep", keep)
+        if not isinstance(state, dict):
+            raise MisconfigurationException("`autosave` takes a dict, such as `{'model': model}`.")
+        self._checkpoints, self._job = checkpoints, checkpoints.job
+        self._folder, self._state, self._every, self._keep = Location(folder), state, every, keep
+        self._suffix = checkpoints.locate("x").name.removeprefix("x")
+        self._signal = 0
+        self._answer: Callable[[], list[Any]] | None = None
+        self.steps = 0
+        self._listen()
+        self._resume()
+        self._last_call = time.monotonic()
+
+    def step(self) -> None:
+        """Call this on every rank after each optimizer step."""
+        self.steps += 1
+        stop = self._agreed_signal()
+        if stop or self.steps % self._every == 0:
+            self._save()
+            stop = stop or max(self._job.loop_channel.meet("saver.step", self._signal))
+        if stop:
+            self._job.say_once(f"saved {self._path(self.steps).shown} on {signal.Signals(stop).name}, and stopping.")
+            raise SystemExit(128 + stop)
+
+    def _agreed_signal(self) -> int:
+        """While steps are quick, the question travels during the next step, and the stop comes one step later."""
+        channel = self._job.loop_channel
+        if channel.size == 1:
+            return self._signal
+        now, earlier = time.monotonic(), self._answer() if self._answer else [(0, True)]
+        if stop := max(number for number, _ in earlier):
+            return int(stop)
+        self._answer = channel.post("saver.step", (self._signal, now - self._last_call > _SLOW_STEP))
+        self._last_call = now
+        return max(number for number, _ in self._answer()) if any(slow for _, slow in earlier) else 0
+
+    def _listen(self) -> None:
+        def note(number: int, frame: object) -> None:
+            self._signal = self._signal or number
+
+        if threading.current_thread() is not threading.main_thread():
+            warnings.warn("`autosave` cannot save on a signal outside the main thread.", stacklevel=4)
+            return
+        for number in STOP_SIGNALS:
+            self._job.cleanup.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+
+    def _path(self, steps: int) -> Location:
+        return self._folder.child(f"step-{steps:09}.ckpt")
+
+    def _steps_of(self, name: str | None) -> int | None:
+        match = re.fullmatch(rf"step-(\d{{9,}})\.ckpt{re.escape(self._suffix)}", name or "")
+        return int(match[1]) if match else None
+
+    def _saved(self) -> list[int]:
+        return sorted(steps for name in self._folder.names() if (steps := self._steps_of(name)) is not None)
+
+    def _resume(self) -> None:
+        channel = self._job.loop_channel
+        saved = channel.meet("autosave", self._saved() if channel.rank == 0 else None)[0]
+        for steps in reversed(saved):
+            try:
+                self._checkpoints.load(self._path(steps).url, self._state)
+            except DamagedCheckpoint as error:
+                if steps == saved[0]:  # starting afresh would go on to overwrite what might be repaired
+                    raise
+                self._job.say_once(f"{error} Trying the one before it.")
+            else:
+                self.steps = steps
+                self._job.say_once(f"resumed from {self._path(steps).shown}.")
+                return
+
+    def _save(self) -> None:
+        self._checkpoints.save(self._state, self._path(self.steps).url)
+        if self._job.loop_channel.rank == 0:
+            for steps in [steps for steps in self._saved() if steps <= self.steps][: -self._keep]:
+                self._checkpoints.locate(self._path(steps).url).remove()
+            for name in self._folder.names():
+                if self._steps_of(draft_target(name)) is not None:
+                    self._folder.child(name).remove()

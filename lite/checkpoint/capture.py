@@ -1,0 +1,164 @@
+"""From live objects to a checkpoint's content."""
+
+import copy
+import mmap
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lite.collectives.channel import Channel
+from lite.errors import MisconfigurationException
+from lite.handles import ModelHandle, OptimizerHandle, plain_name
+from lite.nested import map_leaves, show_path, walk
+from lite.pieces import Piece
+from lite.training import Training
+from lite.wrappers import LiteDataLoader
+from lite.wrappers.checks import find_model, find_optimizer
+
+KEY = "_lite"
+VERSION = 1
+_INLINE_BYTES = 1 << 16
+_HUGE_PAGE = 2 << 20
+
+
+def is_live(value: Any) -> bool:
+    return not isinstance(value, type) and callable(getattr(type(value), "state_dict", None))
+
+
+def handle_of(value: Any, training: Training) -> ModelHandle | OptimizerHandle | None:
+    """Models and optimizers that were never set up get a plain handle."""
+    if isinstance(value, nn.Module):
+        return find_model(value, training) or ModelHandle(value, training.job)
+    if isinstance(value, Optimizer):
+        return find_optimizer(value, training) or OptimizerHandle(value, training.job)
+    return None
+
+
+def plain_weights(handle: ModelHandle) -> dict[str, Any]:
+    own = handle.weights()
+    weights: Any = OrderedDict((plain_name(key), value) for key, value in own.items())
+    if hasattr(own, "_metadata"):  # the modules' versions, which decide how old keys are read
+        weights._metadata = {plain_name(f"{key}.")[:-1]: value for key, value in own._metadata.items()}
+    return weights
+
+
+def capture(state: Any, training: Training, sharded: bool) -> tuple[Any, dict[str, Any] | None]:
+    """The content, and what only this rank knows about each live object (None if there are none)."""
+    private: dict[str, Any] = {}
+    paths = (path for path, _ in walk(state, is_live))
+
+    def convert(leaf: Any) -> Any:
+        path = next(paths)
+        if not is_live(leaf):
+            _refuse_shard(leaf, path, training)
+            return leaf
+        handle = handle_of(leaf, training)
+        if handle is None:
+            saved = leaf.state_dict()
+            private[show_path(path)] = saved if isinstance(leaf, LiteDataLoader) else {}
+            return saved
+        saved = plain_weights(handle) if isinstance(handle, ModelHandle) else handle.state()
+        private[show_path(path)] = handle.private_state()
+        for inner, value in walk(saved):
+            _refuse_shard(value, (*path, *inner), training)
+        return map_leaves(from_rank_zero, saved) if sharded else saved
+
+    def from_rank_zero(leaf: Any) -> Any:
+        """A replicated tensor goes into the shards too, as a piece that the lowest rank supplies."""
+        dense = type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_quantized
+        return Piece(leaf, leaf.shape) if dense and leaf.ndim else leaf
+
+    content = map_leaves(convert, state, is_live)
+    content = map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, content)
+    if private and (is_live(state) or not isinstance(state, Mapping) or KEY in state):
+        raise MisconfigurationException(
+            f"Put live objects in a dict, as in `save({{'model': model}}, path)`, under any key but {KEY!r}."
+        )
+    return content, private or None
+
+
+def filtered(content: Any, filters: Mapping[str, Callable[[str, Any], bool]]) -> Any:
+    if not isinstance(filters, Mapping) or not all(key in content and callable(it) for key, it in filters.items()):
+        raise MisconfigurationException("`filter` must map keys of the state to functions of a name and a value.")
+
+    def kept(key: str) -> Any:
+        def shown(value: Any) -> Any:
+            return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Piece) else value
+
+        return {name: value for name, value in content[key].items() if filters[key](name, shown(value))}
+
+    return {key: kept(key) if key in filters else value for key, value in content.items()}
+
+
+def from_every_rank(own: Any, channel: Channel) -> list[Any]:
+    """Each rank's data, in which a large tensor becomes a piece that only its own rank holds."""
+
+    def large(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.nbytes > _INLINE_BYTES
+
+    def outline(leaf: Any) -> Any:
+        if large(leaf):
+            return Piece(torch.empty(0, dtype=leaf.dtype, device="cpu"), leaf.shape)
+        return leaf.detach().cpu().clone() if isinstance(leaf, Tensor) else leaf
+
+    outlines = channel.meet("save", map_leaves(outline, own))
+    outlines[channel.rank] = map_leaves(lambda leaf: Piece(leaf, leaf.shape) if large(leaf) else leaf, own)
+    return outlines
+
+
+def on_cpu(content: Any, snapshot: bool) -> Any:
+    """With `snapshot`, a copy that training cannot change any more. Tied weights stay tied."""
+    copies: dict[Any, Tensor] = {}
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, Piece):
+            return Piece(convert(leaf.data), leaf.shape, leaf.start) if snapshot else leaf
+        if not isinstance(leaf, Tensor):
+            return copy.deepcopy(leaf) if snapshot else leaf
+        if leaf.is_cpu and not snapshot:
+            return leaf
+        if leaf.layout != torch.strided or leaf.is_quantized or leaf.nbytes < _HUGE_PAGE:
+            return leaf.detach().to("cpu", copy=True)
+        key = (leaf.data_ptr() or id(leaf), leaf.shape, leaf.stride(), leaf.dtype)
+        if key not in copies:
+            copies[key] = _huge_empty(leaf).copy_(leaf.detach())
+        return copies[key]
+
+    converted = map_leaves(convert, content)
+    # A container in which nothing changed is still the script's own.
+    memo = {id(leaf): leaf for _, leaf in walk(converted)}
+    return copy.deepcopy(converted, memo) if snapshot else converted
+
+
+def _huge_empty(like: Tensor) -> Tensor:
+    """Page faults dominate a copy into fresh memory, and huge pages have 512 times fewer."""
+    memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
+
+
+def _refuse_shard(leaf: Any, path: tuple[Any, ...], training: Training) -> None:
+    if not isinstance(leaf, Tensor):
+        return
+    placeholder = (
+        not nn.parameter.is_lazy(leaf)
+        and leaf.shape == (0,)
+        and any(
+            str(path[-1]).endswith(plain_name(name))
+            for model in training.models
+            if model.sharded and path
+            for name, _ in model.module.named_parameters()
+        )
+    )
+    if placeholder or leaf.is_meta or hasattr(leaf, "device_mesh"):
+        raise MisconfigurationException(
+            f"state{show_path(path)} is only this rank's shard or an empty placeholder, not the weights. Save the "
+            "object itself, as in `save({'model': model}, path)`, or save `full_state_dict(model)`."
+        )

@@ -1,0 +1,237 @@
+"""`save` and `load`: the steps that all ranks take together."""
+
+import io
+import pickle
+import threading
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lite.checkpoint.capture import (
+    KEY,
+    VERSION,
+    capture,
+    filtered,
+    from_every_rank,
+    handle_of,
+    is_live,
+    on_cpu,
+    plain_weights,
+)
+from lite.checkpoint.files import Location, read_file, write_file, writing
+from lite.checkpoint.restore import Restore
+from lite.errors import MisconfigurationException
+from lite.handles import ModelHandle
+from lite.nested import map_leaves, walk
+from lite.pieces import Piece, assemble, owners, whole
+from lite.seed import random_state, set_random_state
+from lite.training import Training
+
+_PATIENCE_ON_ERROR = 2.0
+
+
+def read_checkpoint(where: Location, weights_only: bool, lazily: bool) -> tuple[Any, dict[str, Any]]:
+    """The content of either form, and Lite's own entry apart."""
+    if where.fs.isdir(where.path):
+        from lite.checkpoint.shards import read_folder  # torch.distributed.checkpoint is slow to import
+
+        content = read_folder(where, weights_only)
+    else:
+        content = read_file(where, weights_only, lazily)
+    own = content.pop(KEY, {}) if isinstance(content, dict) else {}
+    if own.get("version", VERSION) > VERSION:
+        raise MisconfigurationException(
+            f"{where.shown} has format version {own['version']}, and this Lite reads up to {VERSION}. Upgrade Lite."
+        )
+    return content, own
+
+
+class Checkpoints:
+    def __init__(self, training: Training, logs: Any) -> None:
+        self.training, self.job, self._logs = training, training.job, logs
+        self._writer: threading.Thread | None = None
+        self._failure: Exception | None = None
+        self._joins_at_end = False
+        self._group: dist.ProcessGroup | None = None
+
+    def locate(self, path: Any) -> Location:
+        """Ranks that do not run the same loop each have a checkpoint of their own."""
+        where, rank = Location(path), self.job.cluster.global_rank
+        return where if self.job.in_step or rank == 0 else Location(f"{where.shown.rstrip('/')}.rank{rank}")
+
+    def save(self, state: Any, path: Any, sharded: bool = False, blocking: bool = True, filters: Any = None) -> None:
+        channel = self.job.loop_channel
+        channel.together("save(sharded=True)" if sharded else "save", self._finish_writing)
+        where = channel.together("save", lambda: self.locate(path))
+        if len(set(paths := channel.meet("save", where.shown))) > 1:
+            where = Location(paths[0])
+            self.job.say_once(f"the ranks gave `save` different paths, and rank 0's is used, as in {paths[0]}.")
+        content = self._content(state, filters, sharded)
+        channel.together("save", lambda: _check_picklable(content, where) if channel.rank == 0 else None)
+        write = (self._folder_writer if sharded else self._file_writer)(content, where, not blocking)
+
+        def write_named() -> None:
+            with writing(where):
+                write()
+
+        if blocking:
+            channel.together("save", write_named)
+        else:
+            self._in_background(write_named)
+
+    def load(self, path: Any, state: Any, strict: bool = True, weights_only: bool = True) -> Any:
+        if state is None and self._writer is None:
+            # Nothing to agree on, so this also works on one rank alone, and before the launch.
+            return whole(read_checkpoint(self._to_read(path), weights_only, lazily=True)[0])
+        channel = self.job.loop_channel
+        channel.together("load", self._finish_writing)
+        content, own = self._read_together(self._to_read(path), weights_only)
+        if state is None:
+            return whole(content)
+        ranks = own.get("ranks", [])
+        same_count = len(ranks) == channel.size
+        private = ranks[channel.rank]["objects"] if same_count else {}
+        same_strategy = own.get("strategy") == self._strategy_name()
+        restore = Restore(self.training, Location(path).shown, strict, private, same_strategy)
+        rest = channel.together("load", lambda: whole(restore.plan(state, content)))
+        try:
+            channel.together("load", restore.load_objects)
+        except Exception:
+            restore.undo()
+            raise
+        restore.commit()
+        if ranks and any(is_live(leaf) for _, leaf in walk(state, is_live)):
+            set_random_state(whole(ranks[channel.rank % len(ranks)]["random"]), self.job.device)
+            if self.job.loss_scale is not None and own["loss_scale"] is not None:
+                self.job.loss_scale.load_state_dict(own["loss_scale"])
+            self._logs.load_state_dict(whole(ranks[0]["logs"]))
+        return rest
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        handle = handle_of(model, self.training)
+        if not isinstance(handle, ModelHandle):
+            raise MisconfigurationException(f"`full_state_dict` takes a model, but got a {type(model).__name__}.")
+        weights: dict[str, Any] = whole(plain_weights(handle))
+        if any(isinstance(value, Piece) for value in weights.values()):
+            weights = assemble("full_state_dict", weights, self.job.channel)
+        return weights
+
+    def _strategy_name(self) -> str:
+        """A preset with another launcher counts as the same strategy."""
+        return type(self.training.strategy).__name__.replace("Spawn", "")
+
+    def _content(self, state: Any, filters: Any, sharded: bool) -> Any:
+        job, channel = self.job, self.job.loop_channel
+        content, private = capture(state, self.training, sharded)
+        content = content if filters is None else filtered(content, filters)
+        if not any(channel.meet("save", private is not None)):
+            return content
+        logs = channel.together("save", self._logs.state_dict)
+        own = {
+            "version": VERSION,
+            "strategy": self._strategy_name(),
+            "loss_scale": None if job.loss_scale is None else job.loss_scale.state_dict(),
+            "ranks": from_every_rank(
+                {"random": random_state(job.device), "objects": private or {}, "logs": logs}, channel
+            ),
+        }
+        return {**content, KEY: own}
+
+    def _file_writer(self, content: Any, where: Location, snapshot: bool) -> Callable[[], None]:
+        channel = self.job.loop_channel
+        if channel.rank == 0:
+            content = on_cpu(content, snapshot)
+        content = assemble("save", content, channel, keep=channel.rank == 0)
+
+        def write() -> None:
+            if where.fs.isdir(where.path):
+                raise IsADirectoryError("it is a folder. Choose a file name, or pass `sharded=True`")
+            write_file(content, where)
+
+        return write if channel.rank == 0 else lambda: None
+
+    def _folder_writer(self, content: Any, where: Location, snapshot: bool) -> Callable[[], None]:
+        from lite.checkpoint.shards import prepare_folder, write_folder
+
+        channel = self.job.loop_channel
+        if channel.size > 1 and self._group is None:  # writing in the background needs a group to itself
+            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.job.timeout + 10))
+
+        def prepare() -> tuple[str, str] | None:
+            with writing(where):
+                return prepare_folder(where) if channel.rank == 0 else None
+
+        prepared = channel.meet("save", channel.together("save", prepare))[0]
+        content = on_cpu(content if channel.rank == 0 else map_leaves(_only_pieces, content), snapshot)
+        return partial(write_folder, content, owners("save", content, channel), where, prepared, self._group)
+
+    def _to_read(self, path: Any) -> Location:
+        own = self.locate(path)
+        return own if self.job.in_step or own.fs.exists(own.path) else Location(path)
+
+    def _read_together(self, where: Location, weights_only: bool) -> tuple[Any, dict[str, Any]]:
+        """Each rank reads for itself. Those that cannot see rank 0's file get it from rank 0."""
+        channel = self.job.loop_channel
+        visible = channel.meet("load", where.fs.exists(where.path))
+        shared = not visible[0] or all(visible)
+        read = partial(read_checkpoint, where, weights_only, lazily=True)
+        found = channel.together("load", read if shared or channel.rank == 0 else lambda: None)
+        result: tuple[Any, dict[str, Any]] = found if shared else channel.meet("load", whole(found))[0]  # type: ignore[assignment]
+        return result
+
+    def _in_background(self, write: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                write()
+            except Exception as error:
+                error.add_note("This was a save with `blocking=False`.")
+                self._failure = error
+
+        self._writer = threading.Thread(target=run, name="lite-checkpoint")
+        self._writer.start()
+        if not self._joins_at_end:
+            self._joins_at_end = True
+            self.job.cleanup.push(self._at_end)
+
+    def _finish_writing(self) -> None:
+        if self._writer is not None:
+            self._writer.join()
+        failure, self._writer, self._failure = self._failure, None, None
+        if failure is not None:
+            raise failure
+
+    def _at_end(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
+        self._joins_at_end = False
+        if error is None or isinstance(error, SystemExit):
+            self._finish_writing()
+        elif self._writer is not None:
+            self._writer.join(_PATIENCE_ON_ERROR)
+
+
+def _only_pieces(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, Piece) else None
+
+
+def _check_picklable(content: Any, where: Location) -> None:
+    """Find out now, not when resuming, whether the values that are not tensors can be written and safely read."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(map_leaves(lambda leaf: None if isinstance(leaf, (Tensor, Piece)) else leaf, content), buffer)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise MisconfigurationException(
+            f"Could not save {where.shown}, as the state cannot be pickled: {error}. What was there is unchanged."
+        ) from error
+    buffer.seek(0)
+    unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(buffer)
+    if names := sorted(name for name in unsafe if not name.startswith("numpy")):
+        warnings.warn(
+            f"The state holds {', '.join(names)}, so loading it will need `weights_only=False`. "
+            "Store dicts, lists, numbers, strings and tensors instead.",
+            stacklevel=6,
+        )

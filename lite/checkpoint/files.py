@@ -1,0 +1,149 @@
+"""Writing one file atomically and durably, and reading it with errors that name the cause."""
+
+import os
+import pickle
+import re
+import uuid
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from lite.errors import MisconfigurationException
+
+
+class DamagedCheckpoint(MisconfigurationException):
+    """The path holds something that is not a whole checkpoint."""
+
+
+class Location:
+    """A path on any file system that fsspec knows."""
+
+    def __init__(self, path: Any) -> None:
+        from fsspec.core import url_to_fs
+
+        if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
+            raise MisconfigurationException(f"A checkpoint needs a path, but got {type(path).__name__} {path!r:.60}.")
+        self.shown = str(os.fspath(path))
+        self.fs, self.path = url_to_fs(self.shown)
+        self.local = "file" in self.fs.protocol
+        if self.local:
+            self.path = os.path.realpath(self.path)  # write through a link rather than replace it
+
+    @property
+    def url(self) -> str:
+        return str(self.path if self.local else self.fs.unstrip_protocol(self.path))
+
+    @property
+    def name(self) -> str:
+        return str(self.path).rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.url.rpartition("/")[0] or "/")
+
+    def child(self, name: str) -> "Location":
+        return Location(f"{self.url.rstrip('/')}/{name}")
+
+    def names(self) -> list[str]:
+        self.fs.invalidate_cache()
+        found = self.fs.ls(self.path, detail=False) if self.fs.isdir(self.path) else []
+        return [entry.rstrip("/").rpartition("/")[2] for entry in found]
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm(self.path, recursive=True)
+
+    def draft(self) -> "Location":
+        """A fresh name beside this one. Drafts that a killed save left there are removed."""
+        for name in self.parent.names():
+            if draft_target(name) == self.name:
+                self.parent.child(name).remove()
+        return self.parent.child(f".{self.name}.{uuid.uuid4().hex[:12]}.lite-draft")
+
+    def make_folder(self) -> None:
+        if not self.fs.isdir(self.path):
+            if self.local:
+                self.parent.make_folder()
+            self.fs.makedirs(self.path, exist_ok=True)
+            self.parent.sync()
+
+    def move_to(self, target: "Location") -> None:
+        (os.replace if self.local else self.fs.mv)(self.path, target.path)
+        target.parent.sync()
+
+    def sync(self) -> None:
+        """Make this folder's entries durable."""
+        if self.local:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            with suppress(OSError):  # some network file systems cannot, and need not
+                os.fsync(descriptor)
+            os.close(descriptor)
+
+
+def draft_target(name: str) -> str | None:
+    match = re.fullmatch(r"\.(.+)\.[0-9a-f]{12}\.lite-draft", name)
+    return match[1] if match else None
+
+
+@contextmanager
+def writing(where: Location) -> Iterator[None]:
+    """Turn any failure into an OSError that names the path."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch.save hides it
+        text = f"Could not save {where.shown}: {getattr(cause, 'strerror', None) or cause}. What was there is unchanged"
+        number = getattr(cause, "errno", None)
+        raise (OSError(number, text) if number else OSError(text)) from error
+
+
+def write_file(content: Any, where: Location) -> None:
+    where.parent.make_folder()
+    draft = where.draft()
+    try:
+        with open(draft.path, "wb") if where.local else draft.fs.open(draft.path, "wb") as file:
+            torch.save(content, file)
+            if where.local:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.move_to(where)
+    except BaseException:
+        with suppress(OSError):
+            draft.remove()
+        raise
+
+
+def read_file(where: Location, weights_only: bool, lazily: bool) -> Any:
+    """With `lazily`, tensors of a local file are mapped rather than read."""
+    if not where.fs.exists(where.path):
+        raise FileNotFoundError(f"There is no checkpoint at {where.shown}.")
+    with where.fs.open(where.path, "rb") as file:
+        head = file.read(2)
+        is_zip = zipfile.is_zipfile(file)
+        if not is_zip and head[:1] != pickle.PROTO:  # torch's old format is a bare pickle
+            cause = "it is truncated" if head in (b"PK", b"P", b"") else "torch.save did not write it"
+            raise DamagedCheckpoint(f"{where.shown} is not a whole checkpoint: {cause}.")
+        file.seek(0)
+        mapped = lazily and is_zip and where.local
+        try:
+            with torch.serialization.safe_globals(_numpy_types()):
+                return torch.load(where.path if mapped else file, "cpu", weights_only=weights_only, mmap=mapped)
+        except Exception as error:
+            if weights_only and (refused := re.search(r"GLOBAL (\S+)", str(error))):
+                raise MisconfigurationException(
+                    f"{where.shown} holds a `{refused[1]}`, and loading that would run pickled code. "
+                    "If you trust the file, pass `weights_only=False`."
+                ) from None
+            reason = str(error).strip().partition("\n")[0] if not weights_only or is_zip else "its format is unknown"
+            raise DamagedCheckpoint(f"{where.shown} is not a whole checkpoint: {reason}") from error
+
+
+def _numpy_types() -> list[Any]:
+    """NumPy's numeric arrays, which are data and not code. Those that the user has allowed are left alone."""
+    makers = [np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]
+    types = {*makers, np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bhilqBHILQefdFDU")}
+    return [kind for kind in types if kind not in torch.serialization.get_safe_globals()]

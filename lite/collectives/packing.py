@@ -1,0 +1,61 @@
+"""Tensors as raw bytes, so that any dtype travels and many tensors share one call."""
+
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def to_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride() != (1,):  # `contiguous` accepts any stride for one element, and `view` does not
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
+def from_bytes(raw: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    if not raw.numel():
+        return raw.new_empty(shape, dtype=dtype)
+    aligned = raw.clone() if raw.storage_offset() % dtype.itemsize else raw
+    return aligned.view(dtype).view(shape)
+
+
+def exchange_bytes(own: Tensor, sizes: Sequence[int], group: dist.ProcessGroup | None) -> list[Tensor]:
+    """Every rank's bytes. Gloo gathers equal sizes only, so shorter ones are padded on the way."""
+    longest = max(sizes)
+    parts = [own.new_empty(longest) for _ in sizes]
+    if longest:
+        padded = own if len(own) == longest else torch.cat([own, own.new_zeros(longest - len(own))])
+        dist.all_gather(parts, padded, group=group)
+    return [part[:size] for part, size in zip(parts, sizes, strict=True)]
+
+
+class _Pickler(pickle.Pickler):
+    place: Callable[[Tensor], Tensor]
+
+    def reducer_override(self, value: Any) -> Any:
+        # Unpickled as it is, a tensor would land on the sender's GPU.
+        if type(value) is Tensor and value.is_cuda:
+            return self.place, (value.detach().cpu(),)
+        return NotImplemented
+
+
+def _on_own_gpu(tensor: Tensor) -> Tensor:
+    return tensor.cuda()
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def dumps(value: Any, to_cpu: bool = False) -> bytes:
+    """Pickle for another process. CUDA tensors arrive on its own GPU, or with `to_cpu` on the CPU."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, pickle.HIGHEST_PROTOCOL)
+    pickler.place = _on_cpu if to_cpu else _on_own_gpu
+    pickler.dump(value)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""Loaders that give every sample to exactly one rank, and can resume."""

@@ -1,0 +1,221 @@
+"""Passes over a map-style dataset."""
+
+import zlib
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset
+
+from lite.data.dealer import CALL, Deal, Dealer
+from lite.data.order import Order
+from lite.data.passes import END, Pass
+from lite.data.rebuild import check_rebuildable, rebuild
+from lite.errors import MisconfigurationException
+from lite.job import Job
+from lite.processes import guarded_workers
+from lite.seed import borrowed_generators, random_state, set_random_state
+
+
+class IndexedFeed:
+    """`mode` is "dealt" (Lite shards), "split" (the user did; ranks keep in step) or "local" (left alone)."""
+
+    def __init__(self, loader: DataLoader[Any], job: Job, replace_sampler: bool, shard: bool | None) -> None:
+        self.job, self.loader = job, loader
+        self._wake_workers = False
+        batches = loader.batch_size is None and loader.batch_sampler is not None
+        self._slot = "batch_sampler" if batches else "sampler"
+        source = getattr(loader, self._slot)
+        self.order = Order(loader, source)
+        self.dealer = Dealer(self.order, job, loader.dataset, loader.batch_size or 1, loader.drop_last, batches)
+        split = any(_knows_ranks(sampler) for sampler in (source, getattr(source, "sampler", None)))
+        if shard and (split or not replace_sampler):
+            raise MisconfigurationException(
+                "`shard=True` contradicts a sampler that splits the data itself, and `replace_sampler=False`. "
+                "Leave `shard` out."
+            )
+        self.mode = "split" if split or shard is False else "dealt" if replace_sampler else "local"
+        self._undecided = self.mode == "dealt" and shard is None
+        if self.mode == "dealt":
+            check_rebuildable(loader)
+        if job.cluster.world_size == 1 or not job.in_step:
+            self.mode, self._undecided = "local", False
+        if self.mode == "dealt":
+            if not hasattr(source, "__len__"):
+                raise MisconfigurationException(
+                    f"You seem to have configured a sampler in your DataLoader (`{type(source).__name__}`) that has "
+                    "no length, so it cannot be dealt out to several processes. Give it a `__len__`, or split the "
+                    "data yourself and pass `shard=False`."
+                )
+            self.dealer.deals = True
+            self.loader = rebuild(loader, self._slot, self.dealer)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    @property
+    def length(self) -> int | None:
+        return len(self.loader.dataset) if isinstance(self.loader.dataset, Sized) else None
+
+    def between_passes(self) -> dict[str, Any]:
+        return {"order": self.order.snapshot(), "workers_running": self.loader._iterator is not None}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.order.restore(state["order"])
+        self._wake_workers = state["workers_running"]
+
+    def check_resumable(self, position: dict[str, Any]) -> None:
+        now = (self.dealer.batches, self.length)
+        if position["split"] or self.mode == "split":
+            if position["shards"] != self.job.shard_count:
+                raise MisconfigurationException(
+                    f"The loader's data was split by the script for {position['shards']} process(es), so the rest of "
+                    f"its epoch cannot be shared among {self.job.shard_count}. Resume on the same count."
+                )
+        elif (position.get("batches"), position.get("length")) != now:
+            raise MisconfigurationException(
+                f"The loader was saved in mid-epoch with {position.get('length')} samples and has {now[1]} now, or "
+                "another kind of sampler. Use the same data, or leave the loader out of the state."
+            )
+
+    def start(self, passes: int, position: dict[str, Any] | None) -> Pass:
+        if self._undecided:
+            self._notice_own_split()
+        deal, present = Deal(), None
+        if position is not None:
+            self.restore(position["start"])
+        self.order.advance(passes)
+        if self._wake_workers and self.loader.persistent_workers and self.loader._iterator is None:
+            # Workers draw a seed when they start. In the run that was saved they were running already.
+            generators = self.order.generators()
+            with borrowed_generators(), self._dealing(Deal(skip=-1)):
+                iter(self.loader)
+            self.order.set_generators(generators)
+        if position is not None:
+            present = random_state()
+            set_random_state(position["random"])
+            deal = Deal(position["units"], position["drained"])
+        current = IndexedPass(self, deal, self.between_passes(), random_state())
+        batches = self._open(deal, position, present)
+        if self.mode == "split" and type(self.order.source) is not DistributedSampler:  # whose ranks are equally long
+            batches = current.in_lockstep(batches, self.job.channel)
+        current.batches = current.counting(batches) if current.guessed else batches
+        return current
+
+    def _open(self, deal: Deal, position: dict[str, Any] | None, present: dict[str, Any] | None) -> Iterator[Any]:
+        """Start the loader. On resuming, draw the order again under the old random state, and skip without loading."""
+
+        def back_to_present(with_generators: bool = self.loader.num_workers == 0) -> None:
+            if position is not None and present is not None:
+                set_random_state(present)
+                if with_generators:  # workers read ahead first, as they had when the state was taken
+                    self.order.set_generators(position["generators"])
+
+        deal.after_skip = back_to_present
+        with self._dealing(deal):
+            batches = iter(self.loader)
+            if deal.started:
+                back_to_present(True)
+            first = next(batches, END)
+        rest = chain(() if first is END else [first], batches)
+        if not deal.started and deal.skip:  # a subclass that goes its own way can only be replayed
+            next(islice(rest, deal.skip // self.dealer.per_step - 1, None), None)
+            back_to_present(True)
+        return rest
+
+    @contextmanager
+    def _dealing(self, deal: Deal) -> Iterator[None]:
+        """Let the loader's new iterator draw from the dealer. A loader that was not rebuilt only borrows it."""
+        loader, swapped = self.loader, dict[str, Any]()
+        if getattr(loader, self._slot) is not self.dealer:
+            if loader.batch_size is None:
+                swapped = {self._slot: self.dealer}
+            elif type(loader.batch_sampler) is BatchSampler:
+                swapped = {"batch_sampler": BatchSampler(self.dealer, loader.batch_size, loader.drop_last)}
+        originals = {name: vars(loader)[name] for name in swapped}
+        if getattr(loader._iterator, "_lite_dealer", self.dealer) is not self.dealer:
+            loader._iterator = None  # persistent workers that another setup of this loader started
+        vars(loader).update(swapped)
+        self.dealer.next_deal = deal
+        try:
+            with guarded_workers():
+                yield
+        finally:
+            self.dealer.next_deal = None
+            vars(loader).update(originals)
+            if loader._iterator is not None:
+                vars(loader._iterator).setdefault("_lite_dealer", self.dealer)
+
+    def _notice_own_split(self) -> None:
+        """Datasets that differ between the ranks cannot share one order."""
+        self._undecided, dataset, channel = False, self.loader.dataset, self.job.channel
+        indices = np.asarray(dataset.indices, dtype=np.int64) if isinstance(dataset, Subset) else None
+        mark = None if indices is None else zlib.crc32(np.sort(indices).tobytes())
+        replies = channel.meet(CALL, (self.length, mark))
+        if len(set(replies)) == 1:
+            return
+        if all(mark is not None for _, mark in replies):
+            shares = dict(channel.meet(CALL, (self.job.shard_index, np.unique(np.asarray(indices)))))
+            joined = np.concatenate(list(shares.values()))
+            if len(np.unique(joined)) < len(joined):
+                raise MisconfigurationException(
+                    "The ranks hold different `Subset`s that overlap, as after a `random_split` with different seeds. "
+                    "Seed all ranks alike before splitting, or pass `shard=False` if this is intended."
+                )
+        self.mode, self.dealer.deals = "split", False
+        self.job.say_once(
+            "the ranks' datasets differ, so they are taken as already split. Pass `shard=False` to "
+            "`setup_dataloaders`, and `len(loader)` is right before the first epoch too."
+        )
+
+
+class IndexedPass(Pass):
+    def __init__(self, feed: IndexedFeed, deal: Deal, start: dict[str, Any], random: dict[str, Any]) -> None:
+        super().__init__()
+        self._feed, self._deal, self._start, self._random = feed, deal, start, random
+        source, dealer = feed.order.source, feed.dealer
+        own_sampler = feed.mode == "split" and type(source) is DistributedSampler
+        self.interleaved = own_sampler or (dealer.deals and feed.loader.batch_size is not None)
+        self.guessed = feed.loader.batch_sampler is None or not hasattr(source, "__len__")
+        if own_sampler:
+            self.limit = len(source.dataset) - deal.skip * source.num_replicas
+
+    def _units(self, step: int) -> int:
+        """How many real units this rank has at a step."""
+        dealer, (index, count) = self._feed.dealer, self._feed.dealer.place
+        total = self._deal.drawn if dealer.deals else len(dealer.order.source)
+        left = min(total - self._deal.skip - step * count * dealer.per_step, count * dealer.per_step)
+        return len(range(index, int(left), count))
+
+    def is_filler(self, step: int) -> bool:
+        return self._deal.started and not self._units(step) if self._feed.dealer.deals else super().is_filler(step)
+
+    def size(self, step: int) -> int:
+        if self.guessed:
+            return super().size(step)
+        if self.dry_from is not None and step >= self.dry_from:
+            return self.filler_size
+        if self._feed.dealer.batches:
+            return self._deal.sizes[step]
+        return max(1, self._units(step))
+
+    def position(self) -> dict[str, Any]:
+        feed, steps = self._feed, self.handed if self.dry_from is None else min(self.handed, self.dry_from)
+        return {
+            "start": self._start,
+            "random": self._random,
+            "generators": feed.order.generators(),
+            "units": self._deal.skip + steps * feed.dealer.per_step * feed.dealer.place[1],
+            "drained": self._deal.drained,
+            "batches": feed.dealer.batches,
+            "length": feed.length,
+            "split": feed.mode == "split",
+            "shards": feed.job.shard_count,
+        }
+
+
+def _knows_ranks(sampler: Any) -> bool:
+    counts = [getattr(sampler, name, None) for name in ("num_replicas", "world_size")]
+    return any(isinstance(count, int) and count > 1 for count in counts) and hasattr(sampler, "rank")

@@ -1,0 +1,134 @@
+"""The wrapper that `setup_dataloaders` returns."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from lite.data.gather import gather_results
+from lite.data.indexed import IndexedFeed
+from lite.data.passes import Pass
+from lite.data.streams import StreamFeed
+from lite.errors import MisconfigurationException
+from lite.job import Job
+from lite.nested import move
+from lite.seed import pl_worker_init_function
+
+
+class LiteDataLoader:
+    """Gives this rank its share of each batch, on its device. The original's attributes stay readable."""
+
+    def __init__(
+        self, loader: DataLoader[Any], job: Job, replace_sampler: bool, move_to_device: bool, shard: bool | None
+    ) -> None:
+        self._job, self._moves = job, move_to_device
+        self._feed: IndexedFeed | StreamFeed
+        if isinstance(loader.dataset, IterableDataset):
+            self._feed = StreamFeed(loader, job, shard)
+        else:
+            self._feed = IndexedFeed(loader, job, replace_sampler, shard)
+        #: The number of passes that have run to their end.
+        self.epoch = 0
+        self._passes = 0
+        self._pass: Pass | None = None
+        self._unfinished = False
+        self._resume: dict[str, Any] | None = None
+        self._seed_workers()
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where batches are moved to; None with `move_to_device=False`."""
+        return self._job.device if self._moves else None
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether the current batch only keeps this rank in step with the others, and must not count."""
+        current = self._pass
+        return current is not None and current.in_loop and current.handed > 0 and current.is_filler(current.handed - 1)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_feed" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._feed.loader, name)
+
+    def __len__(self) -> int:
+        return len(self._feed)
+
+    def __iter__(self) -> Iterator[Any]:
+        current, device = self._begin(), self.device
+        on_cpu = device is not None and device.type == "cpu"
+        try:
+            for batch in current.batches:
+                current.handed += 1
+                if on_cpu and type(batch) is list:  # the usual batch, which needs no walk
+                    for item in batch:
+                        if type(item) is not Tensor or not item.is_cpu:
+                            break
+                    else:
+                        yield batch
+                        continue
+                yield batch if device is None else move(batch, device)
+            self._complete(current)
+        finally:
+            current.in_loop = False
+
+    def gather(self, results: Any) -> Any:
+        """All ranks' per-sample results in the global order, each once: this batch's in the loop, else the pass's."""
+        if self._pass is None:
+            raise MisconfigurationException("`loader.gather` joins the results of a pass. Iterate the loader first.")
+        return gather_results(results, self._pass, self._job, alone=self._job.loop_channel.size == 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's place in the data. It never communicates."""
+        current, position = self._pass, self._resume
+        if position is None and current is not None and self._unfinished:
+            if current.handed < current.fetched:
+                raise MisconfigurationException(
+                    "A loader cannot be saved in the middle of an `accumulate` window. Save after `optimizer.step()`."
+                )
+            position = {"exhausted": True} if current.exhausted else current.position()
+        return {
+            "epoch": self.epoch,
+            "passes": self._passes - (position is not None and self._resume is None),
+            "position": position,
+            "between": self._feed.between_passes() if position is None or "exhausted" in position else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next pass go on from the first batch that was not handed out."""
+        position = state["position"]
+        if position is not None and "exhausted" not in position:
+            self._feed.check_resumable(position)
+        if state["between"] is not None:
+            self._feed.restore(state["between"])
+        self.epoch, self._passes = state["epoch"], state["passes"]
+        self._resume, self._unfinished = position, False
+
+    def _begin(self) -> Pass:
+        self._seed_workers()
+        if self._resume is not None and "exhausted" in self._resume:
+            self._pass = Pass()  # the script's own end-of-epoch code has yet to run
+        else:
+            self._pass = self._feed.start(self._passes, self._resume)
+        self._passes, self._resume, self._unfinished = self._passes + 1, None, True
+        return self._pass
+
+    def _complete(self, current: Pass) -> None:
+        self.epoch += 1
+        self._unfinished = self._unfinished and current is not self._pass
+
+    def _seed_workers(self) -> None:
+        loader = self._feed.loader
+        ours = getattr(loader.worker_init_fn, "func", None) is pl_worker_init_function
+        if ours or (loader.worker_init_fn is None and os.environ.get("PL_SEED_WORKERS") == "1"):
+            # Ranks that must see the same samples need the same random stream.
+            same_stream = isinstance(self._feed, StreamFeed) and self._feed.shard
+            rank = self._job.shard_index if self._job.in_step else self._job.cluster.global_rank
+            loader.worker_init_fn = partial(pl_worker_init_function, rank=0 if same_stream else rank)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pass": None, "_unfinished": False}

@@ -1,0 +1,164 @@
+"""Everything that decides the order in which a user's sampler yields, and how to put it back."""
+
+import copy
+import os
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lite.seed import borrowed_generators, numpy_state
+
+_TORCH_MODULES = ("torch.utils.data.sampler", "torch.utils.data.distributed")
+
+
+class _SetEpoch:
+    """Stands in for a sampler's `set_epoch`, to notice a script that drives the epochs itself.
+
+    Samplers without one get it too, so that such a script also runs on one process.
+    """
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        epoch = getattr(sampler, "epoch", None)
+        self.pinned: int | None = epoch if self.native and isinstance(epoch, int) and epoch else None
+
+    @property
+    def native(self) -> bool:
+        return hasattr(type(self.sampler), "set_epoch")
+
+    def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> None:
+        self.pinned = int(epoch)
+        self.apply(epoch, *args, **kwargs)
+
+    def apply(self, epoch: int, *args: Any, **kwargs: Any) -> None:
+        if self.native:
+            type(self.sampler).set_epoch(self.sampler, epoch, *args, **kwargs)
+
+
+class Order:
+    def __init__(self, loader: DataLoader[Any], source: Any) -> None:
+        """`source` is the sampler or batch sampler that the loader draws from, or a stream."""
+        self.source = source
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
+        inner = getattr(source, "sampler", None)
+        self._samplers = [source] if inner is None else [source, inner]
+        self._holders = [loader, *self._samplers]
+        self._switches: list[_SetEpoch] = []
+        self._pinned: int | None = None
+        for sampler in self._samplers if source is not loader.dataset else ():
+            if hasattr(sampler, "__dict__") and not isinstance(sampler, Tensor):
+                switch = vars(sampler).setdefault("set_epoch", _SetEpoch(sampler))
+                self._switches += [switch] if isinstance(switch, _SetEpoch) else []
+        # Torch's own samplers keep no state beyond their generator.
+        self._custom = [it.sampler for it in self._switches if type(it.sampler).__module__ not in _TORCH_MODULES]
+        self._initial = [_plain_attributes(sampler) for sampler in self._custom]
+
+    @property
+    def pinned(self) -> int | None:
+        """The epoch that the script has set, if it has."""
+        return next((switch.pinned for switch in self._switches if switch.pinned is not None), self._pinned)
+
+    def pin(self, epoch: int) -> None:
+        self._pinned = epoch
+        for switch in self._switches:
+            switch(epoch)
+
+    def advance(self, passes: int) -> None:
+        """Tell samplers with a `set_epoch` of their own which pass begins, unless the script does."""
+        if self.pinned is None:
+            for switch in self._switches:
+                switch.apply(passes)
+
+    @property
+    def needs_seeding(self) -> bool:
+        return self.pinned is not None and not any(switch.native for switch in self._switches)
+
+    @contextmanager
+    def seeded(self, epoch: int) -> Iterator[None]:
+        """Draws in here depend on seed and epoch alone. A plain shuffle comes out as DistributedSampler's."""
+        holders = [sampler for sampler in self._samplers if "generator" in getattr(sampler, "__dict__", ())]
+        holders = [it for it in holders if it.generator is None or isinstance(it.generator, torch.Generator)]
+        originals = [holder.generator for holder in holders]
+        try:
+            for holder, original in zip(holders, originals, strict=True):
+                seed = self.seed if original is None else original.initial_seed()
+                holder.generator = torch.Generator().manual_seed((seed + epoch) % 2**64)
+            with borrowed_generators(self.seed + epoch):
+                yield
+        finally:
+            for holder, original in zip(holders, originals, strict=True):
+                holder.generator = original
+
+    def generators(self) -> dict[str, Any]:
+        """The state of the generators that the loader and its samplers own."""
+        return {name: _generator_state(generator) for name, generator in self._own_generators().items()}
+
+    def set_generators(self, states: dict[str, Any]) -> None:
+        for name, generator in self._own_generators().items():
+            if name not in states:
+                continue
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = states[name]
+            else:
+                (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(states[name])
+
+    def snapshot(self) -> dict[str, Any]:
+        """With the global generators, this decides the next pass's order."""
+        samplers = []
+        for sampler, initial in zip(self._custom, self._initial, strict=True):
+            if hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict"):
+                samplers.append({"state_dict": copy.deepcopy(sampler.state_dict())})
+            else:  # what has changed since setup is state; the rest is configuration, which may differ on resuming
+                now = _plain_attributes(sampler)
+                samplers.append({"changed": {name: it for name, it in now.items() if it != initial.get(name)}})
+        return {"generators": self.generators(), "samplers": samplers, "pinned": self.pinned, "seed": self.seed}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.seed = snapshot["seed"]
+        self.set_generators(snapshot["generators"])
+        for sampler, state in zip(self._custom, snapshot["samplers"], strict=False):
+            if "state_dict" in state:
+                sampler.load_state_dict(state["state_dict"])
+            for name, (kind, value) in state.get("changed", {}).items():
+                setattr(sampler, name, {"array": np.array, "tensor": torch.tensor}.get(kind, copy.copy)(value))
+        if snapshot["pinned"] is not None:
+            self.pin(snapshot["pinned"])
+
+    def _own_generators(self) -> dict[str, Any]:
+        kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+        return {
+            f"{position}.{name}": value
+            for position, holder in enumerate(self._holders)
+            for name, value in getattr(holder, "__dict__", {}).items()
+            if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+        }
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state() if isinstance(generator, torch.Generator) else numpy_state(generator)
+
+
+def _plain_attributes(sampler: Any) -> dict[str, tuple[str, Any]]:
+    """Counters and index lists, such as one that is shuffled in place."""
+
+    def indices(value: Any) -> bool:
+        return type(value) is int or (type(value) is list and all(indices(item) for item in value))
+
+    found: dict[str, tuple[str, Any]] = {}
+    for name, value in getattr(sampler, "__dict__", {}).items():
+        if isinstance(value, np.ndarray) and value.dtype == np.int64:
+            found[name] = ("array", value.tolist())
+        elif isinstance(value, Tensor) and value.dtype == torch.int64:
+            found[name] = ("tensor", value.tolist())
+        elif indices(value):
+            found[name] = ("plain", pickle.loads(pickle.dumps(value)))  # far quicker than deepcopy
+    return found

@@ -1,0 +1,78 @@
+"""One pass over a loader, and keeping ranks with unequal data in step."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lite.collectives.channel import Channel
+from lite.nested import count_samples
+
+END: Any = object()
+STEP = "next(loader)"
+
+
+class Pass:
+    """The batches of one pass, and what is known about each. Steps count from where this process took it up."""
+
+    #: Whether the ranks' samples alternate in the global order. Otherwise whole batches do.
+    interleaved = False
+    #: Whether `size` is a guess from the batch's shape.
+    guessed = True
+    #: The number of real samples, where the user's own sampler pads.
+    limit: int | None = None
+
+    def __init__(self) -> None:
+        self.batches: Iterator[Any] = iter(())
+        #: How many batches the user has been given.
+        self.handed = 0
+        #: How many `accumulate` has read, which is up to a window ahead.
+        self.fetched = 0
+        self.in_loop = True
+        #: Whether reading ahead has hit the end.
+        self.exhausted = False
+        #: The first step at which this rank has only a filler.
+        self.dry_from: int | None = None
+        self.filler_size = 0
+        self._sizes = array("q")
+
+    def is_filler(self, step: int) -> bool:
+        return self.dry_from is not None and step >= self.dry_from
+
+    def size(self, step: int) -> int:
+        """The number of samples in this rank's batch, a filler's too."""
+        return self._sizes[step]
+
+    def position(self) -> dict[str, Any]:
+        """What it takes to go on after the batches handed out so far."""
+        raise NotImplementedError
+
+    def counting(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self._sizes.append(count_samples(batch))
+            yield batch
+
+    def in_lockstep(self, batches: Iterator[Any], channel: Channel) -> Iterator[Any]:
+        """Go on, with a filler, for as long as any rank has a batch."""
+        last, step = END, 0
+        while True:
+            batch = END if self.dry_from is not None else next(batches, END)
+            replies = channel.meet(STEP, (batch is not END, batch is END and last is END))
+            suppliers = [rank for rank, (has_batch, _) in enumerate(replies) if has_batch]
+            if not suppliers:
+                return
+            if any(has_nothing for _, has_nothing in replies):
+                loan = channel.meet(STEP, batch if channel.rank == suppliers[0] else None)[suppliers[0]]
+                last = loan if last is END else last
+            if batch is not END:
+                last = batch
+            elif self.dry_from is None:
+                self.dry_from, self.filler_size = step, count_samples(last)
+            step += 1
+            yield last
+
+
+def plain_pass(batches: Iterable[Any], channel: Channel) -> Pass:
+    """A pass over batches that each rank has made for itself."""
+    current = Pass()
+    current.batches = current.counting(current.in_lockstep(iter(batches), channel))
+    return current

@@ -1,0 +1,80 @@
+"""From `accelerator=` and `devices=` to torch devices."""
+
+import importlib.util
+from collections.abc import Sequence
+
+import torch
+
+from lite.errors import MisconfigurationException, import_extra, invalid_choice
+
+Devices = int | str | Sequence[int] | None
+ACCELERATORS = ("auto", "cpu", "cuda", "gpu", "mps", "tpu")
+
+
+def count_devices(kind: str) -> int:
+    if kind == "cuda":
+        return torch.cuda.device_count()  # unlike `is_available`, this leaves the process able to fork
+    if kind == "mps":
+        return int(torch.backends.mps.is_available())
+    if kind == "tpu":
+        return int(importlib.util.find_spec("torch_xla") is not None)
+    return 1
+
+
+def choose_accelerator(accelerator: object) -> str:
+    """One of cpu, cuda, mps and tpu."""
+    name = "auto" if accelerator is None else str(accelerator).strip().lower()
+    if name not in ACCELERATORS:
+        raise invalid_choice("accelerator", accelerator, ACCELERATORS)
+    if name == "tpu":
+        import_extra("torch_xla", "tpu")
+    for kind in {"auto": ["cuda", "mps", "cpu"], "gpu": ["cuda", "mps"]}.get(name, [name]):
+        if count_devices(kind):
+            return kind
+    raise MisconfigurationException(
+        f"`accelerator={accelerator!r}` needs hardware that torch {torch.__version__} does not find on this machine. "
+        "Check the driver and CUDA_VISIBLE_DEVICES, or pass `accelerator='cpu'` or 'auto'."
+    )
+
+
+def parse_devices(devices: object) -> int | list[int] | None:
+    """A count, a list of indices, or None for all that there are."""
+    parsed = devices
+    if isinstance(devices, str):
+        text = devices.strip().lower().strip("[]")
+        try:
+            if text == "auto":
+                return None
+            parsed = [int(part) for part in text.rstrip(", ").split(",")] if "," in text else int(text)
+        except ValueError:
+            pass
+    if parsed is None or parsed == -1:
+        return None
+    if type(parsed) is int and parsed > 0:
+        return parsed
+    if isinstance(parsed, (list, tuple, range)):
+        indices = list(parsed)
+        if indices and all(type(index) is int and index >= 0 for index in indices) and len({*indices}) == len(indices):
+            return indices
+    raise MisconfigurationException(
+        f"`devices={devices!r}` is not a valid choice. Pass a count (2 or '2'), distinct indices ([0, 1] or '0,1'), "
+        "or -1 or 'auto' for all."
+    )
+
+
+def choose_devices(kind: str, wanted: int | list[int] | None) -> list[torch.device]:
+    """This machine's devices, in the order of the local ranks."""
+    available = count_devices(kind)
+    indices = wanted if isinstance(wanted, list) else list(range(wanted or available))
+    if kind == "cpu":
+        return [torch.device("cpu")] * len(indices)
+    if kind == "tpu":
+        if indices != [0]:
+            raise MisconfigurationException("Lite supports one TPU device only. Pass `devices=1`.")
+        return [torch.device("xla", 0)]
+    if max(indices) >= available:
+        raise MisconfigurationException(
+            f"`devices={wanted!r}` asks for {kind}:{max(indices)}, but this machine has {available} {kind} device(s). "
+            "Ask for fewer, or pass `accelerator='cpu'`."
+        )
+    return [torch.device(kind, index) for index in indices]

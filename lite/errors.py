@@ -1,0 +1,41 @@
+"""Lite's exceptions, and the helpers that make their messages say what to do."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class MisconfigurationException(Exception):
+    """The script asks for something that cannot work. The message gives the fix."""
+
+
+class CollectiveError(RuntimeError):
+    """The ranks disagree, or one of them is gone. The message says where each one is."""
+
+
+def invalid_choice(argument: str, value: object, choices: Iterable[str]) -> MisconfigurationException:
+    names = sorted(choices)
+    nearest = difflib.get_close_matches(str(value).strip().lower(), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return MisconfigurationException(
+        f"`{argument}={value!r}` is not a valid choice.{hint} Choose one of: {', '.join(names)}."
+    )
+
+
+def check_count(argument: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise MisconfigurationException(f"`{argument}={value!r}` must be a whole number of at least {least}.")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or name the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name not in (module, module.partition(".")[0]):
+            raise
+        raise MisconfigurationException(
+            f"`{error.name}` is not installed. It comes with the extra `lite-torch[{extra}]`: "
+            f"run `pip install '.[{extra}]'` in Lite's checkout."
+        ) from None

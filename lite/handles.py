@@ -1,0 +1,260 @@
+"""One handle per model and one per optimizer. The wrappers and the core talk to these, never to an engine.
+
+The classes here run plain PyTorch on one device. A strategy overrides what its engine does differently.
+"""
+
+import copy
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lite.job import Job
+from lite.pieces import Piece, whole
+from lite.precision import call_with
+
+
+def plain_name(name: str) -> str:
+    """A state key without the levels that torch.compile and activation checkpointing add."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "__dict__", {}).get("_modules", {}).get("_orig_mod", module)
+
+
+class Fit:
+    """How saved weights match a model's, by plain names."""
+
+    def __init__(self, own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        keys, given = {plain_name(key): key for key in own}, {plain_name(str(key)): it for key, it in saved.items()}
+        #: The saved values under the model's own keys.
+        self.weights: Any = OrderedDict((keys[name], value) for name, value in given.items() if name in keys)
+        self.weights._metadata = getattr(saved, "_metadata", getattr(own, "_metadata", None))
+        self.missing = [name for name in keys if name not in given]
+        self.unexpected = [name for name in given if name not in keys]
+        self.misshapen = [
+            f"{plain_name(key)} has shape {tuple(getattr(value, 'shape', ()))} where {tuple(own[key].shape)} is needed"
+            for key, value in self.weights.items()
+            if _has_fixed_shape(own[key]) and getattr(value, "shape", None) != own[key].shape
+        ]
+
+    def problem(self, strict: bool) -> str:
+        keys = {"missing keys": self.missing, "unexpected keys": self.unexpected} if strict else {}
+        found = [f"{kind} {names[:8]}{' and more' * (len(names) > 8)}" for kind, names in keys.items() if names]
+        return "; ".join(found + self.misshapen[:8])
+
+
+def _has_fixed_shape(value: Any) -> bool:
+    """Lazy parameters and empty buffers take their shape from what is loaded."""
+    return isinstance(value, Piece) or (isinstance(value, Tensor) and not is_lazy(value) and value.numel() > 0)
+
+
+class Entry(nn.Module):
+    """The module that an engine wraps. Its forward runs any of the model's methods, so all get the engine's hooks."""
+
+    def __init__(self, module: nn.Module, job: Job) -> None:
+        super().__init__()
+        self.module, self.precision = module, job.precision
+
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return call_with(self.precision, function, args, kwargs)
+
+
+class ModelHandle:
+    """Forward, gradient exchange and weights of one model."""
+
+    #: Whether each rank holds only part of the weights.
+    sharded = False
+
+    def __init__(self, module: nn.Module, job: Job) -> None:
+        self.module, self.job = module, job
+        #: Set inside `no_backward_sync`.
+        self.sync_paused = False
+        #: Whether a backward has run since an optimizer of this model last stepped or cleared its gradients.
+        self.accumulating = False
+
+    @property
+    def syncs(self) -> bool:
+        """Whether a backward at this moment should exchange gradients."""
+        return not (self.sync_paused or self.job.mid_window)
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the module, or one of its bound methods."""
+        return call_with(self.job.precision, function, args, kwargs)
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Called on every model, whether or not the loss depends on it."""
+
+    def after_backward(self) -> None:
+        """Called on every model, whether or not the loss depends on it."""
+
+    def finish_sync(self) -> None:
+        """Exchange gradients that are still local. Called on all ranks before gradients are used."""
+
+    def gradients(self) -> list[Tensor]:
+        """The plain tensors that hold this rank's gradients, for scaling in place."""
+        return gradients_of(self.module.parameters())
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.module.zero_grad(set_to_none)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The engine's local view. It never communicates."""
+        return self.module.state_dict(*args, **kwargs)
+
+    def weights(self) -> dict[str, Any]:
+        """The module's state with a `Piece` for each tensor that is spread out. It never communicates."""
+        return self.module.state_dict()
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Copy in full tensors or `Stored` ones, by the keys of `weights()`. Some keys may be absent."""
+        self.module.load_state_dict(whole_if_stored(weights), strict=False)
+
+    def private_state(self) -> dict[str, Any]:
+        """What only this rank knows and an exact resume needs."""
+        if not self.accumulating or self.sharded:
+            return {}
+        return {"gradients": {plain_name(name): p.grad for name, p in self.module.named_parameters()}}
+
+    def load_private_state(self, state: dict[str, Any]) -> None:
+        """Called after the weights have loaded: with {} unless strategy and process count are the saved ones."""
+        self.accumulating = "gradients" in state
+        for name, parameter in self.module.named_parameters() if self.accumulating else ():
+            saved = state["gradients"].get(plain_name(name))
+            parameter.grad = None if saved is None else saved.to(parameter, copy=True)
+
+    def standalone(self) -> nn.Module:
+        """The module in a form that can be copied or pickled and then needs no process group."""
+        return self.module
+
+
+class OptimizerHandle:
+    """Step, clipping and state of one optimizer."""
+
+    #: Whether each rank holds only part of the gradients.
+    sharded = False
+
+    def __init__(self, optimizer: Optimizer, job: Job) -> None:
+        self.optimizer, self.job = optimizer, job
+        #: The models that have parameters in this optimizer.
+        self.models: list[ModelHandle] = []
+
+    def attach(self, model: ModelHandle) -> None:
+        """Called once for each model with parameters in this optimizer, whichever of the two was set up first."""
+        self.models.append(model)
+        if self.optimizer.state:  # Adagrad has state from the start; loading gives it the weights' device and dtype
+            self.load_state(self.optimizer.state_dict())
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def finish_sync(self) -> None:
+        for model in self.models:
+            model.finish_sync()
+
+    def gradients(self) -> list[Tensor]:
+        """This rank's gradients as plain tensors. If `sharded`, the ranks' lists hold every element `copies` times."""
+        return gradients_of(self.parameters())
+
+    @property
+    def copies(self) -> int:
+        return 1
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        """The closure's loss and gradients are the same on all ranks."""
+        return self.optimizer.step(**kwargs) if closure is None else self.optimizer.step(closure, **kwargs)
+
+    def skip_step(self) -> None:
+        """Called in place of `step` when fp16 gradients overflowed."""
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self.optimizer.zero_grad(*args, **kwargs)
+
+    def add_param_group(self, group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(group)
+
+    def overflowed(self) -> bool:
+        """Whether any rank has a gradient that is not finite."""
+        found = not math.isfinite(_norm(self.gradients(), math.inf, self.job.device).item())
+        return any(self.job.loop_channel.meet("optimizer.step", found))
+
+    def clip_value(self, limit: float) -> None:
+        for gradient in self.gradients():
+            gradient.detach().clamp_(-limit, limit)
+
+    def clip_norm(self, max_norm: float, norm_type: float) -> Tensor:
+        """Scale the gradients as `clip_grad_norm_` does, and return their norm over all ranks."""
+        gradients = self.gradients()
+        norm = _norm(gradients, norm_type, self.job.device)
+        if self.sharded and self.job.channel.size > 1:
+            norms = self.job.collectives().all_gather(norm.float() if norm.itemsize < 8 else norm)
+            norm = torch.linalg.vector_norm(norms, norm_type) / self.copies ** (1 / norm_type)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        if gradients:
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        """The engine's local view. It never communicates."""
+        return self.optimizer.state_dict()
+
+    def state(self) -> dict[str, Any]:
+        """A plain optimizer's `state_dict`, of the same structure on all ranks, with `Piece`s where it is spread."""
+        return self.optimizer.state_dict()
+
+    def shapes(self) -> list[torch.Size]:
+        """The parameters' full shapes."""
+        return [parameter.shape for parameter in self.parameters()]
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Load a plain optimizer's `state_dict` of full or `Stored` tensors. Keep no reference to them."""
+        self.optimizer.load_state_dict(whole(state))
+
+    def private_state(self) -> dict[str, Any]:
+        """What only this rank knows and an exact resume needs."""
+        return {}
+
+    def load_private_state(self, state: dict[str, Any]) -> None:
+        """Called after `load_state`: with {} unless strategy and process count are the saved ones."""
+
+
+def graph_nodes(loss: Tensor) -> Iterator[Any]:
+    """Every node of the autograd graph behind `loss`."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            yield node
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is not None:
+            if parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+            gradients.append(parameter.grad._values() if parameter.grad.is_sparse else parameter.grad)
+    return gradients
+
+
+def whole_if_stored(weights: Mapping[str, Any]) -> Any:
+    """A copy of the mapping, its version metadata included, in which every tensor can be read."""
+    readable: Any = copy.copy(weights)
+    for key, value in weights.items():
+        if not isinstance(value, Tensor):
+            readable[key] = whole(value)
+    return readable
+
+
+def _norm(gradients: list[Tensor], norm_type: float, device: torch.device) -> Tensor:
+    filled = [gradient for gradient in gradients if gradient.numel()]
+    return torch.nn.utils.get_total_norm(filled, norm_type).to(device)

@@ -1,0 +1,170 @@
+"""In which dtype, and with which loss scale?"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lite.errors import invalid_choice
+from lite.nested import cast_floats
+
+_DTYPES = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
+_SHORT_NAMES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_NAMES = (*_SHORT_NAMES.values(), "16-true", "bf16-true")
+
+
+class PrecisionPlugin:
+    """Full precision, which casts nothing. Subclass it, override the hooks you need, and pass it in `plugins=`."""
+
+    precision = "32-true"
+    #: The dtype of the weights, where the plugin changes it.
+    weight_dtype: torch.dtype | None = None
+    #: Whether Lite scales the loss, and skips steps whose gradients overflowed.
+    scales_loss = False
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        """Called once in `setup`."""
+        return module
+
+    def init_context(self) -> AbstractContextManager[Any]:
+        """Surrounds `init_module` and `init_tensor`."""
+        return nullcontext()
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        """Surrounds the model's methods and `autocast`."""
+        return nullcontext()
+
+    def convert_input(self, data: Any) -> Any:
+        return data
+
+    def convert_output(self, data: Any) -> Any:
+        return data
+
+
+class _Casting(PrecisionPlugin):
+    def __init__(self, precision: str, device_type: str) -> None:
+        self.precision, self.device_type = precision, device_type
+        self.dtype = _DTYPES[precision.partition("-")[0]]
+
+    def convert_input(self, data: Any) -> Any:
+        return cast_floats(data, self.dtype)
+
+    def convert_output(self, data: Any) -> Any:
+        return cast_floats(data, _default_dtype(), keep=torch.float64)
+
+
+class _Mixed(_Casting):
+    """Weights stay as they are; autocast picks each operation's dtype."""
+
+    def __init__(self, precision: str, device_type: str) -> None:
+        super().__init__(precision, device_type)
+        self.scales_loss = self.dtype == torch.float16
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device_type, self.dtype)
+
+
+class _True(_Casting):
+    """Weights and operations share one dtype."""
+
+    def __init__(self, precision: str, device_type: str) -> None:
+        super().__init__(precision, device_type)
+        self.weight_dtype = self.dtype
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        # Unlike `to`, these leave complex weights alone.
+        return {torch.float64: module.double, torch.float16: module.half}.get(self.dtype, module.bfloat16)()
+
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(self.dtype)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
+
+    def init_context(self) -> AbstractContextManager[Any]:
+        return self.forward_context()
+
+
+def _default_dtype() -> torch.dtype:
+    # torch.compile cannot trace `get_default_dtype` in every supported torch version.
+    return torch.empty(0).dtype if torch.compiler.is_compiling() else torch.get_default_dtype()
+
+
+def precision_name(precision: object) -> str:
+    name = "32" if precision is None else str(precision).strip().lower()
+    name = _SHORT_NAMES.get(name, name)
+    if name not in _NAMES:
+        raise invalid_choice("precision", precision, [*_SHORT_NAMES, *_NAMES])
+    return name
+
+
+def choose_precision(precision: object, device_type: str) -> PrecisionPlugin:
+    name = precision_name(precision)
+    if name == "32-true":
+        return PrecisionPlugin()
+    return (_Mixed if name.endswith("mixed") else _True)(name, device_type)
+
+
+def call_with(plugin: PrecisionPlugin, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call one of the model's methods under the plugin's hooks."""
+    if type(plugin) is PrecisionPlugin:
+        return function(*args, **kwargs)
+    args, kwargs = plugin.convert_input((args, kwargs))
+    with plugin.forward_context():
+        output = function(*args, **kwargs)
+    return plugin.convert_output(output)
+
+
+class LossScale:
+    """Dynamic loss scaling with GradScaler's constants, for any number of optimizers.
+
+    GradScaler needs to be told when the last optimizer of an iteration has stepped. Here all gradients are unscaled
+    together when the first one is needed, and scaled again if they are still there at the next backward.
+    """
+
+    GROWTH_INTERVAL = 2000
+
+    def __init__(self) -> None:
+        self.scale = 65536.0
+        self.clean_steps = 0
+        self._carried: float | None = None  # the factor that the gradients carry now
+        self._judged = False  # whether this backward's outcome has already moved the scale
+        self._lowered = False
+
+    def begin_backward(self, gradients: Callable[[], list[Tensor]]) -> float:
+        """Return the factor for the loss."""
+        if self._carried is None:
+            _multiply(gradients(), self.scale)
+            self._carried, self._judged, self._lowered = self.scale, False, False
+        return self._carried
+
+    def unscale(self, gradients: Callable[[], list[Tensor]]) -> None:
+        if self._carried is not None:
+            _multiply(gradients(), 1 / self._carried)
+            self._carried = None
+
+    def record(self, overflowed: bool) -> None:
+        if overflowed and not self._lowered:
+            self.scale, self.clean_steps, self._lowered = self.scale / 2, 0, True
+        elif not overflowed and not self._judged:
+            self.clean_steps += 1
+            if self.clean_steps == self.GROWTH_INTERVAL:
+                self.scale, self.clean_steps = min(self.scale * 2, 2.0**100), 0
+        self._judged = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale, "clean_steps": self.clean_steps, "carried": self._carried}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scale, self.clean_steps, self._carried = state["scale"], state["clean_steps"], state["carried"]
+
+
+def _multiply(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        with torch.no_grad():
+            torch._foreach_mul_(tensors, factor)

@@ -1,0 +1,105 @@
+"""Operating-system chores that keep child processes from outliving, starving or hanging one another."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_THREADS_AT_IMPORT = torch.get_num_threads()
+_forking = threading.local()
+
+
+def threads_per_rank(local_size: int) -> int:
+    """An even share of the cores, unless the user has chosen a thread count."""
+    current = torch.get_num_threads()
+    if current != _THREADS_AT_IMPORT or "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ:
+        return current
+    return max(1, current // local_size)
+
+
+def release_thread_pools() -> bool:
+    """End OpenMP's worker threads, for which a forked child would wait forever. False if that cannot be done."""
+    maps = Path("/proc/self/maps")
+    if not maps.exists():
+        return False
+    libraries = {line.split(maxsplit=5)[-1] for line in maps.read_text().splitlines() if "libgomp" in line}
+    try:
+        return all(ctypes.CDLL(library).omp_pause_resource_all(2) == 0 for library in libraries)  # 2: a hard pause
+    except (OSError, AttributeError):
+        return False
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def exit_now(code: int) -> NoReturn:
+    """Exit without waiting for threads or exit handlers, which may be stuck on a peer that is gone."""
+    flush_output()
+    os._exit(code)
+
+
+def kill_group(pid: int) -> None:
+    """Kill a rank that we started, and everything that it started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def when_orphaned(parent: int, action: Callable[[], object]) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        action()
+
+    threading.Thread(target=watch, name="lite-parent-watch", daemon=True).start()
+
+
+def parent_death_signal(number: int) -> Callable[[], object]:
+    """A function that asks Linux to send its caller this signal (0: none) when the parent ends."""
+    if sys.platform != "linux":
+        return lambda: None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(1, number)  # 1: PR_SET_PDEATHSIG
+
+
+@contextmanager
+def guarded_workers() -> Iterator[None]:
+    """Loader workers forked in here end with their parent, and take stop signals from it alone.
+
+    torchrun and SLURM signal whole process groups; a worker that died of it would fail the step before the save.
+    """
+    _forking.parent = os.getpid()
+    try:
+        yield
+    finally:
+        _forking.parent = None
+
+
+def _guard_worker() -> None:
+    parent, _forking.parent = getattr(_forking, "parent", None), None
+    if parent is None or sys.platform != "linux":
+        return
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            received = signal.sigtimedwait(STOP_SIGNALS, 0.5)
+            if received is not None and received.si_pid == parent:
+                break
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    threading.Thread(target=watch, name="lite-parent-watch", daemon=True).start()
+
+
+os.register_at_fork(after_in_child=_guard_worker)

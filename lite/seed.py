@@ -1,0 +1,87 @@
+"""Seeding, and snapshots of the global random generators."""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from lite.errors import MisconfigurationException
+
+
+def seed_everything(seed: int | None = None, workers: bool | None = None, verbose: bool = False) -> int:
+    """Seed Python, NumPy and torch. Without `seed`, take `PL_GLOBAL_SEED`, or else 0.
+
+    Unless `workers` is False, loaders set up afterwards give each worker of each rank its own random stream.
+    """
+    given = os.environ.get("PL_GLOBAL_SEED", "0") if seed is None else seed
+    try:
+        number = int(given)
+    except (TypeError, ValueError):
+        number = -1
+    if not 0 <= number < 2**32:
+        source = "PL_GLOBAL_SEED" if seed is None else "seed"
+        raise MisconfigurationException(f"`{source}={given!r}` must be a whole number from 0 to {2**32 - 1}.")
+    os.environ["PL_GLOBAL_SEED"] = str(number)
+    os.environ["PL_SEED_WORKERS"] = "0" if workers is False else "1"
+    random.seed(number)
+    np.random.seed(number)
+    torch.manual_seed(number)
+    if verbose and os.environ.get("RANK", "0") == "0":
+        print(f"Seed set to {number}")
+    return number
+
+
+def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
+    """Give a loader worker a random stream that no other worker of any rank has."""
+    rank = int(os.environ.get("RANK", "0")) if rank is None else rank
+    words = np.random.SeedSequence([torch.initial_seed(), worker_id, rank]).generate_state(3, np.uint64)
+    torch.manual_seed(int(words[0]))
+    random.seed(int(words[1]))
+    np.random.seed(words[1:].view(np.uint32)[2:])
+
+
+def random_state(device: torch.device | None = None) -> dict[str, Any]:
+    """The global generators' state, in types that `torch.load(weights_only=True)` accepts."""
+    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": numpy_state(np.random)}
+    if device is not None and device.type in ("cuda", "mps"):
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: dict[str, Any], device: torch.device | None = None) -> None:
+    torch.set_rng_state(state["torch"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if device is not None and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def numpy_state(generator: Any) -> dict[str, Any]:
+    """The state of a NumPy generator of either kind, with lists for its arrays."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return value.tolist() if isinstance(value, np.ndarray) else value
+
+    modern = isinstance(generator, np.random.Generator)
+    state: dict[str, Any] = plain(generator.bit_generator.state if modern else generator.get_state(legacy=False))
+    return state
+
+
+@contextmanager
+def borrowed_generators(seed: int | None = None) -> Iterator[None]:
+    """Put the global CPU generators back afterwards. With `seed`, start them there."""
+    before = random_state()
+    try:
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+        yield
+    finally:
+        set_random_state(before)

@@ -1,0 +1,142 @@
+"""The interface that strategies implement, and the table of their names."""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from lite.cluster import Cluster
+from lite.errors import MisconfigurationException, invalid_choice
+from lite.handles import ModelHandle, OptimizerHandle
+from lite.job import Job
+
+START_METHODS = ("popen", "spawn", "fork")
+
+
+class Strategy:
+    """How are model and optimizer spread out? Subclasses return handles that drive their engine.
+
+    `start_method` is "popen" (start the script again), "spawn" or "fork". The default is "popen", or "fork" in a
+    notebook. `process_group_backend` defaults to NCCL on CUDA and gloo elsewhere.
+    """
+
+    #: Whether there is one process per device; otherwise one process drives them all.
+    multi_process = True
+    #: Whether the engine needs a process group even in a job of one process.
+    needs_group = False
+    #: Whether the ranks run the same loop. If not, loaders are not sharded and each rank saves by itself.
+    in_step = True
+    start_method: str | None = None
+    process_group_backend: str | None = None
+    #: The job that this strategy serves. It is set when a LightningLite takes the strategy.
+    job: Job
+
+    def __init__(self, *, start_method: str | None = None, process_group_backend: str | None = None) -> None:
+        if start_method is not None:
+            self.start_method = str(start_method).strip().lower()
+            if self.start_method not in START_METHODS:
+                raise invalid_choice("start_method", start_method, START_METHODS)
+        self.process_group_backend = process_group_backend
+
+    def validate(self) -> None:
+        """Refuse a job that this strategy cannot run. Called before any process starts."""
+
+    def data_shard(self, cluster: Cluster) -> tuple[int, int]:
+        """Which share of the data this rank gets, and how many shares there are. Shares ascend with the rank."""
+        return (cluster.global_rank, cluster.world_size) if self.in_step else (0, 1)
+
+    def running(self) -> AbstractContextManager[Any]:
+        """Surrounds the user's code on every rank, once the process group is up."""
+        return nullcontext()
+
+    @contextmanager
+    def init_module(self, empty_init: bool | None) -> Iterator[None]:
+        with self.job.device, SkipInitialization() if empty_init else nullcontext():
+            yield
+
+    def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
+        """Spread out a module that already has the precision's dtype."""
+        return ModelHandle(self.place(module, move_to_device), self.job)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
+        return OptimizerHandle(optimizer, self.job)
+
+    def place(self, module: nn.Module, move_to_device: bool) -> nn.Module:
+        return module.to(self.job.device) if move_to_device else module
+
+    def backward(
+        self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any
+    ) -> None:
+        """`models` are all that were set up; `chosen` is the one that the user named, if any."""
+        for model in models:
+            model.before_backward(loss)
+        loss.backward(*args, **kwargs)
+        for model in models:
+            model.after_backward()
+
+
+class SkipInitialization(TorchFunctionMode):
+    """Leaves new weights unset, for a model that is about to be loaded."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = kwargs.get("tensor", args[0] if args else None)
+        initializes = getattr(func, "__module__", None) == "torch.nn.init" or func in (Tensor.uniform_, Tensor.normal_)
+        return target if initializes and isinstance(target, torch.nn.Parameter) else func(*args, **kwargs)
+
+
+def _built_in(name: str, **options: Any) -> Strategy:
+    strategy: Strategy = getattr(importlib.import_module("lite.strategies"), name)(**options)
+    return strategy
+
+
+_ROWS: dict[str, tuple[str, dict[str, Any]]] = {
+    "single_device": ("SingleDeviceStrategy", {}),
+    "dp": ("DataParallelStrategy", {}),
+    "ddp": ("DDPStrategy", {}),
+    "ddp_spawn": ("DDPSpawnStrategy", {}),
+    "ddp_fork": ("DDPStrategy", {"start_method": "fork"}),
+    "ddp_notebook": ("DDPStrategy", {"start_method": "fork"}),
+    "ddp_find_unused_parameters_true": ("DDPStrategy", {"find_unused_parameters": True}),
+    "ddp_find_unused_parameters_false": ("DDPStrategy", {"find_unused_parameters": False}),
+    "ddp_sharded": ("DDPShardedStrategy", {}),
+    "ddp_sharded_spawn": ("DDPSpawnShardedStrategy", {}),
+    "deepspeed": ("DeepSpeedStrategy", {"stage": 2}),
+    "deepspeed_stage_1": ("DeepSpeedStrategy", {"stage": 1}),
+    "deepspeed_stage_2": ("DeepSpeedStrategy", {"stage": 2}),
+    "deepspeed_stage_3": ("DeepSpeedStrategy", {"stage": 3}),
+    "deepspeed_stage_2_offload": ("DeepSpeedStrategy", {"stage": 2, "offload_optimizer": True}),
+    "deepspeed_stage_3_offload": (
+        "DeepSpeedStrategy",
+        {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
+    ),
+    "fsdp": ("FSDPStrategy", {}),
+    "bmuf": ("BMUFStrategy", {}),
+    "rpc": ("RPCStrategy", {}),
+}
+STRATEGIES: dict[str, Callable[[], Strategy]] = {
+    name: partial(_built_in, class_name, **options) for name, (class_name, options) in _ROWS.items()
+}
+
+
+def register_strategy(name: str, factory: Callable[..., Strategy], **options: Any) -> None:
+    """Make `strategy=name` mean `factory(**options)`. The factory is usually a Strategy subclass."""
+    key = name.strip().lower()
+    if key in _ROWS or key == "auto":
+        raise MisconfigurationException(f"The strategy name {key!r} is one of Lite's own. Choose another.")
+    if not callable(factory):
+        raise MisconfigurationException(f"`register_strategy` takes a Strategy subclass, but got {factory!r}.")
+    STRATEGIES[key] = partial(factory, **options)
+
+
+def make_strategy(name: object) -> Strategy:
+    key = str(name).strip().lower()
+    if key not in STRATEGIES:
+        raise invalid_choice("strategy", name, STRATEGIES)
+    return STRATEGIES[key]()
