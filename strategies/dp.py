@@ -1,0 +1,77 @@
+"""One process that splits each batch over its devices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lite.errors import MisconfigurationException
+from lite.handles import ModelHandle, uncompiled
+from lite.job import Job
+from lite.nested import map_leaves, walk
+from lite.precision import call_with
+from lite.strategy import Strategy
+
+
+class DataParallelStrategy(Strategy):
+    """torch's DataParallel on CUDA. Elsewhere the chunks run in turn, so that a script sees the same shapes."""
+
+    multi_process = False
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
+        return DataParallelModel(self.place(module, move_to_device), self.job)
+
+
+class DataParallelModel(ModelHandle):
+    def __init__(self, module: nn.Module, job: Job) -> None:
+        super().__init__(module, job)
+        on_gpus = job.device.type == "cuda"
+        self._engine = nn.DataParallel(_Replica(module, job), job.devices) if on_gpus else None
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Other methods take arguments that are no batch, and DataParallel does not split them either.
+        if uncompiled(function) is not self.module or len(self.job.devices) == 1:
+            return super().call(function, args, kwargs)
+        if self._engine is not None:
+            return super().call(self._engine, args, kwargs)
+        chunks = _scatter((args, kwargs), len(self.job.devices))
+        return _gather([call_with(self.job.precision, function, *chunk) for chunk in chunks])
+
+
+class _Replica(nn.Module):
+    """DataParallel's threads inherit whether autocast is on, but not its dtype."""
+
+    def __init__(self, module: nn.Module, job: Job) -> None:
+        super().__init__()
+        self.module, self.precision = module, job.precision
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self.precision.forward_context():
+            return self.module(*args, **kwargs)
+
+
+def _scatter(data: Any, count: int) -> list[Any]:
+    def splits(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf.ndim > 0
+
+    counts = {len(leaf.chunk(count)) for _, leaf in walk(data) if splits(leaf)}
+    if len(counts) > 1:
+        raise MisconfigurationException("Under `dp`, every tensor argument needs the batch as its first dimension.")
+    return [
+        map_leaves(lambda leaf, index=index: leaf.chunk(count)[index] if splits(leaf) else leaf, data)  # type: ignore[misc]
+        for index in range(max(counts, default=1))
+    ]
+
+
+def _gather(outputs: list[Any]) -> Any:
+    columns = zip(*([leaf for _, leaf in walk(output)] for output in outputs), strict=True)
+
+    def join(first: Any) -> Any:
+        column = next(columns)
+        return (torch.cat if first.ndim else torch.stack)(column) if isinstance(first, Tensor) else first
+
+    return map_leaves(join, outputs[0])

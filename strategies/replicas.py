@@ -1,0 +1,69 @@
+"""What the data-parallel strategies share: starting from one model, and keeping stray parameters in step."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lite.collectives.packing import to_bytes
+from lite.errors import CollectiveError, MisconfigurationException
+from lite.handles import ModelHandle, OptimizerHandle
+from lite.job import Job
+
+
+class ReplicatedOptimizer(OptimizerHandle):
+    """Also keeps in step the parameters that belong to no model, such as a loss's learned temperature."""
+
+    def __init__(self, optimizer: Optimizer, job: Job) -> None:
+        super().__init__(optimizer, job)
+        self._loose: dict[str, Tensor] | None = None
+
+    def attach(self, model: ModelHandle) -> None:
+        super().attach(model)
+        self._loose = None
+
+    def add_param_group(self, group: dict[str, Any]) -> None:
+        super().add_param_group(group)
+        self._loose = None
+
+    def finish_sync(self) -> None:
+        super().finish_sync()
+        if self._loose is None:
+            owned = {id(parameter) for model in self.models for parameter in model.module.parameters()}
+            self._loose = {f"parameter {n}": it for n, it in enumerate(self.parameters()) if id(it) not in owned}
+        if self._loose:
+            average_gradients(self._loose, self.job)
+
+
+def average_gradients(parameters: dict[str, Any], job: Job) -> None:
+    """The slow path, for gradients that no engine looks after. Each is exchanged once after it has changed."""
+    changed = {
+        name: it.grad
+        for name, it in parameters.items()
+        if it.grad is not None and getattr(it.grad, "_lite_averaged_at", None) != it.grad._version
+    }
+    if changed and job.cluster.world_size > 1:
+        for name, total in job.collectives().all_reduce(changed, "sum").items():
+            changed[name].detach().copy_(total / job.shard_count)
+            changed[name]._lite_averaged_at = changed[name]._version
+
+
+def check_same_model(module: nn.Module, job: Job) -> None:
+    """An engine that is given different models aborts or hangs."""
+    if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
+        raise MisconfigurationException("The model has lazy parameters. Run one batch through it before `setup`.")
+    own = [f"{name} {tuple(it.shape)}{'' if it.requires_grad else ' frozen'}" for name, it in module.named_parameters()]
+    rows = job.channel.meet("setup", own)
+    if any(row != rows[0] for row in rows):
+        shared = set(rows[0]).intersection(*rows)
+        lines = [", ".join([entry for entry in row if entry not in shared][:5]) or "nothing else" for row in rows]
+        raise CollectiveError(f"The ranks set up different models. They differ in:{job.channel.table(lines)}")
+
+
+def broadcast_state(module: nn.Module) -> None:
+    """Give every rank rank 0's parameters and buffers."""
+    for tensor in (*module.parameters(), *module.buffers()) if dist.get_world_size() > 1 else ():
+        dense = tensor.detach().contiguous()
+        dist.broadcast(to_bytes(dense), 0)
+        tensor.detach().copy_(dense)
