@@ -1,0 +1,101 @@
+"""Importing DeepSpeed and starting its engine: quietly, on Lite's device and process group, with no compiler."""
+
+import gc
+import importlib
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lite.errors import MisconfigurationException, import_extra
+from lite.job import Job
+
+#: What the engine imports on first use, which every forked rank would otherwise do again.
+_LATE_IMPORTS = (
+    "runtime.zero.stage3",
+    "runtime.zero.muon.muon_optimizer",
+    "runtime.superoffload.superoffload_stage3",
+    "module_inject.auto_ep_layer",
+    "module_inject.auto_ep_comm",
+    "compile.z3_eager_fallback",
+    "runtime.quantization.config",
+)
+
+
+@contextmanager
+def _environment(**values: str | None) -> Iterator[None]:
+    def assign(variables: dict[str, str | None]) -> None:
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(before)
+
+
+def load(device: torch.device) -> Any:
+    """The package, set to this kind of device. Left alone, it takes a GPU whenever it sees one."""
+    with _environment(DS_ACCELERATOR=device.type):
+        deepspeed: Any = import_extra("deepspeed", "deepspeed")
+        if deepspeed.get_accelerator().device_name() != device.type:
+            deepspeed.accelerator.real_accelerator.ds_accelerator = None
+            deepspeed.get_accelerator()
+    for name in _LATE_IMPORTS:
+        importlib.import_module(f"deepspeed.{name}")
+    return deepspeed
+
+
+def check_zero_section(section: dict[str, Any], device: torch.device) -> None:
+    try:
+        load(device).runtime.zero.config.DeepSpeedZeroConfig(**section)
+    except ValueError as error:
+        raise MisconfigurationException(f"DeepSpeed rejects the config's `zero_optimization`: {error}") from None
+
+
+@contextmanager
+def starting(job: Job) -> Iterator[Any]:
+    """Surrounds the construction of an engine or a partitioner. Gives the package."""
+    deepspeed = load(job.device)
+    _connect(deepspeed, job)
+    level = deepspeed.logger.level
+    if level == logging.WARNING:  # any other level is the user's choice
+        deepspeed.logger.setLevel(logging.ERROR)
+    freezes = not gc.get_freeze_count()
+    if freezes:  # stage 3 runs a full collection, which takes most of a small model's start
+        gc.freeze()
+    try:
+        # The engine takes the local rank for the index of its device, which `devices=[2, 3]` makes untrue.
+        with _environment(LOCAL_RANK=str(job.device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None):
+            yield deepspeed
+    finally:
+        if freezes:
+            gc.unfreeze()
+        if deepspeed.logger.level == logging.ERROR:
+            deepspeed.logger.setLevel(level)
+
+
+def _connect(deepspeed: Any, job: Job) -> None:
+    groups, backend = deepspeed.utils.groups, importlib.import_module("deepspeed.comm.torch")
+    if groups._WORLD_GROUP is dist.group.WORLD:
+        return
+    warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* is deprecated")
+    # On CPU the backend compiles a shared-memory op that only inference uses.
+    build, vars(backend)["build_shm_op"] = backend.build_shm_op, lambda: None
+    try:
+        deepspeed.init_distributed(dist_init_required=False, verbose=False)
+    finally:
+        vars(backend)["build_shm_op"] = build
+    # The engine would make a group of its own, without Lite's timeout, and still use it in the process's next job.
+    groups._WORLD_GROUP = dist.group.WORLD
+    job.cleanup.callback(setattr, groups, "_WORLD_GROUP", None)
+    job.cleanup.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)  # stage 3 replaces it
