@@ -11,6 +11,7 @@ from lite.errors import MisconfigurationException
 LOOPBACK = "127.0.0.1"
 SWITCH = "LITE_DETECT_CLUSTER"
 OWN_LAUNCH = "LITE_LAUNCH"  # set where Lite itself exported the rank variables
+COMMAND_LINE = "LITE_RUN_OPTIONS"  # how `lite run` hands its flags to the script
 _DEFAULT_PORT = 29500
 _MPI_VARIABLES = (  # size, rank, local size, local rank
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),

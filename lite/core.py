@@ -79,7 +79,7 @@ class LightningLite:
 
         vars(launching)["_launches"] = True
         launching.__module__, launching.__qualname__ = cls.__module__, f"{cls.__qualname__}.run"  # for pickle
-        cls.run = launching  # type: ignore[method-assign]
+        cls.run = launching  # type: ignore[assignment, method-assign]
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Override this with your training code. Calling it runs it on every rank, and returns rank 0's result."""

@@ -35,7 +35,7 @@ class Fit:
         keys, given = {plain_name(key): key for key in own}, {plain_name(str(key)): it for key, it in saved.items()}
         #: The saved values under the model's own keys.
         self.weights: Any = OrderedDict((keys[name], value) for name, value in given.items() if name in keys)
-        self.weights._metadata = getattr(saved, "_metadata", getattr(own, "_metadata", None))
+        vars(self.weights)["_metadata"] = getattr(saved, "_metadata", getattr(own, "_metadata", None))
         self.missing = [name for name in keys if name not in given]
         self.unexpected = [name for name in given if name not in keys]
         self.misshapen = [

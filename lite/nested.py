@@ -60,7 +60,8 @@ def map_leaves(function: Callable[[Any], Any], data: Any, is_leaf: Callable[[Any
     if pairs is None:
         return function(data)
     mapped = [(key, map_leaves(function, value, is_leaf)) for key, value in pairs]
-    if all(new is old for (_, new), (_, old) in zip(mapped, pairs, strict=True)):
+    # torch.compile cannot trace `is` between containers.
+    if not torch.compiler.is_compiling() and all(new is old for (_, new), (_, old) in zip(mapped, pairs, strict=True)):
         return data
     return rebuilt(data, mapped)
 
@@ -80,10 +81,11 @@ def show_path(path: tuple[Any, ...]) -> str:
 
 
 def cast_floats(data: Any, dtype: torch.dtype, keep: torch.dtype | None = None) -> Any:
-    def cast(leaf: Any) -> Any:
-        return leaf.to(dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dtype != keep else leaf
-
-    return map_leaves(cast, data)
+    if isinstance(data, Tensor):
+        return data.to(dtype) if data.is_floating_point() and data.dtype != keep else data
+    if type(data) is tuple:  # every call's arguments come this way
+        return tuple([cast_floats(item, dtype, keep) for item in data])
+    return map_leaves(lambda leaf: cast_floats(leaf, dtype, keep) if isinstance(leaf, Tensor) else leaf, data)
 
 
 def move(data: Any, device: torch.device) -> Any:

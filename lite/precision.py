@@ -114,7 +114,7 @@ def call_with(plugin: PrecisionPlugin, function: Callable[..., Any], args: Any, 
     """Call one of the model's methods under the plugin's hooks."""
     if type(plugin) is PrecisionPlugin:
         return function(*args, **kwargs)
-    args, kwargs = plugin.convert_input((args, kwargs))
+    args, kwargs = plugin.convert_input(args), plugin.convert_input(kwargs) if kwargs else kwargs
     with plugin.forward_context():
         output = function(*args, **kwargs)
     return plugin.convert_output(output)

@@ -1,8 +1,8 @@
 """One progress bar for the whole job."""
 
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sized
+from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from tqdm import tqdm
@@ -42,7 +42,7 @@ class Progress(Generic[T]):
         interval = _BAR_SECONDS if live else _LINE_SECONDS
         total, done = self._total(), 0
         bar = tqdm(total=total, dynamic_ncols=True, mininterval=0, miniters=0) if live else None
-        began = shown = asked = time.perf_counter()
+        began = shown = asked = perf_counter()
         samples, waited = 0, 0.0
 
         def show(now: float) -> None:
@@ -50,7 +50,7 @@ class Progress(Generic[T]):
             facts = [f"{name}={value:.4g}" for name, value in self._latest.items()]
             facts += [f"{samples / elapsed:,.0f} samples/s"] * bool(samples) + [f"data wait {waited / elapsed:.0%}"]
             if bar is None:
-                line = tqdm.format_meter(done, total, elapsed, ncols=0, postfix=", ".join(facts))
+                line = tqdm.format_meter(done, total or 0, elapsed, ncols=0, postfix=", ".join(facts))
                 print(line, file=sys.stderr, flush=True)
             else:
                 bar.set_postfix_str(", ".join(facts), refresh=False)
@@ -58,17 +58,17 @@ class Progress(Generic[T]):
 
         try:
             for item in self.iterable:
-                waited += time.perf_counter() - asked
+                waited += perf_counter() - asked
                 samples += self._samples(item)
                 done += 1
                 yield item
-                asked = time.perf_counter()
+                asked = perf_counter()
                 if asked - shown >= interval:
                     shown = asked
                     show(asked)
         finally:
             if sys.meta_path is not None:  # not while Python shuts down, after a traceback
-                show(time.perf_counter())
+                show(perf_counter())
                 if bar is not None:
                     bar.close()
 

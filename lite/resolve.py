@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from lite.cluster import Cluster, check_agreement, detect_cluster, own_cluster
+from lite.cluster import COMMAND_LINE, Cluster, check_agreement, detect_cluster, own_cluster
 from lite.devices import choose_accelerator, choose_devices, count_devices, parse_devices
 from lite.errors import MisconfigurationException, check_count
 from lite.job import Job
@@ -15,7 +15,6 @@ from lite.launch import ForkLauncher, Launcher, ScriptLauncher, SpawnLauncher, i
 from lite.precision import PrecisionPlugin, choose_precision, precision_name
 from lite.strategy import Strategy, make_strategy
 
-COMMAND_LINE = "LITE_RUN_OPTIONS"  # how `lite run` hands its flags to the script
 _LAUNCHERS: dict[str, type[Launcher]] = {"popen": ScriptLauncher, "spawn": SpawnLauncher, "fork": ForkLauncher}
 
 

@@ -56,7 +56,8 @@ class DDPStrategy(Strategy):
         entry = Entry(module, job)
         ignored = [f"module.{name}" for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(entry, ignored)
-        engine = DistributedDataParallel(entry, **{"gradient_as_bucket_view": True} | self.ddp_kwargs)
+        options: dict[str, Any] = {"gradient_as_bucket_view": True} | self.ddp_kwargs
+        engine = DistributedDataParallel(entry, **options)
         model = DDPModel(module, job, engine)
         if self.comm_hook is not None:
             engine.register_comm_hook(self.comm_state, self.comm_hook)

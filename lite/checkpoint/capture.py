@@ -42,9 +42,9 @@ def handle_of(value: Any, training: Training) -> ModelHandle | OptimizerHandle |
 
 def plain_weights(handle: ModelHandle) -> dict[str, Any]:
     own = handle.weights()
-    weights: Any = OrderedDict((plain_name(key), value) for key, value in own.items())
+    weights = OrderedDict((plain_name(key), value) for key, value in own.items())
     if hasattr(own, "_metadata"):  # the modules' versions, which decide how old keys are read
-        weights._metadata = {plain_name(f"{key}.")[:-1]: value for key, value in own._metadata.items()}
+        vars(weights)["_metadata"] = {plain_name(f"{key}.")[:-1]: value for key, value in own._metadata.items()}
     return weights
 
 

@@ -1,11 +1,12 @@
 """Writing one file atomically and durably, and reading it with errors that name the cause."""
 
+import copy
 import os
 import pickle
 import re
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -43,10 +44,16 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(self.url.rpartition("/")[0] or "/")
+        return self._at(self.path.rpartition("/")[0] or "/")
 
     def child(self, name: str) -> "Location":
-        return Location(f"{self.url.rstrip('/')}/{name}")
+        return self._at(f"{self.path.rstrip('/')}/{name}")
+
+    def _at(self, path: str) -> "Location":
+        other = copy.copy(self)
+        other.path = path
+        other.shown = other.url
+        return other
 
     def names(self) -> list[str]:
         self.fs.invalidate_cache()
@@ -65,7 +72,7 @@ class Location:
         return self.parent.child(f".{self.name}.{uuid.uuid4().hex[:12]}.lite-draft")
 
     def make_folder(self) -> None:
-        if not self.fs.isdir(self.path):
+        if self.path != "/" and not self.fs.isdir(self.path):
             if self.local:
                 self.parent.make_folder()
             self.fs.makedirs(self.path, exist_ok=True)
@@ -101,12 +108,12 @@ def writing(where: Location) -> Iterator[None]:
         raise (OSError(number, text) if number else OSError(text)) from error
 
 
-def write_file(content: Any, where: Location) -> None:
+def write_file(content: Any, where: Location, save: Callable[[Any, Any], object] = torch.save) -> None:
     where.parent.make_folder()
     draft = where.draft()
     try:
         with open(draft.path, "wb") if where.local else draft.fs.open(draft.path, "wb") as file:
-            torch.save(content, file)
+            save(content, file)
             if where.local:
                 file.flush()
                 os.fsync(file.fileno())

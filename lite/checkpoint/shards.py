@@ -56,7 +56,7 @@ def write_folder(
     rank, folder = 0 if group is None else group.rank(), Location(prepared[0])
     shards, pieces = folder.child(prepared[1]), _named_pieces(content)
     own = {name: it for (name, it), row in zip(pieces.items(), spans, strict=True) if any(s.rank == rank for s in row)}
-    writer = dcp.FileSystemWriter(shards.path) if where.local else FsspecWriter(shards.url, sync_files=False)
+    writer = _LocalWriter(shards.path) if where.local else FsspecWriter(shards.url, sync_files=False)
     try:
         metadata = _save(writer, own, group)
     except BaseException:
@@ -104,6 +104,14 @@ def _save(writer: Any, pieces: dict[str, Piece], group: dist.ProcessGroup | None
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise OSError(f"rank {rank}: {cause}") from None
+
+
+class _LocalWriter(dcp.FileSystemWriter):
+    def write_data(self, plan: SavePlan, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:  # torch.save hides the cause, which would not reach the other ranks
+            raise error.__context__ or error from None
 
 
 class _Planner(dcp.DefaultSavePlanner):

@@ -221,7 +221,7 @@ class Collectives:
             return own
         if not own.requires_grad:  # another rank's part needs a gradient, so this rank must join the backward
             own = own.detach().requires_grad_()
-        joined: Tensor = Joined.apply(own, whole, self.group, start, dim)
+        joined: Tensor = Joined.apply(own, whole, self.group, start, dim)  # type: ignore[no-untyped-call]
         return joined
 
     def _finish(self, total: Tensor, dtype: torch.dtype, op: str) -> Tensor:

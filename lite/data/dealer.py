@@ -121,7 +121,7 @@ class Dealer(DistributedSampler[Any]):
         """Rank 0's order, in whole rounds. All ranks draw, so that equal generators stay equal."""
         source, channel = self.order.source, self.job.channel
         round_size = self.per_step * self.place[1]
-        size = math.ceil((_CHUNK // 64 if self.batches else _CHUNK) / round_size) * round_size
+        size = math.ceil((_CHUNK / 64 if self.batches else _CHUNK) / round_size) * round_size
         if type(source) is SequentialSampler:
             yield range(len(source))[deal.skip :]
         elif type(source) is RandomSampler and not source.replacement and len(source) == len(source.data_source):

@@ -113,4 +113,4 @@ class _Merger:
 
 
 def _length(value: Any) -> int:
-    return len(value) if hasattr(value, "__len__") and getattr(value, "ndim", 1) else 0
+    return len(value) if hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0 else 0

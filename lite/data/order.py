@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from lite.seed import borrowed_generators, numpy_state
 
+_REMAKE: dict[str, Any] = {"array": np.array, "tensor": torch.tensor, "plain": copy.deepcopy}
 _TORCH_MODULES = ("torch.utils.data.sampler", "torch.utils.data.distributed")
 
 
@@ -127,7 +128,7 @@ class Order:
             if "state_dict" in state:
                 sampler.load_state_dict(state["state_dict"])
             for name, (kind, value) in state.get("changed", {}).items():
-                setattr(sampler, name, {"array": np.array, "tensor": torch.tensor}.get(kind, copy.copy)(value))
+                setattr(sampler, name, _REMAKE[kind](value))
         if snapshot["pinned"] is not None:
             self.pin(snapshot["pinned"])
 

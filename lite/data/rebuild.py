@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning_utilities.core.inheritance import get_all_subclasses
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from lite.errors import MisconfigurationException
 
@@ -77,10 +77,14 @@ def rebuild(loader: DataLoader[Any], slot: str, sampler: object) -> DataLoader[A
         skipped = _BATCHING if slot == "batch_sampler" else ("batch_sampler",)
         kwargs = {name: getattr(loader, name) for name in parameters if name not in skipped and hasattr(loader, name)}
         args = []
-    positional = [name for name, parameter in parameters.items() if parameter.kind is _NAMED[0]][: len(args)]
+    own = list(inspect.signature(type(loader).__init__).parameters.values())[1:]
+    names = [parameter.name for parameter in own if parameter.kind is _NAMED[0]][: len(args)]
+    for value in args[len(names) :]:  # these go through *args, so only their values tell what they are
+        shuffles = value is True and "shuffle" not in names and isinstance(loader.sampler, RandomSampler)
+        names.append(slot if value is getattr(loader, slot) else "shuffle" if shuffles else "")
     for name, value in {slot: sampler, "shuffle": False}.items():
-        if name in positional:
-            args[positional.index(name)] = value
+        if name in names:
+            args[names.index(name)] = value
         elif name in parameters and (name == slot or name in kwargs or parameters[name].default not in (None, False)):
             kwargs[name] = value
     copy = _construct(loader, args, kwargs, slot)

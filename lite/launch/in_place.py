@@ -1,21 +1,24 @@
 """The launcher that starts nothing: this process is the whole job, or something else started the ranks."""
 
 import atexit
+import json
 import os
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from lite.cluster import Cluster
+from lite.cluster import COMMAND_LINE, OWN_LAUNCH, Cluster
 from lite.errors import MisconfigurationException
 from lite.job import Job
 from lite.launch.connection import Connection
-from lite.processes import exit_now, threads_per_rank
+from lite.processes import exit_now, kill_group, threads_per_rank, when_orphaned
 
 #: Runs the user's code on one rank. With True, it returns rank 0's result on every rank.
 Body = Callable[[bool], Any]
@@ -39,6 +42,8 @@ class Launcher:
 
     def join(self) -> None:
         """Make this process a rank. A job of several processes lasts until the script ends."""
+        if COMMAND_LINE in os.environ and os.getpgid(0) == os.getpid() and OWN_LAUNCH not in os.environ:
+            when_orphaned(os.getppid(), lambda: kill_group(os.getpid()))  # torchrun's ranks would outlive a SIGKILL
         if not self.needs_group:
             self._use_device()
         elif not self._rejoin():
@@ -107,7 +112,11 @@ class Launcher:
         atexit.register(run_action)
 
     def _on_uncaught(self, error: BaseException) -> None:
-        """Called before the traceback is printed."""
+        """Called before the traceback is printed. torchrun shows the first failure that a rank has recorded."""
+        if "TORCHELASTIC_ERROR_FILE" in os.environ:
+            about = {"py_callstack": "".join(traceback.format_exception(error)), "timestamp": str(int(time.time()))}
+            record = {"message": {"message": f"{type(error).__name__}: {error}", "extraInfo": about}}
+            Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(json.dumps(record))
 
     def _leave(self) -> None:
         if Connection.current is not None:
@@ -115,6 +124,7 @@ class Launcher:
 
     def abort(self, error: BaseException) -> NoReturn:
         """End the job from any thread."""
+        self._on_uncaught(error)
         traceback.print_exception(error)
         exit_now(1)
 

@@ -65,6 +65,7 @@ def _wrapper_class(original: type) -> type[LiteOptimizer]:
 
 
 def wrap_optimizer(handle: OptimizerHandle, training: Training) -> LiteOptimizer:
-    wrapper = object.__new__(_wrapper_class(type(handle.optimizer)))
+    original: type = type(handle.optimizer)
+    wrapper = object.__new__(_wrapper_class(original))
     vars(wrapper).update(_lite_handle=handle, _lite_training=training)
     return wrapper
