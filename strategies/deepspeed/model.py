@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -30,22 +31,31 @@ class DeepSpeedModel(ModelHandle):
         self.partitions: Partitions | None = None
         #: Whether the last step's gradients would still be there in plain PyTorch.
         self.uncleared = False
-        self._hooks: list[Any] = []
+        self._undo: list[Callable[[], None]] = []
 
     def train_with(self, optimizer: Optimizer) -> Partitions:
         self._start(optimizer)
         self.partitions = ParameterPartitions(self.engine) if self.sharded else GroupPartitions(self.engine)
-        self._hooks += self.partitions.hooks
+        self._undo.append(self.partitions.close)
         return self.partitions
 
     def _start(self, optimizer: Optimizer | None) -> None:
         with starting(self.job) as deepspeed:
             entry = Entry(self.module, self.job)
             self.engine = deepspeed.initialize(model=entry, optimizer=optimizer, config=copy.deepcopy(self.config))[0]
-        self._hooks = [self._hook_loading(layer) for layer in self.module.modules() if layer._parameters]
+        self._undo = [self._hook_loading(layer).remove for layer in self.module.modules() if layer._parameters]
         # The engine's hooks and global tables would keep a dropped model in memory.
-        self._stop = weakref.finalize(self, _stop_engine, self.engine, self._hooks)
-        self._stop.atexit = False
+        self._stop = stop = weakref.finalize(self, _stop_engine, self.engine, self._undo)
+        stop.atexit = False
+        # Stopping waits for the device, which after an error may be waiting for another rank.
+        self.job.cleanup.push(lambda failure, *_: None if failure else stop())
+
+    def require_engine(self) -> None:
+        if not self._stop.alive:
+            raise MisconfigurationException(
+                "This model's DeepSpeed engine ended with its job. Train and evaluate inside one `run` or `launch`, "
+                "and take the weights out with `lite.full_state_dict(model)`."
+            )
 
     def _hook_loading(self, layer: nn.Module) -> Any:
         return layer.register_load_state_dict_post_hook(refresh_masters)
@@ -134,6 +144,10 @@ class PartitionedModel(DeepSpeedModel):
     def _hook_loading(self, layer: nn.Module) -> Any:
         return layer.register_load_state_dict_pre_hook(load_partitions)
 
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.require_engine()
+        return super().call(function, args, kwargs)
+
     def _release(self) -> None:
         """Drop the gathered copies, and wait for those that are being fetched ahead."""
         self.engine.optimizer.empty_partition_cache()
@@ -165,10 +179,11 @@ class PartitionedModel(DeepSpeedModel):
         )
 
 
-def _stop_engine(engine: Any, hooks: list[Any]) -> None:
-    engine.destroy()
-    for hook in hooks:
-        hook.remove()
+def _stop_engine(engine: Any, undo: list[Callable[[], None]]) -> None:
+    if dist.is_initialized():  # the engine asks for its rank, even here
+        engine.destroy()
+    for action in undo:
+        action()
     for layer in engine.module.modules():  # a later engine would reuse these, and so call into this one
         vars(layer).pop("pre_bwd_fn", None)
         vars(layer).pop("post_bwd_fn", None)

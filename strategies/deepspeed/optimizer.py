@@ -93,6 +93,8 @@ class DeepSpeedOptimizer(OptimizerHandle):
             )
         if model.partitions is not None:
             _refuse("takes one optimizer per model", "Merge the optimizers into parameter groups of one")
+        if any(hasattr(parameter, "_lite_slot") for parameter in self.parameters()):
+            _refuse("trains some of these parameters in another model already", "Put both models in one module")
         if any(getattr(layer, "sparse", False) is True for layer in model.module.modules()):
             _refuse("cannot partition sparse gradients", "Build the embedding with `sparse=False`")
         dtype = self.job.precision.weight_dtype or torch.float32
@@ -117,6 +119,7 @@ class DeepSpeedOptimizer(OptimizerHandle):
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         partitions, optimizer = self._partitions, self.optimizer
+        self._model.require_engine()
         if kwargs:
             _refuse(f"cannot pass {sorted(kwargs)} to the optimizer's step")
         for hook in optimizer._optimizer_step_pre_hooks.values():

@@ -17,7 +17,7 @@ def is_partitioned(parameter: Any) -> bool:
 
 
 def is_absent(parameter: Any) -> bool:
-    return is_partitioned(parameter) and parameter.ds_status.name != "AVAILABLE"
+    return is_partitioned(parameter) and parameter.ds_status.name == "NOT_AVAILABLE"
 
 
 def full_shape(parameter: Any) -> torch.Size:
@@ -59,12 +59,10 @@ def load_partitions(module: nn.Module, state: dict[str, Any], prefix: str, *_: A
         own = take(value, start, stop)
         parameter.ds_tensor.data[: len(own)] = own
         parameter.ds_secondary_tensor = None
-        zero = getattr(parameter, "_z3_optimizer", None)
-        if zero is not None and (position := zero.grad_position.get(zero.get_param_id(parameter))):
-            group, offset = position[:2]
-            zero.fp32_partitioned_groups_flat[group].data[offset : offset + len(own)] = own
+        if (slot := getattr(parameter, "_lite_slot", None)) is not None:
+            slot.of(slot.master).copy_(own)
         # torch goes on to copy this entry into the parameter, which matters only if that is gathered just now.
-        state[prefix + name] = parameter if is_absent(parameter) else whole(value)
+        state[prefix + name] = whole(value) if parameter.ds_status.name == "AVAILABLE" else parameter
 
 
 class _Partitioning(TorchFunctionMode):

@@ -44,7 +44,14 @@ class Partitions:
         self.unsettled: set[int] = set()
         self._can_wait, self._local = can_wait, False
         note = self.unsettled.add
-        self.hooks = [slot.parameter.register_post_accumulate_grad_hook(lambda it: note(id(it))) for slot in slots]
+        self._hooks = [slot.parameter.register_post_accumulate_grad_hook(lambda it: note(id(it))) for slot in slots]
+        for slot in slots:  # for the hooks on `load_state_dict`, which see only the module
+            slot.parameter._lite_slot = slot
+
+    def close(self) -> None:
+        for hook, slot in zip(self._hooks, self.slots, strict=True):
+            hook.remove()
+            del slot.parameter._lite_slot
 
     def settle(self, exchange: bool = True) -> None:
         """Finish the last backward. Without `exchange`, the gradients stay local if the stage allows it."""
@@ -154,6 +161,5 @@ class ParameterPartitions(Partitions):
 def refresh_masters(module: nn.Module, _: Any) -> None:
     """A hook after `load_state_dict` in stages 1 and 2, whose next step would bring the old weights back."""
     for parameter in module.parameters(recurse=False):
-        if (link := getattr(parameter, "_hp_mapping", None)) is not None:
-            own = link.lp_fragment_address
-            link.hp_fragment.data.copy_(parameter.detach().view(-1)[own.start : own.start + own.numel])
+        if (slot := getattr(parameter, "_lite_slot", None)) is not None:
+            slot.of(slot.master).copy_(slot.weights())

@@ -50,7 +50,7 @@ def load(device: torch.device) -> Any:
         if deepspeed.get_accelerator().device_name() != device.type:
             deepspeed.accelerator.real_accelerator.ds_accelerator = None
             deepspeed.get_accelerator()
-    for name in _LATE_IMPORTS:
+    for name in _LATE_IMPORTS if device.type == "cpu" else ():  # nothing may risk starting CUDA before a fork
         importlib.import_module(f"deepspeed.{name}")
     return deepspeed
 
@@ -97,5 +97,7 @@ def _connect(deepspeed: Any, job: Job) -> None:
         vars(backend)["build_shm_op"] = build
     # The engine would make a group of its own, without Lite's timeout, and still use it in the process's next job.
     groups._WORLD_GROUP = dist.group.WORLD
+    # Without this, the CPU accelerator runs `numactl` to count the devices, for every bucket of gradients.
+    job.cleanup.enter_context(_environment(LOCAL_SIZE=str(job.cluster.local_size)))
     job.cleanup.callback(setattr, groups, "_WORLD_GROUP", None)
     job.cleanup.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)  # stage 3 replaces it

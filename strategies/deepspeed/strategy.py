@@ -78,13 +78,17 @@ class DeepSpeedStrategy(Strategy):
         """The engine needs the model on its device, whatever `move_to_device` says."""
         job, parameters = self.job, list(module.parameters())
         check_same_model(module, job)
-        if any(getattr(it, "_z3_optimizer", None) or getattr(it, "_zero_optimizer", None) for it in parameters):
+        hooked = any("pre_bwd_fn" in vars(layer) and layer._parameters for layer in module.modules())
+        if hooked or any(hasattr(it, "_lite_slot") for it in parameters):
             raise MisconfigurationException(
-                "This model shares parameters with one that DeepSpeed trains already. Put both in one module and set "
+                "This model shares parameters with one that DeepSpeed runs already. Put both in one module and set "
                 "that up, or use `strategy='ddp'`."
             )
         if "scheduler" in self.config:
             job.say_once("the DeepSpeed config's `scheduler` does not run. Make the scheduler in the script.")
+        for parameter in parameters:  # the engine views them flat, which a channels-last one does not allow
+            if not is_partitioned(parameter):
+                parameter.data = parameter.data.contiguous()
         if self.stage < 3 or not parameters:
             if any(map(is_partitioned, parameters)):
                 raise MisconfigurationException("This model was partitioned by stage 3. Build a new one.")

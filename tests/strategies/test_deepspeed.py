@@ -1,0 +1,370 @@
+"""What DeepSpeed gets silently wrong when left alone, and what it cannot do. The rest is in the conformance suite."""
+
+import copy
+import pickle
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lite import LightningLite, MisconfigurationException
+from lite.strategies import DeepSpeedStrategy
+from tests.conformance.plain import Plain
+from tests.conformance.scenarios import SCENARIOS, Net, adamw, loader, prepare, sgd, train
+from tests.support import assert_close, on_ranks, run_python, write_script
+
+STAGES = ["deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3"]
+WITH_OFFLOAD = [*STAGES, "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
+
+
+def assert_like_plain(function, strategy, devices=2, tolerance=1e-5, **options):
+    results = on_ranks(function, strategy=strategy, devices=devices, **options)
+    assert_close(results, [function(Plain())] * devices, tolerance)
+
+
+def one_step(lite, model, optimizer):
+    lite.backward(model(torch.ones(2, 5, device=getattr(lite, "device", None))).mean(), model=model)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def awkward_gradients(lite):
+    """Gradients far above norm 1 are discarded after their exchange, clipped, and added to after the clipping."""
+    model, optimizer = prepare(lite)
+    norms = []
+    for x, y in loader(lite):
+        optimizer.step()  # there are no gradients, so momentum must not move anything
+        lite.backward(model(x).square().mean())
+        optimizer.zero_grad()
+        for _ in range(3):
+            lite.backward(F.mse_loss(model(x), y) * 5)
+            norms.append(lite.clip_gradients(model, optimizer, max_norm=2.0).cpu() / 10)
+        with lite.no_backward_sync(model):  # the engine's own `no_sync` asserts from stage 2 on
+            lite.backward(F.l1_loss(model(x), y))
+        optimizer.step()
+        optimizer.zero_grad()
+    return lite.full_state_dict(model), norms
+
+
+@pytest.mark.parametrize("strategy", WITH_OFFLOAD)
+def test_gradients_behave_as_in_plain_pytorch(strategy):
+    assert_like_plain(awkward_gradients, strategy)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stage": 1, "overlap_comm": True, "reduce_bucket_size": 40},
+        {"stage": 1, "offload_optimizer": True},
+        {"stage": 2, "round_robin_gradients": True, "reduce_bucket_size": 40},
+        {"stage": 2, "contiguous_gradients": False, "reduce_scatter": False},
+        {"stage": 3, "param_persistence_threshold": 0, "max_reuse_distance": 0, "sub_group_size": 20},
+    ],
+    ids=str,
+)
+def test_zero_options_keep_the_answer(options, tmp_path):
+    def resumed(lite):
+        model, optimizer = prepare(lite, adamw)
+        train(lite, model, optimizer, epochs=1)
+        if not isinstance(lite, Plain):
+            lite.save({"model": model, "optimizer": optimizer}, tmp_path / "c", sharded=True)
+            train(lite, model, optimizer, epochs=1)
+            lite.load(tmp_path / "c", {"model": model, "optimizer": optimizer})
+        return train(lite, model, optimizer, epochs=1)
+
+    assert_like_plain(lambda lite: (resumed(lite), awkward_gradients(lite)), DeepSpeedStrategy(**options))
+
+
+class Signum(torch.optim.Optimizer):
+    """Elementwise, and unknown to Lite."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter -= group["lr"] * self.direction(parameter.grad)
+
+    def direction(self, gradient):
+        return torch.tanh(gradient * 10)
+
+
+class Normalized(Signum):
+    def direction(self, gradient):
+        return gradient / gradient.norm()
+
+
+@pytest.mark.parametrize("strategy", STAGES[1:])
+def test_other_optimizers_and_their_state(strategy, tmp_path):
+    makers = [
+        lambda it: Signum(it.parameters()),
+        lambda it: torch.optim.Adagrad(it.parameters(), initial_accumulator_value=0.1),
+        lambda it: torch.optim.NAdam(it.parameters(), eps=1e-6),
+        lambda it: torch.optim.AdamW(it.parameters(), eps=1e-6, fused=True),
+        lambda it: torch.optim.SGD([{"params": []}, {"params": [it.head.bias]}, {"params": [it.stem.bias]}], lr=0.1),
+    ]
+
+    def odd_model():
+        net = Net()
+        net.head.bias.requires_grad_(False)
+        return net
+
+    def each(lite, make):
+        model, optimizer = prepare(lite, make, odd_model if make is makers[-1] else Net)
+        one_step(lite, model, optimizer)
+        if not isinstance(lite, Plain):
+            lite.save({"optimizer": optimizer}, tmp_path / "c")
+            lite.load(tmp_path / "c", {"optimizer": optimizer})
+        return train(lite, model, optimizer, epochs=1)
+
+    assert_like_plain(lambda lite: [each(lite, make) for make in makers], strategy)
+
+
+@pytest.mark.parametrize("strategy", STAGES[1:])
+def test_state_from_before_setup_and_from_rank_zero(strategy):
+    def run(lite):
+        torch.manual_seed(0)
+        net = Net()
+        net.register_buffer("marker", torch.zeros(2))
+        optimizer = adamw(net)
+        one_step(Plain(), net, optimizer)
+        for tensor in net.state_dict().values():
+            tensor += getattr(lite, "global_rank", 0)
+        return train(lite, *lite.setup(net, optimizer), epochs=1)
+
+    assert_like_plain(run, strategy, devices=3)
+
+
+@pytest.mark.parametrize("precision", [32, "bf16-true"])
+@pytest.mark.parametrize("strategy", [*STAGES[1:], "deepspeed_stage_3_offload"])
+def test_weights_loaded_after_a_step_take_effect_and_stay(strategy, precision):
+    def run(lite):
+        model, optimizer = prepare(lite, lambda it: torch.optim.SGD(it.parameters(), lr=0.0))
+        wanted = Net().to(torch.float32 if precision == 32 else torch.bfloat16)
+        x = torch.ones(2, 5, dtype=wanted.head.bias.dtype)
+        for load in (model.load_state_dict, model.module.load_state_dict):
+            one_step(lite, model, optimizer)
+            wanted.apply(lambda layer: getattr(layer, "reset_parameters", int)())
+            load(wanted.state_dict())
+            with torch.no_grad():
+                assert_close(model(x), wanted(x).float(), 1e-6 if precision == 32 else 2e-2)
+            one_step(lite, model, optimizer)
+            assert_close(lite.full_state_dict(model), wanted.state_dict())
+
+    on_ranks(run, strategy=strategy, precision=precision)
+
+
+def test_weights_changed_in_place_stay_on_stage_2():
+    def run(lite):
+        model, optimizer = prepare(lite)
+        return train(lite, model, optimizer, after_step=lambda: model.head.weight.data.clamp_(-0.1, 0.1))
+
+    assert_like_plain(run, "deepspeed_stage_2")
+
+
+@pytest.mark.parametrize("strategy", STAGES[1:])
+def test_other_ways_to_run_backward(strategy):
+    def run(lite):
+        model, optimizer = prepare(lite)
+        for x, y in loader(lite):
+            F.mse_loss(model(x), y).backward()
+            output = checkpoint(model, x.clone().requires_grad_(), use_reentrant=True)
+            lite.backward(F.l1_loss(output, y))
+            loss = F.mse_loss(model(x), y)
+            (torch.Tensor.backward if isinstance(lite, Plain) else lite.backward)(loss, torch.tensor(0.5))
+            optimizer.step()
+            optimizer.zero_grad()
+        return lite.full_state_dict(model)
+
+    assert_like_plain(run, strategy)
+
+
+@pytest.mark.parametrize("precision", ["bf16", 16])
+def test_autocast_and_clipping_with_a_fused_optimizer(precision):
+    class Dot(nn.Linear):
+        def loss(self, x):
+            assert torch.is_autocast_enabled("cpu")
+            return self(x).float().sum() / 8
+
+    def run(lite):
+        net = Dot(2, 1, bias=False)
+        model, optimizer = lite.setup(net, torch.optim.AdamW(net.parameters(), fused=True))
+        lite.backward(model.loss(torch.tensor([[3.0, 4.0]])) / 8)
+        return lite.clip_gradients(model, optimizer, max_norm=1.0) * 64
+
+    assert_close(on_ranks(run, strategy="deepspeed", precision=precision), [torch.tensor(5.0)] * 2, 1e-6)
+
+
+@pytest.mark.parametrize("strategy", STAGES[1:])
+def test_running_statistics_resume_on_each_rank(strategy, tmp_path):
+    def run(lite):
+        model, optimizer = prepare(lite, model=lambda: nn.Sequential(nn.BatchNorm1d(5), Net()))
+        saved = train(lite, model, optimizer, epochs=1)
+        lite.save({"model": model}, tmp_path / "c")
+        train(lite, model, optimizer, epochs=1)
+        lite.load(tmp_path / "c", {"model": model})
+        assert_close(lite.full_state_dict(model), saved)
+
+    on_ranks(run, strategy=strategy)
+
+
+@pytest.mark.parametrize("strategy", STAGES[1:])
+def test_channels_last(strategy):
+    def run(lite):
+        model, optimizer = prepare(lite, model=lambda: nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last))
+        lite.backward(model(torch.randn(1, 2, 3, 3).to(memory_format=torch.channels_last)).square().mean())
+        optimizer.step()
+        return lite.full_state_dict(model)
+
+    assert_like_plain(run, strategy)
+
+
+def test_a_copy_is_plain_and_independent():
+    def run(lite):
+        model, optimizer = prepare(lite)
+        weights = train(lite, model, optimizer, epochs=1)
+        twin, pickled = copy.deepcopy(model), pickle.dumps(model)
+        train(lite, model, optimizer, epochs=1)
+        assert_close(twin.state_dict(), weights)
+        with torch.no_grad():  # nothing is exchanged, so the ranks may differ in how often they call it
+            for _ in range(2 + 3 * lite.global_rank):
+                model(torch.ones(1, 5))
+        return pickled, weights
+
+    pickled, weights = on_ranks(run, strategy="deepspeed")[0]
+    assert b"deepspeed" not in pickled
+    plain = Net()
+    plain.load_state_dict(weights)
+    assert_close(pickle.loads(pickled)(torch.ones(1, 5)), plain(torch.ones(1, 5)))
+
+
+def _thaw(lite):
+    net = Net()
+    net.head.requires_grad_(False)
+    model, optimizer = lite.setup(net, sgd(net))
+    one_step(lite, model.requires_grad_(), optimizer)
+
+
+def _step_twice(lite):
+    model, optimizer = prepare(lite)
+    lite.backward(model(torch.ones(1, 5)).sum())
+    optimizer.step()
+    optimizer.step()
+
+
+def _with_spare_layer():
+    net = Net()
+    net.spare = nn.Linear(2, 2)
+    return net
+
+
+def _uneven_steps(lite):
+    net = Net()
+    plain = adamw(net)
+    one_step(Plain(), net, plain)
+    state = plain.state_dict()
+    state["state"][1]["step"] += 1
+    prepare(lite, adamw)[1].load_state_dict(state)
+
+
+def _share_a_layer(lite):
+    model, _ = prepare(lite)
+    lite.setup(nn.Sequential(model.head))
+
+
+REFUSED = {
+    "Adafactor needs whole": lambda lite: prepare(lite, lambda it: torch.optim.Adafactor(it.parameters())),
+    "Normalized needs whole": lambda lite: prepare(lite, lambda it: Normalized(it.parameters())),
+    "ties an optimizer to one model": lambda lite: prepare(lite, lambda it: sgd(nn.ModuleList([it, Net()]))),
+    "add_param_group": lambda lite: prepare(lite)[1].add_param_group({"params": [nn.Parameter(torch.ones(1))]}),
+    "needs the optimizer's model": lambda lite: lite.setup_optimizers(sgd(Net())).step(),
+    "sparse": lambda lite: prepare(lite, model=lambda: nn.Embedding(3, 2, sparse=True)),
+    "torch.float32": lambda lite: prepare(lite, model=lambda: Net().bfloat16()),
+    "head.weight": _thaw,
+    "step twice": _step_twice,
+    "spare.weight": lambda lite: one_step(lite, *prepare(lite, model=_with_spare_layer)),
+    "another number of steps": _uneven_steps,
+    "shares parameters": _share_a_layer,
+}
+
+
+@pytest.mark.parametrize("strategy", STAGES[1:])
+@pytest.mark.parametrize("reason", REFUSED)
+def test_refused_with_the_reason_and_a_strategy_that_can(reason, strategy):
+    with pytest.raises(MisconfigurationException, match=f"{reason}.*strategy='ddp"):
+        LightningLite("cpu", strategy).launch(REFUSED[reason])
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_unused_parameters_can_be_accepted(stage):
+    strategy = DeepSpeedStrategy(stage=stage, ignore_unused_parameters=True)
+    assert_like_plain(lambda lite: train(lite, *prepare(lite, model=_with_spare_layer), epochs=1), strategy)
+
+
+@pytest.mark.parametrize("strategy", STAGES[1:])
+def test_a_shard_of_the_optimizer_is_never_passed_off_as_its_state(strategy):
+    def run(lite):
+        model, optimizer = prepare(lite)
+        one_step(lite, model, optimizer)
+        assert [id(it) for it in optimizer.param_groups[0]["params"]] == [id(it) for it in model.parameters()]
+        for either in (optimizer, optimizer.optimizer):
+            with pytest.raises(MisconfigurationException, match=r"lite\.save"):
+                either.state_dict()
+
+    LightningLite("cpu", strategy).launch(run)
+
+
+def test_differences_that_remain_are_said(capfd, tmp_path):
+    def run(lite):
+        model, optimizer = prepare(lite)
+        for factor in (1.0, torch.nan):
+            lite.backward(model(torch.ones(1, 5)).sum() * factor)
+            lite.save({"model": model}, tmp_path / "c")
+            optimizer.step()
+
+    LightningLite("cpu", "deepspeed_stage_3").launch(run)
+    said = capfd.readouterr().err
+    assert all(text in said for text in ("did not call `zero_grad`", "not finite", "pending gradients"))
+
+
+def test_a_spawned_first_start_is_quiet_and_needs_no_compiler(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import torch
+        from lite import LightningLite
+        from lite.strategies import DeepSpeedStrategy
+
+        def run(lite):
+            net = torch.nn.Linear(2, 1, bias=False)
+            torch.nn.init.zeros_(net.weight)
+            model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=1.0))
+            lite.backward(model(torch.full((2,), 1.0 + 2 * lite.global_rank)).sum())
+            optimizer.step()
+            return lite.full_state_dict(model)["weight"].tolist()
+
+        if __name__ == "__main__":
+            strategy = DeepSpeedStrategy(stage=3, offload_optimizer=True, start_method="spawn")
+            print(LightningLite("cpu", strategy, 2).launch(run))
+        """,
+    )
+    result = run_python(script, env={"PATH": tmp_path, "TORCH_EXTENSIONS_DIR": tmp_path / "built"})
+    assert result.stdout == "[[-2.0, -2.0]]\n"
+    assert not (tmp_path / "built").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [(32, 1e-4), (16, 5e-3), ("bf16-true", 3e-2), ("16-true", 1e-2)])
+@pytest.mark.parametrize("strategy", WITH_OFFLOAD)
+def test_on_a_gpu(strategy, precision, tolerance):
+    scenario = SCENARIOS["windows_with_a_filler_and_clipping"]
+    launch = partial(LightningLite, "cuda", strategy, 1, precision=precision)
+    weights = {name: value.float() for name, value in launch().launch(scenario).items()}
+    assert_close(weights, scenario(Plain()), tolerance)
+    if precision == 32:
+        assert_close(launch().launch(awkward_gradients), awkward_gradients(Plain()), tolerance)

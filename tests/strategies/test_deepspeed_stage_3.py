@@ -1,0 +1,166 @@
+"""Partitioned weights: several models, models without an optimizer, and `init_module`."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lite import LightningLite, MisconfigurationException
+from lite.strategies import DeepSpeedStrategy
+from tests.conformance.plain import Plain
+from tests.conformance.scenarios import SCENARIOS, Block, Net, adamw, loader, prepare, sgd, train
+from tests.strategies.test_deepspeed import assert_like_plain, one_step
+from tests.support import assert_close, on_ranks
+
+STAGE_3 = "deepspeed_stage_3"
+
+
+def nothing_kept():
+    """By default the engine keeps small parameters whole, which in these tests is all of them."""
+    return DeepSpeedStrategy(stage=3, param_persistence_threshold=0, max_reuse_distance=0, prefetch_bucket_size=60)
+
+
+def test_two_models_from_one_seed_end_equal():
+    def run(lite):
+        pairs = [prepare(lite, model=lambda: nn.Linear(5, 2)) for _ in range(2)]
+        batches = list(loader(lite))
+        for model, optimizer in pairs:
+            for step, (x, y) in enumerate(batches):
+                loss = F.mse_loss(model(x), y)
+                if step == 0:
+                    assert all(it.numel() == 0 for it in model.state_dict().values())
+                    with pytest.raises(MisconfigurationException, match="please provide the model used to perform"):
+                        lite.backward(loss)
+                lite.backward(loss, model=model)
+                if lite.is_global_zero:  # alone, so this would hang if it communicated
+                    assert model.state_dict()["weight"].shape == (2, 5)
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_close(pairs[0][0].state_dict(), pairs[1][0].state_dict())
+        assert_close(pairs[0][0].state_dict(), lite.full_state_dict(pairs[1][0]))
+        return lite.all_gather(torch.tensor(lite.global_rank)).tolist(), lite.broadcast(lite.is_global_zero)
+
+    assert on_ranks(run, strategy=STAGE_3) == [([0, 1], True)] * 2
+
+
+@pytest.mark.parametrize("name", ["gan", "method_other_than_forward", "frozen_and_shared_parameters"])
+def test_weights_that_are_released_after_each_use(name):
+    assert_like_plain(SCENARIOS[name], nothing_kept())
+
+
+def test_inference_first_and_an_optimizer_later():
+    def run(lite):
+        torch.manual_seed(0)
+        model = lite.setup_module(Net())
+        optimizer = adamw(model)  # it sorts the parameters by their shapes
+        with torch.no_grad():
+            outputs = [model.stem(torch.ones(5)), *(model(torch.ones(5)) for _ in range(3))]
+        return outputs, train(lite, model, lite.setup_optimizers(optimizer), epochs=1)
+
+    assert_like_plain(run, nothing_kept())
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed", nothing_kept()], ids=["stage 2", "stage 3"])
+def test_a_loss_through_a_frozen_model_needs_no_model_argument(strategy):
+    def run(lite):
+        student, optimizer = prepare(lite)
+        judge = lite.setup(Net(2, 1).requires_grad_(False))
+        judge.load_state_dict(Net(2, 1).state_dict())
+        for x, _ in loader(lite):
+            lite.backward(judge(student(x)).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        return lite.full_state_dict(student), lite.full_state_dict(judge)
+
+    assert_like_plain(run, strategy)
+
+
+def test_placeholders_are_never_passed_off_as_weights(tmp_path):
+    def run(lite):
+        for model in (lite.setup(Net()), prepare(lite)[0]):
+            with pytest.raises(MisconfigurationException, match="full_state_dict"):
+                lite.save(model.state_dict(), tmp_path / "c")
+            for duplicate in (copy.deepcopy, pickle.dumps):
+                with pytest.raises(MisconfigurationException, match="full_state_dict"):
+                    duplicate(model)
+
+    LightningLite("cpu", STAGE_3).launch(run)
+
+
+class HandInitialized(Net):
+    """Writes to its layers' weights in the ways that `zero.Init` loses."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(0.9))
+        self.blocks.extend(copy.deepcopy(self.blocks[0]) for _ in range(2))
+        self.blocks[1].linear.weight = self.blocks[0].linear.weight
+        self.register_buffer("shift", torch.rand(2))
+        nn.init.xavier_uniform_(self.stem.weight)
+        self.head.weight.data.normal_(0, 0.1)
+        self.apply(lambda layer: nn.init.zeros_(layer.bias) if isinstance(layer, nn.Linear) else None)
+        with torch.no_grad():
+            self.blocks[2].linear.weight[0] = self.blocks[3].linear.weight[1]
+
+    def forward(self, x):
+        return super().forward(x) * self.scale + self.shift
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed", nothing_kept(), "deepspeed_stage_3_offload"], ids=["2", "3", "cpu"])
+def test_init_module_builds_the_same_model(strategy):
+    def run(lite):
+        torch.manual_seed(getattr(lite, "global_rank", 0))
+        with getattr(lite, "init_module", torch.enable_grad)():
+            net = HandInitialized()
+        model, optimizer = lite.setup(net, adamw(net))
+        for x, y in loader(lite):
+            lite.backward(model.loss(x, y))
+            optimizer.step()
+            optimizer.zero_grad()
+        return lite.full_state_dict(model)
+
+    assert_like_plain(run, strategy, devices=3)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [(32, torch.float32), ("bf16-true", torch.bfloat16)])
+def test_init_module_never_holds_the_model_whole(precision, dtype):
+    def run(lite):
+        blocks, held = [], []
+        with lite.init_module(empty_init=precision != 32):
+            for _ in range(8):
+                blocks.append(Block(64))
+                with torch._C.DisableTorchFunction():
+                    held.append(sum(it.numel() for block in blocks for it in block.parameters()))
+            net = nn.Sequential(*blocks)
+        assert max(held) == 64 * 64 + 64
+        assert all(it.untyped_storage().nbytes() == it.itemsize for it in net.parameters())
+        assert sum(it.ds_tensor.numel() for it in net.parameters()) == 8 * max(held) // 2
+        model, _ = lite.setup(net, sgd(net))
+        assert {it.dtype for it in lite.full_state_dict(model).values()} == {dtype}
+
+    on_ranks(run, strategy=STAGE_3, precision=precision)
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed", STAGE_3])
+def test_nothing_outlives_its_model_or_its_job(strategy):
+    def run(lite):
+        model, optimizer = prepare(lite)
+        one_step(lite, model, optimizer)
+        parameter = weakref.ref(model.head.weight)
+        del model, optimizer
+        gc.collect()
+        assert parameter() is None
+        return train(lite, *prepare(lite), epochs=1)
+
+    linear, expected = F.linear, train(Plain(), *prepare(Plain()), epochs=1)
+    for _ in range(2):
+        assert_close(LightningLite("cpu", strategy).launch(run), expected, 1e-6)
+    assert F.linear is linear
+    model, optimizer = LightningLite("cpu", strategy).launch(prepare)
+    with pytest.raises(MisconfigurationException, match="ended with its job"):
+        one_step(Plain(), model, optimizer)
