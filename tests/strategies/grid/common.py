@@ -15,11 +15,12 @@ def on_grid(function, *args, h, w, data=1, **options):
 
 
 def random(seed, *shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
 def serial_results(layer, shape):
-    layer, x = copy.deepcopy(layer), random(1, *shape, dtype=layer.weight.dtype).requires_grad_()
+    """In float64. A weight's gradient can be a sum of a million terms, which float32 gets wrong by 3e-5."""
+    layer, x = copy.deepcopy(layer).double(), random(1, *shape, dtype=torch.float64).requires_grad_()
     y = layer(x)
     y.backward(random(2, *y.shape, dtype=y.dtype))
     return {"output": y.detach(), "input": x.grad} | {name: it.grad for name, it in layer.named_parameters()}

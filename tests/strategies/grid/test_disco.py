@@ -59,7 +59,7 @@ CASES = TWELVE | OTHERS
 def serial(name):
     torch.manual_seed(0)
     make, shape = CASES[name]
-    # A lone bias' gradient is one sum that nearly cancels, so in float32 the serial layer is itself off by 1e-5.
+    # A lone bias' gradient is one sum that nearly cancels, which no float32 layer gets right to 1e-5.
     layer = make().double() if "one field" in name else make()
     if layer.bias is not None:
         nn.init.normal_(layer.bias)

@@ -179,3 +179,9 @@ def test_a_checkpoint_opens_on_another_grid_and_in_plain_pytorch(tmp_path):
     plain, _ = prepare(Plain(), "share")
     plain.load_state_dict(torch.load(tmp_path / "c")["model"])
     assert_close(plain.state_dict(), resumable(Plain(), 2), 1e-6)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16-mixed", 3e-3), ("16-mixed", 5e-4)])
+def test_mixed_precision(precision, tolerance):
+    actual = on_grid(train, "head_on_the_gathered_output", h=1, w=2, precision=precision)
+    assert_close(actual, [train(Plain(), "head_on_the_gathered_output")] * 2, tolerance)
