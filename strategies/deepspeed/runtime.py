@@ -1,5 +1,6 @@
 """Importing DeepSpeed and starting its engine: quietly, on Lite's device and process group, with no compiler."""
 
+import ctypes
 import gc
 import importlib
 import logging
@@ -25,6 +26,7 @@ _LATE_IMPORTS = (
     "compile.z3_eager_fallback",
     "runtime.quantization.config",
 )
+_M_MMAP_THRESHOLD = -3
 
 
 @contextmanager
@@ -82,6 +84,16 @@ def starting(job: Job) -> Iterator[Any]:
             gc.unfreeze()
         if deepspeed.logger.level == logging.ERROR:
             deepspeed.logger.setLevel(level)
+
+
+def return_freed_memory() -> None:
+    """Make glibc give large blocks back to the system. Left alone it keeps those of up to 32 MB in a heap that stage
+    3's gathered weights fragment, until a CPU rank holds about as much as under DDP.
+    """
+    libc = ctypes.CDLL(None) if os.name == "posix" else None
+    if libc is not None and hasattr(libc, "malloc_trim") and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc.malloc_trim(0)
 
 
 def _connect(deepspeed: Any, job: Job) -> None:

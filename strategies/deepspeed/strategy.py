@@ -19,7 +19,10 @@ from .config import ZERO, check, for_engine, merge
 from .model import DeepSpeedModel, PartitionedModel
 from .optimizer import DeepSpeedOptimizer
 from .parameters import full_shape, is_partitioned, partitioning
-from .runtime import check_zero_section, starting
+from .runtime import check_zero_section, return_freed_memory, starting
+
+#: From this many elements on, a stage 3 model's memory is worth the cost of fresh pages.
+_LARGE = 1 << 23
 
 
 class DeepSpeedStrategy(Strategy):
@@ -95,6 +98,8 @@ class DeepSpeedStrategy(Strategy):
             broadcast_state(module.to(job.device))
             return DeepSpeedModel(module, job, self.engine_config(module))
         self._place_buffers(module)
+        if job.device.type == "cpu" and sum(full_shape(it).numel() for it in parameters) >= _LARGE:
+            return_freed_memory()
         return PartitionedModel(module, job, self.engine_config(module))
 
     def _place_buffers(self, module: nn.Module) -> None:
