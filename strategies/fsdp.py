@@ -1,13 +1,16 @@
 """Weights, gradients and optimizer state split by rows over the ranks, on torch's FSDP2."""
 
-from collections.abc import Collection, Iterator
+import functools
+import gc
+import os
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 from torch.optim import Optimizer
@@ -17,7 +20,7 @@ from lite.handles import Entry, ModelHandle, OptimizerHandle
 from lite.strategy import SkipInitialization, Strategy
 
 from .fsdp_init import weights_in_files
-from .fsdp_model import FSDPModel
+from .fsdp_model import MIXED, FSDPModel
 from .fsdp_optimizer import FSDPOptimizer
 from .fsdp_units import check_shardable, recompute_in_backward, repeated_blocks, shard
 from .replicas import check_same_model
@@ -113,6 +116,19 @@ class FSDPStrategy(Strategy):
     def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
         return FSDPOptimizer(optimizer, self.job, self._mesh_shape()[0])
 
+    def backward(
+        self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any
+    ) -> None:
+        try:
+            super().backward(loss, models, chosen, *args, **kwargs)
+        except RuntimeError as error:
+            if MIXED not in str(error):
+                raise
+            raise MisconfigurationException(
+                "The loss uses parameters outside the model's forward, where under 'fsdp' they are shards. Compute "
+                "that term in the block that owns them, use the optimizer's `weight_decay`, or use `strategy='ddp'`."
+            ) from error
+
     def _matching(self, module: nn.Module, argument: str, classes: tuple[type[nn.Module], ...]) -> list[nn.Module]:
         found = [layer for layer in module.modules() if isinstance(layer, classes)]
         if classes and not found:  # not an error: the policy may be meant for another of the job's models
@@ -129,6 +145,7 @@ class FSDPStrategy(Strategy):
         world = dist.distributed_c10d._get_default_group()
         if self._mesh is None or self._mesh[0] is not world:
             self._mesh = world, self._new_mesh(world)
+            _protect_forked_children()
         return self._mesh[1]
 
     def _new_mesh(self, world: dist.ProcessGroup) -> DeviceMesh:
@@ -140,6 +157,12 @@ class FSDPStrategy(Strategy):
         timeout = timedelta(seconds=self.job.timeout + 10)
         groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)]
         return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+@functools.cache
+def _protect_forked_children() -> None:
+    """A mesh keeps its group alive after the job. A child that collected it would wait for threads it does not have."""
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _classes(argument: str, given: Any) -> tuple[type[nn.Module], ...] | None:

@@ -23,8 +23,15 @@ from lite.collectives.packing import to_bytes
 from lite.errors import MisconfigurationException
 from lite.job import Job
 
+_LIBC = ctypes.CDLL(None)
 _SMALLEST = 64 << 10  # a process may have only so many mappings
 _COPIES = {Tensor.clone, Tensor.to, Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double}
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the pages of freed tensors, and cannot fit the next aligned tensor of that size into them."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
 
 
 @contextmanager
@@ -43,7 +50,6 @@ class _Files(TorchFunctionMode):
         super().__init__()
         self._folder, self._empty = folder, empty
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._madvise = ctypes.CDLL(None).madvise
 
     def registering(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if type(parameter) is nn.Parameter:
@@ -57,7 +63,7 @@ class _Files(TorchFunctionMode):
         if touched and func in _COPIES:  # `deepcopy` and `to` make parameters without registering them
             self._move_out(result)
         for storage in touched:  # the file keeps the content
-            self._madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
+            _LIBC.madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
         return result
 
     def _move_out(self, tensor: Tensor) -> None:
@@ -82,6 +88,7 @@ class _Files(TorchFunctionMode):
             ) from error
         tensor.data = mapped.view(tensor.dtype).view(tensor.shape)
         self._storages.add(mapped.untyped_storage())
+        release_freed_memory()
 
 
 def _is_plain(value: Any) -> bool:

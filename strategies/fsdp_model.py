@@ -19,9 +19,12 @@ from lite.job import Job
 from lite.nested import walk
 from lite.pieces import Piece, Stored, take
 
+from .fsdp_init import release_freed_memory
 from .replicas import average_gradients
 from .sharding import SavedBuffers, check_same_use
 
+#: What torch says when a shard meets a plain tensor.
+MIXED = "mixed torch.Tensor and DTensor"
 MODELS: "weakref.WeakSet[FSDPModel]" = weakref.WeakSet()
 
 
@@ -86,14 +89,23 @@ class FSDPModel(ModelHandle):
         for unit in units:  # this creates the gathered parameters, which must not happen in inference mode
             unit.unshard()
             unit.reshard()
+            release_freed_memory()
         MODELS.add(self)
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output = self.root(function, *args, **kwargs)
+        try:
+            output = self.root(function, *args, **kwargs)
+        except RuntimeError as error:
+            if MIXED not in str(error):
+                raise
+            raise MisconfigurationException(
+                "The model used a block's weights outside that block's own call, where 'fsdp' has not gathered them. "
+                "Leave its class out of `FSDPStrategy(auto_wrap_policy={...})`, or use `strategy='ddp'`."
+            ) from error
         self._after_call(function, output)
         return output
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_call(self, function: Callable[..., Any], output: Any) -> None:
         if inspect.ismethod(function):  # it may have changed the gathered weights, as `reset_parameters` does
             for shard, gathered in self._pairs(self._root_slots):
@@ -202,7 +214,7 @@ class FSDPModel(ModelHandle):
         return [*(slot.sharded_param for slot in self._slots), *self._whole.values()]
 
     @staticmethod
-    def _pairs(slots: list[Any]) -> Iterator[tuple[DTensor, Tensor]]:
+    def _pairs(slots: list[Any]) -> Iterator[tuple[Any, Tensor]]:
         return ((slot.sharded_param, slot._unsharded_param) for slot in slots)
 
     def _set_syncing(self, syncing: bool) -> None:

@@ -19,6 +19,7 @@ from lite.handles import Entry
 from lite.nested import map_leaves
 from lite.precision import PrecisionPlugin
 
+from .fsdp_init import release_freed_memory
 from .sharding import refusal, refuse_sparse
 
 _REPLACED = "_lite_replaced_by_shard"
@@ -75,7 +76,7 @@ def recompute_in_backward(layer: nn.Module, precision: PrecisionPlugin) -> None:
 
 def shard(root: Entry, blocks: list[nn.Module], device: torch.device, frees: bool, **options: Any) -> list[Any]:
     """Shard rank 0's weights, with one unit at a time on the device. Return the units, the root last."""
-    held = _by_unit(root, set(blocks))
+    held = _by_unit(root, set(blocks) - {root.module})  # the root's hooks serve all methods, a block's only `forward`
     uses = Counter(parameter for parameters in held.values() for parameter in parameters)
     tied = [parameter for parameter, count in uses.items() if count > 1]
     root.tied = nn.ParameterList(tied)  # the root's weights are whole for the entire forward
@@ -97,6 +98,7 @@ def shard(root: Entry, blocks: list[nn.Module], device: torch.device, frees: boo
         for parameter in parameters:  # optimizers and the caller still refer to these
             parameter.data, parameter.grad = parameter.new_empty(0), None
             setattr(parameter, _REPLACED, True)
+        release_freed_memory()
         units.append(unit)
     return units
 
@@ -127,6 +129,9 @@ def _kept_whole(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
 
 
 def _from_rank_zero(tensor: Tensor, device: torch.device) -> None:
+    if tensor.layout != torch.strided:  # a sparse buffer, whose size only its own rank knows
+        tensor.data = tensor.to(device)
+        return
     if dist.get_rank() == 0:
         data = tensor.detach().to(device).contiguous()
     else:

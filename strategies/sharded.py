@@ -100,6 +100,11 @@ class ShardedModel(ModelHandle):
         for partition in self.partitions:
             partition.finish()
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for partition in self.partitions:
+            partition.settle()
+        super().zero_grad(set_to_none)
+
     def private_state(self) -> dict[str, Any]:
         state = super().private_state()
         local = [self.names[id(parameter)] for partition in self.partitions for parameter in partition.local()]
@@ -152,6 +157,11 @@ class ShardedOptimizer(OptimizerHandle):
             assert isinstance(model, ShardedModel)
             model.buffers.broadcast()
         return result
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        for partition in self._partitions:
+            partition.settle()
+        super().zero_grad(*args, **kwargs)
 
     def clip_norm(self, max_norm: float, norm_type: float) -> Tensor:
         return clip_shards(self, self.gradients(), max_norm, norm_type)

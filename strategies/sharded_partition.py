@@ -61,7 +61,9 @@ class Partition:
         self._sent: list[int] = []
         self._in_flight: set[int] = set()
         self._local: set[int] = set()
+        #: A gradient and its version at the end of the last backward, to notice a script that changes it.
         self._witness: tuple[weakref.ref[Tensor], int] | None = None
+        self._mentioned = False
         self.set_local(lambda parameter: parameter.grad is not None)
         hooks = [
             node.register_prehook(partial(_arriving, weakref.ref(self), index))
@@ -143,7 +145,7 @@ class Partition:
         self._in_flight.clear()
 
     def _mention_clipping(self, gradient: Tensor) -> None:
-        if self.job.cluster.world_size > 1 and not hasattr(self, "_mentioned") and gradient.any():
+        if self.job.cluster.world_size > 1 and not self._mentioned and gradient.any():
             self._mentioned = True
             self.job.say_once(
                 "the script changes gradients itself, and under 'ddp_sharded' each rank holds only some of them. "
