@@ -123,7 +123,7 @@ class ScriptLauncher(Launcher):
         shutil.rmtree(self._folder, ignore_errors=True)
         if not (unless_own and failure.rank == self.job.cluster.global_rank):
             flush_output()
-            print(failure.text, file=sys.stderr)
+            print(failure.text, file=sys.__stderr__, flush=True)  # torch's exception hook captures sys.stderr
             exit_now(failure.exit_code)
 
     def _leave(self) -> None:

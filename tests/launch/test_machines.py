@@ -1,0 +1,156 @@
+"""Several machines, and jobs that something else starts."""
+
+import os
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from tests.checkpoint.test_autosave import train
+from tests.support import ROOT, assert_close, forked, run_python, started, wait_until, write_script
+
+SCRIPT = """
+    import os, pathlib, sys
+    import torch
+    from lite import LightningLite
+
+    def work(lite):
+        model = lite.setup(torch.nn.Linear(1, 1, bias=False))
+        while True:
+            model.zero_grad()
+            lite.backward(model(torch.tensor([float(lite.global_rank)])).sum())
+            if "FOREVER" not in os.environ:
+                return lite.all_gather(lite.node_rank).tolist(), model.weight.grad.item()
+            pathlib.Path(os.environ["FOREVER"]).touch()
+
+    lite = LightningLite("cpu", **eval(sys.argv[1]))
+    sys.stdout.write(f"result {lite.launch(work)}\\n")
+"""
+RESTARTED = """
+    import os, signal, sys
+    import torch
+    from lite import LightningLite
+    from tests.checkpoint.test_autosave import train
+
+    def at_step(lite, step):
+        if step == 6 and lite.global_rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    lite = LightningLite("cpu")
+    lite.save(lite.launch(train, "saves", every=4, at_step=at_step), "weights.pt")
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def run_side_by_side(script, options, environments, prefixes=((), ()), meanwhile=lambda: None):
+    with ExitStack() as stack:
+        jobs = [
+            stack.enter_context(started(script, repr(option), env=env, prefix=prefix))
+            for option, env, prefix in zip(options, environments, prefixes, strict=True)
+        ]
+        meanwhile()
+        return [(job.communicate(timeout=200)[0], job.returncode) for job in jobs]
+
+
+def by_hand(address="127.0.0.1", **more):
+    port = free_port()
+    return [{"MASTER_ADDR": address, "MASTER_PORT": port, "NODE_RANK": node} | more for node in range(2)]
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces joined by a veth pair. Yields the command prefix for each."""
+    names = [f"lite{os.getpid()}{side}" for side in "ab"]
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True, capture_output=True, timeout=30)
+
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+            ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"cannot make network namespaces: {error}")
+        for number, name in enumerate(names, 1):
+            ip(f"-n {name} address add 10.99.0.{number}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield [("ip", "netns", "exec", name) for name in names]
+
+
+def test_two_hosts_by_hand(two_hosts, tmp_path):
+    options = [{"num_nodes": 2, "devices": 2, "strategy": "ddp_fork"}] * 2
+    results = run_side_by_side(write_script(tmp_path, SCRIPT), options, by_hand("10.99.0.1"), two_hosts)
+    # Before it, torch may warn that the hosts have no names.
+    assert [(output.splitlines()[-1], code) for output, code in results] == [("result ([0, 0, 1, 1], 1.5)", 0)] * 2
+
+
+def test_two_hosts_under_lite_run(two_hosts, tmp_path):
+    flags = ["--num-nodes=2", "--devices=1", "--main-address=10.99.0.1", write_script(tmp_path, SCRIPT), "{}"]
+    with started("-m", "lite", "run", "--node-rank=1", *flags, prefix=two_hosts[1]) as other:
+        assert (
+            "result ([0, 1], 0.5)"
+            in run_python("-m", "lite", "run", "--node-rank=0", *flags, prefix=two_hosts[0]).stdout
+        )
+        assert "result ([0, 1], 0.5)" in other.communicate(timeout=60)[0]
+
+
+def test_a_cut_link_ends_both_sides(two_hosts, tmp_path):
+    timeout, cut = 15, []
+
+    def cut_the_link():
+        wait_until((tmp_path / "training").exists)
+        subprocess.run([*two_hosts[0], "ip", "link", "set", "wire", "down"], check=True, timeout=30)
+        cut.append(time.monotonic())
+
+    options, environments = (
+        [{"num_nodes": 2, "timeout": timeout}] * 2,
+        by_hand("10.99.0.1", FOREVER=tmp_path / "training"),
+    )
+    results = run_side_by_side(write_script(tmp_path, SCRIPT), options, environments, two_hosts, cut_the_link)
+    assert time.monotonic() - cut[0] < timeout + 2  # the processes take a moment to exit
+    for output, code in results:
+        assert code != 0 and "CollectiveError" in output and "backward at" in output, output
+
+
+def test_machines_that_disagree_about_the_job(tmp_path):
+    options = [{"num_nodes": 2}, {"num_nodes": 3}]
+    for output, code in run_side_by_side(write_script(tmp_path, SCRIPT), options, by_hand()):
+        assert code != 0 and "Rank 0 expects 2 x 1 processes (machines x devices), but rank 1 expects 3 x 1" in output
+
+
+@pytest.mark.parametrize(("node", "message"), [(0, r"Rank\(s\) \[1\] did not join"), (1, "could not reach rank 0")])
+def test_a_machine_that_never_comes(node, message):
+    os.environ.update({name: str(value) for name, value in by_hand()[node].items()})
+    with pytest.raises(RuntimeError, match=message):
+        forked(devices=1, num_nodes=2, timeout=1).launch(print)
+
+
+@pytest.mark.parametrize("starter", ["slurm", "mpi"])
+def test_ranks_that_a_scheduler_started(starter, tmp_path):
+    def variables(rank):
+        if starter == "mpi":
+            values = {"SIZE": 2, "RANK": rank, "LOCAL_SIZE": 2, "LOCAL_RANK": rank}
+            return {f"OMPI_COMM_WORLD_{name}": value for name, value in values.items()}
+        values = {"JOB_ID": os.getpid(), "STEP_ID": 0, "NTASKS": 2, "PROCID": rank, "LOCALID": rank}
+        return {f"SLURM_{name}": value for name, value in values.items()}
+
+    results = run_side_by_side(write_script(tmp_path, SCRIPT), [{"devices": 2}] * 2, map(variables, range(2)))
+    assert results == [("result ([0, 0], 0.5)\n", 0)] * 2
+
+
+def test_a_killed_rank_comes_back_under_torchrun(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    script = write_script(tmp_path, RESTARTED)
+    output = run_python(*torchrun, "--max-restarts=1", script, cwd=tmp_path, env={"PYTHONPATH": ROOT}).stdout
+    assert "resumed from" in output and "step-000000004" in output
+    assert_close(torch.load(tmp_path / "weights.pt"), forked().launch(train, tmp_path / "undisturbed"))

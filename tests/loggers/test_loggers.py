@@ -1,0 +1,133 @@
+import csv
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torch import nn
+
+from lite import CollectiveError, LightningLite, MisconfigurationException
+from lite.loggers import CSVLogger, TensorBoardLogger
+from tests.support import forked
+
+both_loggers = pytest.mark.parametrize("kind", [CSVLogger, TensorBoardLogger])
+
+
+def rows(folder):
+    with Path(folder, "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def read(folder):
+    """(name, step, value) for everything in a log of either kind."""
+    if Path(folder, "metrics.csv").exists():
+        cells = [(name, row["step"], cell) for row in rows(folder) for name, cell in row.items()]
+        return sorted((name, int(step), float(cell)) for name, step, cell in cells if cell and name != "step")
+    events = [event for file in Path(folder).glob("events.*") for event in LegacyEventFileLoader(str(file)).Load()]
+    return sorted((value.tag, event.step, value.simple_value) for event in events for value in event.summary.value)
+
+
+@both_loggers
+def test_rank_zero_writes_and_names_may_appear_at_any_time(kind, tmp_path):
+    def run(lite):
+        lite.logger.log_hyperparams({"rank": lite.global_rank})
+        for step in range(3):
+            lite.log("loss", torch.tensor([step + lite.global_rank / 2]), step=10 * step)
+            lite.logger.save()
+        lite.log_dict({"late": 0.5, "loss": 9})
+
+    logger = kind(tmp_path, name="run")
+    forked(loggers=logger).launch(run)
+    assert logger.log_dir == str(tmp_path / "run" / "version_0")
+    assert read(logger.log_dir) == [("late", 3, 0.5), ("loss", 0, 0), ("loss", 3, 9), ("loss", 10, 1), ("loss", 20, 2)]
+    assert json.loads(Path(logger.log_dir, "hparams.json").read_text()) == {"rank": 0}
+    forked(loggers=logger).launch(run)
+    assert read(tmp_path / "run" / "version_1") == read(logger.log_dir)
+
+
+@both_loggers
+@pytest.mark.parametrize("give_steps", [True, False])
+def test_a_resumed_run_loses_and_doubles_nothing(kind, give_steps, tmp_path):
+    def run(lite, folder, dies_at):
+        saver = lite.autosave(folder / "saves", {"model": nn.Linear(1, 1)}, every=4)
+        while saver.steps < 11:
+            step = saver.steps
+            lite.log("loss", step, step if give_steps else None)
+            if step % 3 == 0:
+                lite.log("accuracy", step, step if give_steps else None)
+            if step == 6:
+                lite.logger.save()
+            if step == dies_at and lite.is_global_zero:
+                os.kill(os.getpid(), signal.SIGKILL)
+            saver.step()
+
+    def launch(folder, dies_at=None):
+        forked(loggers=kind(folder, name="")).launch(run, folder, dies_at)
+
+    for dies_at in (7, 5, 9):
+        with pytest.raises(CollectiveError):
+            launch(tmp_path / "a", dies_at)
+    launch(tmp_path / "a")
+    launch(tmp_path / "b")
+    assert sorted(os.listdir(tmp_path / "a")) == ["saves", "version_0"]
+    assert read(tmp_path / "a" / "version_0") == read(tmp_path / "b" / "version_0")
+    assert len(read(tmp_path / "b" / "version_0")) == 15
+
+
+@both_loggers
+def test_loading_the_best_checkpoint_to_evaluate_erases_nothing(kind, tmp_path):
+    def run(lite):
+        state = {"model": nn.Linear(1, 1)}
+        lite.save(state, tmp_path / "best")
+        lite.log("loss", 1, step=5)
+        lite.load(tmp_path / "best", state)
+        lite.log("test", 2, step=0)
+
+    lite = LightningLite("cpu", loggers=kind(tmp_path))
+    lite.launch(run)
+    assert read(lite.logger.log_dir) == [("loss", 5, 1), ("test", 0, 2)]
+
+
+def test_names_stay_text_in_a_spreadsheet_and_a_torn_line_is_dropped(tmp_path):
+    logger = CSVLogger(tmp_path, version="run")
+    logger.log_metrics({"=1+1": -1, "@x": "+cmd", "1e5": 1, "3/4": 1, 'größe,"a"\nb': 1, "top1": 1, "e1": 1})
+    logger.finalize("success")
+    with Path(logger.log_dir, "metrics.csv").open("a") as file:
+        file.write("1,0.12")
+    again = CSVLogger(tmp_path, version="run")
+    again.log_metrics({"top1": 2}, step=1)
+    again.save()
+    first, second = rows(logger.log_dir)
+    assert list(first) == ["step", "'=1+1", "'@x", "'1e5", "'3/4", 'größe,"a"\nb', "top1", "e1"]
+    assert (first["'=1+1"], first["'@x"], second["top1"], second["'=1+1"]) == ("-1", "'+cmd", "2", "")
+
+
+def test_any_object_with_log_metrics_serves():
+    class Remembering(list):
+        def log_metrics(self, metrics, step=None):
+            self.append((metrics, step))
+
+    lite = LightningLite("cpu", loggers=[logger := Remembering()])
+    lite.log("a", torch.tensor(2.0, requires_grad=True), step=3)
+    assert logger == [({"a": 2.0}, 3)] and type(logger[0][0]["a"]) is float
+    with pytest.raises(MisconfigurationException, match=r"'a' has shape \(2,\)"):
+        lite.log("a", torch.ones(2))
+
+
+def test_callbacks_get_the_keywords_that_they_take():
+    calls = []
+
+    class Narrow:
+        def on_step(self, step, loss):
+            calls.append((step, loss))
+
+    class Wide:
+        def on_step(self, *args, **kwargs):
+            calls.append((args, kwargs))
+
+    lite = LightningLite("cpu", callbacks=[Narrow(), object(), Wide()])
+    lite.call("on_step", 1, loss=2, extra=3)
+    assert calls == [(1, 2), ((1,), {"loss": 2, "extra": 3})]

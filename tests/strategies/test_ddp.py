@@ -1,0 +1,164 @@
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from lite import CollectiveError, LightningLite, MisconfigurationException
+from lite.collectives import shared_memory
+from lite.strategies import DDPStrategy
+from tests.conformance.scenarios import Net, adamw, loader, prepare
+from tests.conformance.test_resume import run as train_until
+from tests.support import assert_close, on_ranks
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+
+    def forward(self, x):
+        return self.a(x)
+
+
+def own_input(lite):
+    return torch.tensor([1.0 + 2 * lite.global_rank])
+
+
+def with_sgd(lite, net, *extra):
+    return lite.setup(net, torch.optim.SGD([*net.parameters(), *extra], lr=1.0))
+
+
+def test_keywords_reach_torchs_ddp():
+    def run(lite):
+        return lite.setup(Net())._lite_handle.engine.bucket_bytes_cap
+
+    assert on_ranks(run, strategy=DDPStrategy(bucket_cap_mb=3)) == [3 << 20] * 2
+    with pytest.raises(MisconfigurationException, match="Did you mean 'bucket_cap_mb'"):
+        DDPStrategy(bucket_cap=3)
+
+
+def test_a_compression_hook():
+    def run(lite):
+        model = lite.setup(nn.Linear(1, 1, bias=False))
+        lite.backward(model(own_input(lite) + 1e-4).sum())
+        return model.weight.grad.item()
+
+    assert on_ranks(run, strategy=DDPStrategy(ddp_comm_hook=default_hooks.fp16_compress_hook)) == [2.0, 2.0]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_ranks_start_from_rank_zeros_weights(frozen):
+    def run(lite):
+        torch.manual_seed(lite.global_rank)
+        return lite.setup(Net().requires_grad_(not frozen)).state_dict()
+
+    torch.manual_seed(0)
+    assert_close(on_ranks(run), [Net().state_dict()] * 2)
+
+
+def test_different_models_are_an_error():
+    with pytest.raises(CollectiveError, match=r"rank 0: weight \(1, 1\)\n  rank 1: weight \(1, 2\)"):
+        on_ranks(lambda lite: lite.setup(nn.Linear(1 + lite.global_rank, 1)))
+
+
+def test_unused_parameters():
+    def run(lite):
+        model, optimizer = with_sgd(lite, TwoHeads())
+        lite.backward(model(own_input(lite)).sum())
+        optimizer.step()
+        return model.a.weight.grad.item(), model.b.weight.grad
+
+    with pytest.raises(MisconfigurationException, match=r"b\.weight.*ddp_find_unused_parameters_true"):
+        on_ranks(run)
+    assert on_ranks(run, strategy="ddp_find_unused_parameters_true") == [(2.0, None)] * 2
+
+
+def test_gradients_that_ddp_alone_would_leave_local():
+    def run(lite):
+        net, loose = TwoHeads(), nn.Parameter(torch.ones(1))
+        net.b.requires_grad_(False)
+        model, optimizer = with_sgd(lite, net, loose)
+        net.b.requires_grad_(True)
+        x = own_input(lite)
+        lite.backward((model.a(x) + model.b(x) + loose * x).sum())  # submodules, a thawed one, and a stray parameter
+        norm = lite.clip_gradients(model, optimizer, max_norm=100)
+        optimizer.step()
+        return [parameter.grad.item() for parameter in (net.a.weight, net.b.weight, loose)], round(norm.item() ** 2)
+
+    assert on_ranks(run) == [([2.0, 2.0, 2.0], 12)] * 2
+
+
+def test_a_plain_backward_is_exchanged_too():
+    def run(lite):
+        model = lite.setup(nn.Linear(1, 1, bias=False))
+        model(own_input(lite)).sum().backward()
+        return model.weight.grad.item()
+
+    assert on_ranks(run) == [2.0, 2.0]
+
+
+def test_no_backward_sync_keeps_gradients_local_until_they_are_needed():
+    def run(lite):
+        model, optimizer = with_sgd(lite, nn.Linear(1, 1, bias=False))
+        with lite.no_backward_sync(model):
+            lite.backward(model(own_input(lite)).sum())
+        local = model.weight.grad.item()
+        optimizer.step()
+        return local, model.weight.grad.item()
+
+    assert on_ranks(run) == [(1.0, 2.0), (3.0, 2.0)]
+
+
+def test_buffers_agree_after_each_step_and_two_forwards_may_share_a_backward():
+    def run(lite):
+        model, optimizer = with_sgd(lite, nn.BatchNorm1d(1))
+        x = torch.randn(4, 1) + lite.global_rank
+        lite.backward(model(x).square().sum() + model(2 * x).sum())
+        optimizer.step()
+        return model.state_dict()
+
+    assert_close(*on_ranks(run))
+
+
+def test_sparse_gradients():
+    def run(lite):
+        model, optimizer = with_sgd(lite, nn.Embedding(3, 1, sparse=True))
+        lite.backward(model(torch.tensor([lite.global_rank])).sum())
+        lite.clip_gradients(model, optimizer, clip_val=10)
+        return model.weight.grad.to_dense().flatten().tolist()
+
+    assert on_ranks(run) == [[0.5, 0.5, 0.0]] * 2
+
+
+def test_a_window_exchanges_gradients_once():
+    exchanges = []
+
+    def counting(state, bucket):
+        exchanges.append(1)
+        return default_hooks.allreduce_hook(state, bucket)
+
+    def run(lite):
+        model, optimizer = prepare(lite, adamw)
+        for window in lite.accumulate(loader(lite, 60), steps=3):
+            for x, _ in window:
+                lite.backward(model(x).mean())
+            optimizer.step()
+        return len(exchanges)
+
+    assert on_ranks(run, strategy=DDPStrategy(ddp_comm_hook=counting)) == [2, 2]
+
+
+def test_without_shared_memory_it_says_so_and_still_resumes_exactly(monkeypatch, tmp_path, capfd):
+    monkeypatch.setattr(shared_memory, "FOLDER", str(tmp_path / "absent"))
+    straight = on_ranks(lambda lite: train_until(lite, 7, save=[(3, tmp_path / "c", False)]), devices=3)
+    assert capfd.readouterr().err.count("gradients go through gloo") == 1
+    assert_close(on_ranks(lambda lite: train_until(lite, 7, tmp_path / "c"), devices=3), straight)
+
+
+def test_dp_gives_each_chunk_its_part_of_the_batch():
+    class Shapes(nn.Module):
+        def forward(self, x, scale):
+            return {"rows": x * scale, "count": torch.tensor(len(x)), "name": "a"}
+
+    result = LightningLite("cpu", "dp", devices=3).setup(Shapes())(torch.arange(7), scale=2)
+    assert (result["rows"].tolist(), result["count"].tolist(), result["name"]) == ([*range(0, 14, 2)], [3, 3, 1], "a")

@@ -1,0 +1,138 @@
+import json
+import os
+import signal
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import lite
+from lite import LightningLite, MisconfigurationException
+from lite.cli import main
+from lite.cluster import COMMAND_LINE
+from lite.strategies import DDPStrategy
+from tests.conformance.scenarios import Net, adamw
+from tests.launch.test_failures import processes_in
+from tests.support import ROOT, assert_close, run_python, started, wait_until, write_script
+
+SCRIPT = """
+    import os, pathlib, sys, time
+    import torch
+    from lite import LightningLite
+
+    lite = LightningLite(accelerator="cpu")
+    lite.launch()
+    if sys.argv[1] == "fail":
+        assert lite.global_rank == 0, "attempt " + os.environ["TORCHELASTIC_RESTART_COUNT"]
+    if sys.argv[1] == "train":
+        saver = lite.autosave("saves", {"model": torch.nn.Linear(1, 1)}, every=10**6)
+        while True:
+            saver.step()
+            pathlib.Path("training").touch()
+            time.sleep(0.01)
+    lite.barrier()
+    with lite.autocast():
+        lite.print(lite.world_size, type(lite.strategy).__name__, torch.is_autocast_enabled("cpu"), sys.argv[1:])
+"""
+
+
+def test_run_fills_in_what_the_script_left_unset(tmp_path):
+    flags = ["--devices", "2", "--strategy", "bmuf", "--precision", "bf16"]
+    output = run_python("-m", "lite", "run", *flags, write_script(tmp_path, SCRIPT), "--devices", "x").stdout
+    assert output == "2 BMUFStrategy True ['--devices', 'x']\n"
+
+
+def test_run_without_flags_leaves_the_devices_to_the_script(tmp_path):
+    script = write_script(tmp_path, SCRIPT.replace('accelerator="cpu"', '"cpu", devices=2'))
+    assert run_python("-m", "lite", "run", script, "a").stdout == "2 DDPStrategy False ['a']\n"
+
+
+def test_run_restarts_and_then_prints_the_cause_last(tmp_path):
+    script = write_script(tmp_path, SCRIPT)
+    result = run_python("-m", "lite", "run", "--devices=2", "--max-restarts=1", script, "fail", check=False)
+    assert result.returncode == 1 and result.stdout.endswith("AssertionError: attempt 1\n")
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGKILL])
+def test_a_signal_to_run_reaches_the_ranks(number, tmp_path):
+    with started("-m", "lite", "run", "--devices=2", write_script(tmp_path, SCRIPT), "train", cwd=tmp_path) as job:
+        wait_until((tmp_path / "training").exists)
+        job.send_signal(number)
+        assert job.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
+        wait_until(lambda: not processes_in(tmp_path), 10)
+    assert len(list(tmp_path.glob("saves/*"))) == (number == signal.SIGUSR1)
+
+
+def test_run_listens_on_loopback_only(tmp_path):
+    source = """
+        import os, pathlib
+        port = f":{int(os.environ['MASTER_PORT']):04X}"
+        rows = [line.split() for name in ("tcp", "tcp6") for line in open(f"/proc/net/{name}")]
+        print([row[1].removesuffix(port) for row in rows if row[1].endswith(port) and row[3] == "0A"])
+    """
+    assert run_python("-m", "lite", "run", write_script(tmp_path, source)).stdout == "['0100007F']\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "same", "other"),
+    [("devices", "2", [0, 1], 3), ("precision", "bf16", "bf16-mixed", 16), ("strategy", "ddp", DDPStrategy(), "dp")],
+)
+def test_a_flag_that_contradicts_the_script(name, flag, same, other):
+    os.environ[COMMAND_LINE] = json.dumps({name: flag})
+    LightningLite("cpu", **{name: same})
+    with pytest.raises(MisconfigurationException, match=f"`lite run --{name} {flag}` contradicts"):
+        LightningLite("cpu", **{name: other})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required"),
+        (["run"], "required: script ("),
+        (["run", "absent.py"], "no script at absent.py"),
+        (["run", "--strategy", "dpp", "examples/digits.py"], "Did you mean"),
+        (["run", "--devices", "many", "examples/digits.py"], "not a valid choice"),
+        (["run", "--num-nodes", "2", "examples/digits.py"], "needs `--node-rank`"),
+        (["run", "--max-restarts", "x", "examples/digits.py"], "invalid int"),
+        (["export", "absent", "out"], "no checkpoint at absent"),
+        (["export", "README.md", "out"], "not a whole checkpoint"),
+        (["export", "README.md", "README.md"], "would overwrite"),
+    ],
+)
+def test_mistakes_get_one_line(arguments, message, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(SystemExit, match="2"):
+        raise SystemExit(main(arguments))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(("flag", "shown"), [("--version", f"lite {lite.__version__}"), ("--help", "doctor")])
+def test_help_and_version(flag, shown, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([flag])
+    assert shown in capsys.readouterr().out
+
+
+def test_doctor(capsys):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("torch ", "Devices: cpu", "ddp_spawn", "processes: ok"))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_export(sharded, tmp_path, capsys):
+    model, path = Net(), str(tmp_path / "c")
+    model.blocks[1].linear.weight = model.blocks[0].linear.weight
+    optimizer = adamw(model)
+    model(torch.ones(5)).sum().backward()
+    optimizer.step()
+    LightningLite("cpu").save({"net": model, "optimizer": optimizer, "step": 1}, path, sharded=sharded)
+    for name, read in {"w.safetensors": safetensors.torch.load_file, "w.pt": torch.load}.items():
+        assert main(["export", path, str(tmp_path / name)]) == 0
+        assert_close(dict(read(tmp_path / name)), dict(model.state_dict()))
+    LightningLite("cpu").save({"a": model, "b": nn.Linear(1, 1)}, path, sharded=sharded)
+    assert main(["export", path, str(tmp_path / "w.pt")]) == 2 and "one of: a, b" in capsys.readouterr().err
+    assert main(["export", path, str(tmp_path / "w.pt"), "--key", "b"]) == 0
+    assert list(torch.load(tmp_path / "w.pt")) == ["weight", "bias"]

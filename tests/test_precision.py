@@ -1,0 +1,170 @@
+import pytest
+import torch
+from torch import nn
+
+from lite import LightningLite, MisconfigurationException
+from lite.precision import LossScale, PrecisionPlugin
+from tests.support import assert_close, on_ranks
+
+HALF, BF16, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+class Spy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(2, 2)
+
+    def forward(self, x, extras):
+        output = self.linear(x)
+        self.seen = (x.dtype, extras["mask"].dtype, output.dtype)
+        return {"output": output, "mask": extras["mask"]}
+
+
+@pytest.mark.parametrize(
+    ("names", "weights", "inside", "outside"),
+    [
+        ((32, "32", "32-true", None), SINGLE, SINGLE, SINGLE),
+        ((64, "64-true"), DOUBLE, DOUBLE, DOUBLE),
+        ((16, "16-mixed"), SINGLE, HALF, SINGLE),
+        (("bf16", " BF16-Mixed"), SINGLE, BF16, SINGLE),
+        (("16-true",), HALF, HALF, SINGLE),
+        (("bf16-true",), BF16, BF16, SINGLE),
+    ],
+)
+def test_dtypes(names, weights, inside, outside):
+    for name in names:
+        lite = LightningLite("cpu", precision=name)
+        model = lite.setup(Spy())
+        result = model(torch.ones(1, 2), extras={"mask": torch.ones(1, dtype=torch.int64)})
+        assert (model.linear.weight.dtype, model.seen) == (weights, (inside, torch.int64, inside))
+        assert (result["output"].dtype, result["mask"].dtype) == (outside, torch.int64)
+        with lite.autocast():
+            assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == inside
+        with lite.init_module():
+            assert nn.Linear(1, 1).weight.dtype == weights
+        with lite.init_tensor():
+            assert torch.ones(1).dtype == weights
+        assert torch.get_default_dtype() == SINGLE
+
+
+@pytest.mark.parametrize("dtype", [HALF, DOUBLE])
+def test_32_casts_nothing(dtype):
+    x = torch.ones(1, dtype=dtype)
+    assert LightningLite("cpu").setup(nn.Identity())(x) is x
+
+
+def test_a_plugin_of_the_users():
+    class Doubling(PrecisionPlugin):
+        def convert_output(self, data):
+            return data * 2
+
+    assert LightningLite("cpu", plugins=[Doubling()]).setup(nn.Identity())(torch.ones(1)) == 2
+
+
+@pytest.mark.parametrize("precision", ["bf16", 16])
+def test_clipping_unscales_first(precision):
+    """Case 12."""
+
+    def run(lite):
+        model = nn.Linear(2, 1, bias=False)
+        model, optimizer = lite.setup(model, torch.optim.AdamW(model.parameters(), fused=True))
+        before = model.weight.detach().clone()
+        while torch.equal(model.weight, before):  # fp16 skips steps until its scale has come down
+            optimizer.zero_grad()
+            lite.backward(model(torch.tensor([[3.0, 4.0]])).sum())
+            norm = lite.clip_gradients(model, optimizer, max_norm=1.0)
+            gradient = model.weight.grad.clone()
+            optimizer.step()
+        return norm, gradient
+
+    assert_close(on_ranks(run, precision=precision), [(torch.tensor(5.0), torch.tensor([[0.6, 0.8]]))] * 2, 1e-6)
+
+
+def test_fp16_with_two_optimizers_equals_torchs_scaler(monkeypatch):
+    monkeypatch.setattr(LossScale, "GROWTH_INTERVAL", 3)
+
+    def parts():
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+        return net, *(torch.optim.SGD(layer.parameters(), lr=0.01) for layer in net)
+
+    data = torch.randn(30, 8, 4, generator=torch.Generator().manual_seed(1))
+    plain, *optimizers = parts()
+    scaler, scales = torch.amp.GradScaler("cpu", growth_interval=3), []
+    for x in data:
+        with torch.autocast("cpu", HALF):
+            output = plain(x.half())
+        scaler.scale(output.float().square().mean() * 9).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+            optimizer.zero_grad()
+        scaler.update()
+        scales.append(scaler.get_scale())
+    assert sorted(scales) != scales != sorted(scales, reverse=True)
+
+    lite = LightningLite("cpu", precision=16)
+    model, *optimizers = lite.setup(*parts())
+    for x in data:
+        lite.backward(model(x).square().mean() * 9)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_fp16_gradients_that_outlast_another_optimizers_overflow():
+    lite = LightningLite("cpu", precision=16)
+    nets = [nn.Linear(1, 1, bias=False) for _ in range(2)]
+    (a, a_optimizer), (b, b_optimizer) = (lite.setup(net, torch.optim.SGD(net.parameters(), lr=1)) for net in nets)
+    start, x = [net.weight.item() for net in nets], torch.ones(1)
+    lite.backward(b(x).sum() / 8)
+    lite.backward(a(x).sum() * 1e9)
+    a_optimizer.step()
+    a_optimizer.zero_grad()
+    lite.backward(b(x).sum() / 8)
+    b_optimizer.step()
+    assert [net.weight.item() for net in nets] == [start[0], pytest.approx(start[1] - 0.25)]
+
+
+def test_fp16_keeps_gradients_that_would_underflow():
+    lite = LightningLite("cpu", precision=16)
+    net = nn.Linear(1, 1, bias=False)
+    model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=0))
+    lite.backward(model(torch.ones(1)).sum() * 2**-30)
+    optimizer.step()
+    assert net.weight.grad.item() == 2**-30
+
+
+def test_fp16_clipping_by_value_does_not_hide_an_overflow():
+    lite = LightningLite("cpu", precision=16)
+    net = nn.Linear(1, 1, bias=False)
+    model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=1))
+    start = net.weight.item()
+    lite.backward(model(torch.ones(1)).sum() * 1e9)
+    lite.clip_gradients(model, optimizer, clip_val=1.0)
+    optimizer.step()
+    assert net.weight.item() == start
+
+
+def test_an_fp16_closure_is_tried_again_at_a_lower_scale():
+    lite = LightningLite("cpu", precision=16)
+    net = nn.Linear(1, 1, bias=False)
+    model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=1))
+    start = net.weight.item()
+    optimizer.step(lambda: lite.backward(model(torch.ones(1)).sum() * 8))
+    assert net.weight.item() == pytest.approx(start - 8)
+
+
+def test_backward_passes_its_arguments_on():
+    lite, x = LightningLite("cpu"), torch.ones(2, requires_grad=True)
+    y = x * x
+    lite.backward(y, torch.tensor([1.0, 2.0]), retain_graph=True)
+    lite.backward(y.sum())
+    assert x.grad.tolist() == [4, 6]
+
+
+@pytest.mark.parametrize("limits", [{}, {"clip_val": 1, "max_norm": 1}, {"max_norm": -1}])
+def test_clipping_needs_one_limit(limits):
+    lite, net = LightningLite("cpu"), nn.Linear(1, 1)
+    with pytest.raises(MisconfigurationException, match="clip_gradients"):
+        lite.clip_gradients(*lite.setup(net, torch.optim.SGD(net.parameters())), **limits)

@@ -1,0 +1,61 @@
+import io
+import itertools
+import sys
+
+import pytest
+from torch.utils.data import DataLoader
+
+from lite import LightningLite, progress
+from tests.support import forked
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+    def lines(self):
+        """What stays on the screen."""
+        shown = []
+        for line in self.getvalue().split("\n"):
+            screen = ""
+            for part in line.split("\r"):
+                screen = part + screen[len(part) :]
+            shown.append(screen.rstrip())
+        return shown
+
+
+@pytest.mark.parametrize("how", ["batches", "windows", "windows inside"])
+def test_a_file_gets_plain_lines_from_rank_zero(how, capfd, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(progress, "perf_counter", lambda: clock[0])
+
+    def slow_collate(samples):
+        clock[0] += 1
+        return samples
+
+    def run(lite):
+        loader = lite.setup_dataloaders(DataLoader(range(64), 8, collate_fn=slow_collate))
+        batches = {
+            "batches": lite.progress(loader),
+            "windows": itertools.chain.from_iterable(lite.progress(lite.accumulate(loader, 2))),
+            "windows inside": itertools.chain.from_iterable(lite.accumulate(lite.progress(loader), 2)),
+        }
+        for _ in batches[how]:
+            clock[0] += 3
+            lite.log("loss", 0.25)
+
+    forked().launch(run)
+    output = capfd.readouterr().err
+    steps = 4 if how == "batches" else 2
+    assert "\r" not in output and len(output.splitlines()) <= 2
+    assert f"{steps}/{steps}" in output and output.endswith("loss=0.25, 4 samples/s, data wait 25%]\n")
+
+
+def test_print_does_not_tear_the_bar(monkeypatch):
+    terminal, lite = Terminal(), LightningLite("cpu")
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    for step in lite.progress(range(2)):
+        lite.print("step", step)
+    first, second, bar, _ = terminal.lines()
+    assert (first, second) == ("step 0", "step 1") and bar.startswith("100%") and "2/2" in bar
