@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet -c constraints.txt
 
-.PHONY: test lint demo bench bench-memory crash-test grid-test oldest-test
+.PHONY: test gpu-test lint demo bench bench-memory crash-test grid-test oldest-test
 
 # torch goes first, so that nothing else chooses its version. torch-harmonics asks for a newer torch than it needs.
 $(VENV)/ready: pyproject.toml constraints.txt
@@ -18,7 +18,11 @@ $(VENV)/bench-ready: $(VENV)/ready
 	touch $@
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal -q
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -q
+
+# Apart from the others, because a process that has started CUDA cannot fork.
+gpu-test: $(VENV)/ready
+	$(BIN)/pytest -q -m gpu
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -39,4 +43,16 @@ crash-test: $(VENV)/ready
 	LITE_TEST_KILLS=100 $(BIN)/pytest -q -s --timeout 3600 tests/checkpoint/test_crashes.py
 
 grid-test: $(VENV)/ready
-	LITE_TEST_FULL_SIZE=1 $(BIN)/pytest -q --timeout 3600 tests/strategies/grid/test_disco.py
+	LITE_TEST_FULL_SIZE=1 $(BIN)/pytest -q -s --timeout 3600 tests/strategies/grid/test_disco.py
+
+# torch_xla 2.9 needs torch 2.9, which is also the oldest that Lite supports.
+OLDEST ?= .venv-oldest
+oldest-test:
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet torch==2.9.1 'torch_xla==2.9.*'
+	$(OLDEST)/bin/pip install --quiet -e '.[tensorboard]' hypothesis pytest pytest-timeout
+	PJRT_DEVICE=CPU $(OLDEST)/bin/pytest -q tests/test_tpu.py
+	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest -q -k 'not deepspeed and not ddp_sharded' $(CORE_TESTS)
+
+CORE_TESTS := $(addprefix tests/,conformance data checkpoint wrappers loggers strategies/test_ddp.py \
+	collectives/test_ops.py collectives/test_hangs.py launch/test_starting.py test_precision.py test_accumulate.py)

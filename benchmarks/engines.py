@@ -23,7 +23,7 @@ class Side(NamedTuple):
 def under_lite(lite, name, model, make_optimizer, loss=F.mse_loss):
     """`make_optimizer` takes parameters or parameter groups."""
     model, optimizer = lite.setup(model, make_optimizer(model.parameters()))
-    return Side(_step(model, optimizer, loss, lite.backward), lambda: lite.full_state_dict(model))
+    return Side(step_function(model, optimizer, loss, lite.backward), lambda: lite.full_state_dict(model))
 
 
 def direct(lite, name, model, make_optimizer, loss=F.mse_loss):
@@ -32,7 +32,7 @@ def direct(lite, name, model, make_optimizer, loss=F.mse_loss):
     return build(lite, model.to(lite.device), make_optimizer, loss)
 
 
-def _step(model, optimizer, loss, backward=torch.Tensor.backward):
+def step_function(model, optimizer, loss, backward=torch.Tensor.backward):
     def step(x, y):
         backward(loss(model(x), y))
         optimizer.step()
@@ -47,7 +47,7 @@ def _copied(state):
 
 def _ddp(lite, model, make_optimizer, loss):
     engine = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return Side(_step(engine, make_optimizer(model.parameters()), loss), lambda: _copied(model.state_dict()))
+    return Side(step_function(engine, make_optimizer(model.parameters()), loss), lambda: _copied(model.state_dict()))
 
 
 def _fairscale(lite, model, make_optimizer, loss):
@@ -56,7 +56,7 @@ def _fairscale(lite, model, make_optimizer, loss):
 
     optimizer = OSS(list(model.parameters()), optim=make_optimizer, group=dist.group.WORLD)
     engine = ShardedDataParallel(model, optimizer, reduce_buffer_size=0)
-    return Side(_step(engine, optimizer, loss), lambda: _copied(model.state_dict()))
+    return Side(step_function(engine, optimizer, loss), lambda: _copied(model.state_dict()))
 
 
 def _fsdp(lite, model, make_optimizer, loss):
@@ -73,7 +73,7 @@ def _fsdp(lite, model, make_optimizer, loss):
     mesh = DeviceMesh.from_group(dist.group.WORLD, lite.device.type, mesh_dim_names=("shard",))
     for unit in (*repeated_blocks(model), model):
         fully_shard(unit, mesh=mesh)
-    return Side(_step(model, make_optimizer(model.parameters()), loss), weights)
+    return Side(step_function(model, make_optimizer(model.parameters()), loss), weights)
 
 
 def _deepspeed(lite, model, make_optimizer, loss):

@@ -174,7 +174,15 @@ class OptimizerHandle:
         """Called in place of `step` when fp16 gradients overflowed."""
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self.optimizer.zero_grad(*args, **kwargs)
+        optimizer = self.optimizer
+        stock = type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer)
+        if args or kwargs or not stock or torch.autograd._profiler_enabled():
+            optimizer.zero_grad(*args, **kwargs)
+            return
+        # The same without torch's profiler range, which costs more than all that Lite adds to a step.
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def add_param_group(self, group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(group)
@@ -188,17 +196,21 @@ class OptimizerHandle:
         for gradient in self.gradients():
             gradient.detach().clamp_(-limit, limit)
 
+    def counted_gradients(self) -> list[Tensor]:
+        """The gradients that this rank adds to the norm."""
+        return self.gradients()
+
     def clip_norm(self, max_norm: float, norm_type: float) -> Tensor:
         """Scale the gradients as `clip_grad_norm_` does, and return their norm over all ranks."""
-        gradients = self.gradients()
-        norm = _norm(gradients, norm_type, self.job.device)
-        if self.sharded and self.job.channel.size > 1:
-            norms = self.job.collectives().all_gather(norm.float() if norm.itemsize < 8 else norm)
-            norm = torch.linalg.vector_norm(norms, norm_type) / self.copies ** (1 / norm_type)
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        if gradients:
-            with torch.no_grad():
-                torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+        norm = _norm(self.counted_gradients(), norm_type, self.job.device)
+        if self.sharded:  # a rank may hold no gradients, or those of another dtype
+            norms = self.job.collectives().all_gather(norm.double())
+            dtype = torch.promote_types(self.parameters()[0].dtype.to_real(), torch.float32)
+            norm = (torch.linalg.vector_norm(norms, norm_type) / self.copies ** (1 / norm_type)).to(dtype)
+        factor, gradients = (max_norm / (norm + 1e-6)).clamp(max=1.0), self.gradients()
+        with torch.no_grad():
+            for device in {gradient.device for gradient in gradients}:
+                torch._foreach_mul_([it for it in gradients if it.device == device], factor.to(device))
         return norm
 
     def state_dict(self) -> dict[str, Any]:
@@ -212,6 +224,9 @@ class OptimizerHandle:
     def shapes(self) -> list[torch.Size]:
         """The parameters' full shapes."""
         return [parameter.shape for parameter in self.parameters()]
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        """Refuse a state that the engine cannot hold. Called before anything is loaded."""
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Load a plain optimizer's `state_dict` of full or `Stored` tensors. Keep no reference to them."""

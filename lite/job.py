@@ -27,6 +27,8 @@ class Job:
         #: Set by `accumulate`: the current batch's share of its window, and whether more batches follow in it.
         self.loss_weight: float | None = None
         self.mid_window = False
+        #: The signal on which `autosave` has saved and is ending the job.
+        self.stop_signal = 0
         #: Closed when the job ends.
         self.cleanup = ExitStack()
         self.cluster = cluster
@@ -37,6 +39,8 @@ class Job:
     def join(self, cluster: Cluster, channel: Channel | None) -> None:
         self.cluster, self._channel = cluster, channel
         self._subgroups.clear()
+        if channel is not None and channel.watchdog is not None:
+            channel.watchdog.timeout, channel.watchdog.serves = self.timeout, not self.in_step
 
     @property
     def device(self) -> torch.device:

@@ -1,6 +1,7 @@
 """Operating-system chores that keep child processes from outliving, starving or hanging one another."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -103,3 +104,5 @@ def _guard_worker() -> None:
 
 
 os.register_at_fork(after_in_child=_guard_worker)
+# A child that collected a process group of its parent's would wait for threads that it does not have.
+os.register_at_fork(after_in_child=gc.freeze)

@@ -59,7 +59,7 @@ class Runner:
     def _running(self) -> Iterator[None]:
         job = self.job
         job.shard_index, job.shard_count = self.strategy.data_shard(job.cluster)
-        self.running = True
+        self.running, job.stop_signal = True, 0
         try:
             with self.strategy.running(), job.cleanup:
                 yield

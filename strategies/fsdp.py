@@ -1,8 +1,5 @@
 """Weights, gradients and optimizer state split by rows over the ranks, on torch's FSDP2."""
 
-import functools
-import gc
-import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -145,7 +142,6 @@ class FSDPStrategy(Strategy):
         world = dist.distributed_c10d._get_default_group()
         if self._mesh is None or self._mesh[0] is not world:
             self._mesh = world, self._new_mesh(world)
-            _protect_forked_children()
         return self._mesh[1]
 
     def _new_mesh(self, world: dist.ProcessGroup) -> DeviceMesh:
@@ -157,12 +153,6 @@ class FSDPStrategy(Strategy):
         timeout = timedelta(seconds=self.job.timeout + 10)
         groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)]
         return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
-
-
-@functools.cache
-def _protect_forked_children() -> None:
-    """A mesh keeps its group alive after the job. A child that collected it would wait for threads it does not have."""
-    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def _classes(argument: str, given: Any) -> tuple[type[nn.Module], ...] | None:

@@ -16,7 +16,7 @@ from lite.pieces import Stored, whole
 
 from .fsdp_model import MODELS, FSDPModel, as_piece, fill, local_gradients
 from .replicas import average_gradients
-from .sharding import changes_the_update, clip_shards, is_from_torch, refusal
+from .sharding import changes_the_update, is_from_torch, refusal
 
 _NOT_ELEMENTWISE = (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon)
 
@@ -73,11 +73,10 @@ class FSDPOptimizer(OptimizerHandle):
         for model in self._models():
             model.clear_unsent(self._ids, set_to_none)
 
-    def clip_norm(self, max_norm: float, norm_type: float) -> Tensor:
+    def counted_gradients(self) -> list[Tensor]:
         cluster = self.job.cluster
         counts_whole = cluster.global_rank % (cluster.world_size // self.copies) == 0
-        counted = local_gradients(it for it in self.parameters() if counts_whole or isinstance(it, DTensor))
-        return clip_shards(self, counted, max_norm, norm_type)
+        return local_gradients(it for it in self.parameters() if counts_whole or isinstance(it, DTensor))
 
     def state(self) -> dict[str, Any]:
         def describe(leaf: Any) -> Any:

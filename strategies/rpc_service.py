@@ -93,7 +93,7 @@ class Service:
         stopping = next((number for number in STOP_SIGNALS if code == 128 + number), 0)
         try:
             if error is None or code == 0 or stopping:
-                self._serve(stopping or self._signal)
+                self._serve(stopping or self._signal or self.job.stop_signal)
             elif self.job.cluster.world_size == 1:
                 _drop_agent()
             # After a failure the agent stays up. Closing it would fail the peers before this cause is on record.

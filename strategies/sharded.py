@@ -22,7 +22,6 @@ from .sharding import (
     SavedBuffers,
     changes_the_update,
     check_same_use,
-    clip_shards,
     is_from_torch,
     refusal,
     refuse_sparse,
@@ -162,9 +161,6 @@ class ShardedOptimizer(OptimizerHandle):
         for partition in self._partitions:
             partition.settle()
         super().zero_grad(*args, **kwargs)
-
-    def clip_norm(self, max_norm: float, norm_type: float) -> Tensor:
-        return clip_shards(self, self.gradients(), max_norm, norm_type)
 
     def state_dict(self) -> dict[str, Any]:
         if self.job.cluster.world_size == 1:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lite.errors import CollectiveError, MisconfigurationException
-from lite.handles import OptimizerHandle
 from lite.job import Job
 
 _BUFFER_BUCKET_BYTES = 32 << 20
@@ -37,20 +36,6 @@ def check_same_use(used: Sequence[str], job: Job, strategy: str) -> None:
             f"Under {strategy!r} the loss must depend on the same parameters on every rank. They differ in:"
             f"{job.channel.table(lines)}\nUse `strategy='ddp_find_unused_parameters_true'`."
         )
-
-
-def clip_shards(handle: OptimizerHandle, counted: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
-    """Clip by the norm of all ranks' `counted` gradients. Ranks may hold none, or other dtypes and devices."""
-    job = handle.job
-    own = torch.nn.utils.get_total_norm([gradient for gradient in counted if gradient.numel()], norm_type)
-    norms = job.collectives().all_gather(own.to(job.device, torch.float64))
-    dtype = torch.promote_types(handle.parameters()[0].dtype.to_real(), torch.float32)
-    norm: Tensor = (torch.linalg.vector_norm(norms, norm_type) / handle.copies ** (1 / norm_type)).to(dtype)
-    factor, gradients = (max_norm / (norm + 1e-6)).clamp(max=1.0), handle.gradients()
-    with torch.no_grad():
-        for device in {gradient.device for gradient in gradients}:
-            torch._foreach_mul_([it for it in gradients if it.device == device], factor.to(device))
-    return norm
 
 
 class SavedBuffers:

@@ -46,6 +46,7 @@ class AutoSaver:
             stop = stop or max(self._job.loop_channel.meet("saver.step", self._signal))
         if stop:
             self._job.say_once(f"saved {self._path(self.steps).shown} on {signal.Signals(stop).name}, and stopping.")
+            self._job.stop_signal = stop
             raise SystemExit(128 + stop)
 
     def _agreed_signal(self) -> int:

@@ -89,6 +89,7 @@ class Restore:
         else:
             if problem := _optimizer_problem(handle, saved):
                 raise self._misfit(path, problem)
+            handle.check_state(dict(saved))
             self._optimizers += [partial(handle.load_state, dict(saved)), partial(handle.load_private_state, own)]
 
     def _plan_value(self, holder: Any, key: Any, current: Any, saved: Any, path: Path) -> None:

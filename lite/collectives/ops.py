@@ -4,8 +4,10 @@ The ranks first compare structure, shapes and dtypes. Small CPU tensors ride alo
 the others are packed into one more call.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from lite.errors import CollectiveError, MisconfigurationException, invalid_choi
 from lite.nested import children, rebuilt, show_path
 
 _INLINE_BYTES = 2048
+_PLAIN = ("int", "float", "object")
 _OPS = {
     "sum": dist.ReduceOp.SUM,
     "mean": dist.ReduceOp.AVG,
@@ -46,7 +49,7 @@ class _Spec(NamedTuple):
     value: Any  # a number or an object travels in the spec itself
 
     def __str__(self) -> str:
-        shape = "" if self.kind in ("int", "float", "object") else f" of shape {self.shape}"
+        shape = "" if self.kind in _PLAIN else f" of shape {self.shape}"
         return f"data{show_path(self.path)}: {self.kind}{shape}"
 
 
@@ -55,30 +58,45 @@ class _Leaves:
 
     def __init__(self, data: Any, device: torch.device, is_leaf: Callable[[Any], bool] | None = None) -> None:
         self.values: list[Any] = []
-        self.specs: list[_Spec] = []
+        self.specs: list[Any] = []  # a `_Spec`'s fields, in a tuple that is quicker to make and send
         self._device, self._is_leaf = device, is_leaf
         self.build = self._take(data, ())
 
     def _take(self, data: Any, path: tuple[Any, ...]) -> Callable[[list[Any]], Any]:
-        whole = isinstance(data, (set, frozenset)) or (self._is_leaf is not None and self._is_leaf(data))
-        pairs = None if whole else children(data)
-        if pairs is not None:
-            ordered = sorted(pairs, key=lambda pair: repr(pair[0])) if isinstance(data, Mapping) else pairs
-            builders = {key: self._take(value, (*path, key)) for key, value in ordered}
-            return lambda results: rebuilt(data, [(key, builders[key](results)) for key, _ in pairs])
-        if isinstance(data, (np.ndarray, np.generic)) and data.dtype.kind in "biufc":
-            data = torch.from_numpy(np.array(data, order="C")).to(self._device)
-        elif isinstance(data, bool):
-            data = torch.tensor(data, dtype=torch.uint8, device=self._device)
+        if not isinstance(data, Tensor):
+            whole = isinstance(data, (set, frozenset)) or (self._is_leaf is not None and self._is_leaf(data))
+            pairs = None if whole else children(data)
+            if pairs is not None:
+                ordered = sorted(pairs, key=lambda pair: repr(pair[0])) if isinstance(data, Mapping) else pairs
+                builders = {key: self._take(value, (*path, key)) for key, value in ordered}
+                return lambda results: rebuilt(data, [(key, builders[key](results)) for key, _ in pairs])
+            if isinstance(data, (np.ndarray, np.generic)) and data.dtype.kind in "biufc":
+                data = torch.from_numpy(np.array(data, order="C")).to(self._device)
+            elif isinstance(data, bool):
+                data = torch.tensor(data, dtype=torch.uint8, device=self._device)
         if isinstance(data, Tensor):
             tracked = data.requires_grad and torch.is_grad_enabled()
-            self.specs.append(_Spec(path, str(data.dtype)[6:], tuple(data.shape), tracked, None))
+            self.specs.append((path, _dtype_name(data.dtype), tuple(data.shape), tracked, None))
         else:
             kind = "int" if isinstance(data, int) else "float" if isinstance(data, float) else "object"
-            self.specs.append(_Spec(path, kind, (), False, data))
+            self.specs.append((path, kind, (), False, data))
         self.values.append(data)
-        position = len(self.values) - 1
-        return lambda results: results[position]
+        return itemgetter(len(self.values) - 1)
+
+    def stacked(self) -> tuple[list[list[int]], list[Tensor]]:
+        """The tensors in stacks of one dtype and shape, and their positions. A stack costs as little as one leaf."""
+        groups: dict[Any, list[int]] = {}
+        for position, spec in enumerate(self.specs):
+            if spec[1] not in _PLAIN:
+                groups.setdefault(spec[1:3], []).append(position)
+        stacks = []
+        with torch.no_grad():
+            for positions in groups.values():
+                tensors = [self.values[position] for position in positions]
+                if len({tensor.device for tensor in tensors}) > 1:
+                    tensors = [tensor.to(self._device) for tensor in tensors]
+                stacks.append(torch.stack(tensors) if len(tensors) > 1 else tensors[0].detach()[None])
+        return list(groups.values()), stacks
 
 
 class Collectives:
@@ -89,45 +107,46 @@ class Collectives:
 
     def all_gather(self, data: Any, sync_grads: bool = False) -> Any:
         leaves = _Leaves(data, self.device)
-        specs, parts = self._exchange("all_gather", leaves, lambda spec: (spec.kind, spec.shape))
-        results: list[Any] = []
-        for own, column, tensors in zip(leaves.values, specs, parts, strict=True):
-            if tensors is None and column[0].kind == "object":
-                results.append([spec.value for spec in column])
-                continue
-            whole = self._numbers(column) if tensors is None else torch.stack(tensors).to(self.device)
-            if sync_grads and any(spec.tracked for spec in column):
-                whole = self._tie(own.unsqueeze(0), whole, self.channel.rank, 0)
-            results.append(whole if self.group is not None else whole[0])
+        groups, stacks = leaves.stacked()
+        specs, inline = self._meet("all_gather", leaves, stacks, lambda spec: (spec.kind, spec.shape))
+        results = list(leaves.values)
+        for positions, parts in zip(groups, self._exchange(stacks, inline), strict=True):
+            whole = torch.stack(parts, 1) if self.group is not None else parts[0].clone()
+            _spread(whole.to(self.device), positions, results)
+        for position, own in enumerate(leaves.values):
+            if not isinstance(own, Tensor):
+                column = [_Spec(*row[position]) for row in specs]
+                if column[0].kind == "object":
+                    results[position] = [spec.value for spec in column]
+                else:
+                    results[position] = self._numbers(column)[0 if self.group is None else ...]
+            elif sync_grads and any(_Spec(*row[position]).tracked for row in specs):
+                own = own if self.group is None else own[None]
+                results[position] = self._tie(own, results[position], self.channel.rank, 0)
         return leaves.build(results)
 
-    def all_concat(
-        self,
-        data: Any,
-        dim: int = 0,
-        sync_grads: bool = False,
-        call: str = "all_concat",
-        is_leaf: Callable[[Any], bool] = lambda value: isinstance(value, list),
-    ) -> Any:
+    def all_concat(self, data: Any, dim: int = 0, sync_grads: bool = False) -> Any:
         def beside_dim(spec: _Spec) -> object:
-            fits = -len(spec.shape) <= dim < len(spec.shape)
-            return spec.kind, [
-                size for axis, size in enumerate(spec.shape) if not fits or axis != dim % len(spec.shape)
-            ]
+            joined = dim % len(spec.shape) if -len(spec.shape) <= dim < len(spec.shape) else None
+            return spec.kind, [size for axis, size in enumerate(spec.shape) if axis != joined]
 
-        leaves = _Leaves(data, self.device, is_leaf)
-        specs, parts = self._exchange(f"{call}(dim={dim})" if dim else call, leaves, beside_dim)
+        leaves = _Leaves(data, self.device, lambda value: isinstance(value, list))
+        tensors = [value.detach() for value in leaves.values if isinstance(value, Tensor)]
+        rows, inline = self._meet(f"all_concat(dim={dim})" if dim else "all_concat", leaves, tensors, beside_dim)
+        specs = [[_Spec(*spec) for spec in row] for row in rows]
+        shapes = [[spec.shape for spec in row if spec.kind not in _PLAIN] for row in specs]
+        parts = iter(self._exchange(tensors, inline, shapes))
         results: list[Any] = []
-        for own, column, tensors in zip(leaves.values, specs, parts, strict=True):
-            if tensors is None and all(isinstance(spec.value, (list, tuple)) for spec in column):
+        for own, column in zip(leaves.values, zip(*specs, strict=True), strict=True):
+            if all(isinstance(spec.value, list) for spec in column):
                 results.append([item for spec in column for item in spec.value])
                 continue
-            if tensors is None or not -own.ndim <= dim < own.ndim:
+            if not isinstance(own, Tensor) or not -own.ndim <= dim < own.ndim:
                 raise MisconfigurationException(
-                    f"`{call}` joins lists, and tensors along dimension {dim}, but got {column[0]}. "
+                    f"`all_concat` joins lists, and tensors along dimension {dim}, but got {column[0]}. "
                     "Use `all_gather` for one value per rank."
                 )
-            whole = torch.cat(tensors, dim).to(self.device)
+            whole = torch.cat(next(parts), dim).to(self.device)
             if sync_grads and any(spec.tracked for spec in column):
                 whole = self._tie(own, whole, sum(spec.shape[dim] for spec in column[: self.channel.rank]), dim)
             results.append(whole)
@@ -135,61 +154,74 @@ class Collectives:
 
     def all_reduce(self, data: Any, reduce_op: Any = "mean") -> Any:
         op, leaves = _op_name(reduce_op), _Leaves(data, self.device)
-        call = "all_reduce" if op == "mean" else f"all_reduce({op})"
-        specs, parts = self._exchange(call, leaves, lambda spec: (spec.kind, spec.shape), small_only=True)
-        results: list[Any] = []
-        large: dict[torch.dtype, list[int]] = {}
-        for own, column, tensors in zip(leaves.values, specs, parts, strict=True):
-            if column[0].kind == "object":
-                if any(spec.value is not None for spec in column):
+        call, combine = ("all_reduce", "sum") if op == "mean" else (f"all_reduce({op})", op)
+        groups, stacks = leaves.stacked()
+        specs, inline = self._meet(call, leaves, stacks, lambda spec: (spec.kind, spec.shape))
+
+        def locally(stack: Tensor) -> Tensor:
+            return _LOCAL_OPS[combine](stack.to(_wide(stack.dtype)), 0)
+
+        if inline is None:
+            totals = self._reduce(stacks, combine)
+        else:
+            totals = [locally(torch.stack(parts)) for parts in self._exchange(stacks, inline)]
+        results = list(leaves.values)
+        for positions, stack, total in zip(groups, stacks, totals, strict=True):
+            _spread(self._finish(total, stack.dtype, op), positions, results)
+        for position, own in enumerate(leaves.values):
+            if not isinstance(own, Tensor):
+                column = [_Spec(*row[position]) for row in specs]
+                if column[0].kind != "object":
+                    numbers = self._numbers(column)
+                    results[position] = self._finish(locally(numbers), numbers.dtype, op)
+                elif any(spec.value is not None for spec in column):
                     raise MisconfigurationException(f"`all_reduce` needs numbers, but got {column[0]}.")
-                results.append(None)
-            elif isinstance(own, Tensor) and tensors is None:
-                large.setdefault(_wide(own.dtype), []).append(len(results))
-                results.append(own)
-            else:
-                stack = self._numbers(column) if tensors is None else torch.stack(tensors)
-                total = _LOCAL_OPS["sum" if op == "mean" else op](stack.to(_wide(stack.dtype)), 0)
-                results.append(self._finish(total, torch.int64 if column[0].kind == "int" else stack.dtype, op))
-        for dtype, positions in large.items():
-            owns = [results[position] for position in positions]
-            flat = torch.cat([own.detach().reshape(-1).to(self.device, dtype) for own in owns])
-            if self.channel.size > 1:
-                dist.all_reduce(flat, _OPS["sum" if op == "mean" else op], self.group)
-            for position, own, total in zip(positions, owns, flat.split([own.numel() for own in owns]), strict=True):
-                results[position] = self._finish(total.view(own.shape), own.dtype, op)
         return leaves.build(results)
 
-    def _exchange(
-        self, call: str, leaves: _Leaves, signature: Callable[[_Spec], object], small_only: bool = False
-    ) -> tuple[list[tuple[_Spec, ...]], list[list[Tensor] | None]]:
-        """Per leaf: every rank's spec and, for tensors, every rank's tensor."""
-        tensors = [value.detach() for value in leaves.values if isinstance(value, Tensor)]
+    def _meet(
+        self, call: str, leaves: _Leaves, tensors: list[Tensor], signature: Callable[[_Spec], object]
+    ) -> tuple[list[list[Any]], list[bytes] | None]:
+        """Every rank's specs, once they agree, and every rank's tensors if all were small enough to come along."""
         inline = None
         if self.channel.size > 1 and sum(t.nbytes for t in tensors) <= _INLINE_BYTES and all(t.is_cpu for t in tensors):
             inline = _pack(tensors, torch.device("cpu")).numpy().tobytes()
-        replies = self.channel.meet(call, ([tuple(spec) for spec in leaves.specs], inline))
-        specs = [[_Spec(*spec) for spec in rank_specs] for rank_specs, _ in replies]
-        self._compare(call, specs, signature)
-        is_tensor = [isinstance(value, Tensor) for value in leaves.values]
-        shapes = [[spec.shape for spec, yes in zip(row, is_tensor, strict=True) if yes] for row in specs]
+        specs, raws = map(list, zip(*self.channel.meet(call, (leaves.specs, inline)), strict=True))
+        outlines = [[spec[:3] for spec in row] for row in specs]
+        if any(outline != outlines[0] for outline in outlines):
+            self._compare(call, [[_Spec(*spec) for spec in row] for row in specs], signature)
+        return specs, None if None in raws else raws
+
+    def _exchange(
+        self, tensors: list[Tensor], inline: list[bytes] | None, shapes: list[list[Any]] | None = None
+    ) -> list[list[Tensor]]:
+        """For each tensor, every rank's. `shapes` are by rank, where they differ."""
+        if self.channel.size == 1 or not tensors:
+            return [[tensor] for tensor in tensors]
+        shapes = shapes or [[tensor.shape for tensor in tensors]] * self.channel.size
         sizes = [[math.prod(s) * t.itemsize for s, t in zip(row, tensors, strict=True)] for row in shapes]
-        if self.channel.size == 1:
-            rows = [tensors]
+        if inline is None:
+            raws = exchange_bytes(_pack(tensors, self.device), [sum(row) for row in sizes], self.group)
         else:
-            if all(raw is not None for _, raw in replies):
-                raws = [torch.from_numpy(np.frombuffer(raw, np.uint8).copy()) for _, raw in replies]
-            elif small_only:
-                return list(zip(*specs, strict=True)), [None] * len(is_tensor)
-            else:
-                raws = exchange_bytes(_pack(tensors, self.device), [sum(row) for row in sizes], self.group)
-            rows = [
-                [from_bytes(part, t.dtype, s) for part, t, s in zip(raw.split(size), tensors, shape, strict=True)]
-                for raw, size, shape in zip(raws, sizes, shapes, strict=True)
-                if tensors
-            ]
-        columns = zip(*rows, strict=True)
-        return list(zip(*specs, strict=True)), [list(next(columns)) if yes else None for yes in is_tensor]
+            raws = [torch.from_numpy(np.frombuffer(raw, np.uint8).copy()) for raw in inline]
+        rows = [
+            [from_bytes(part, t.dtype, s) for part, t, s in zip(raw.split(size), tensors, shape, strict=True)]
+            for raw, size, shape in zip(raws, sizes, shapes, strict=True)
+        ]
+        return [list(column) for column in zip(*rows, strict=True)]
+
+    def _reduce(self, tensors: list[Tensor], op: str) -> list[Tensor]:
+        """One call per dtype."""
+        totals = list(tensors)
+        for dtype in dict.fromkeys(_wide(tensor.dtype) for tensor in tensors):
+            own = {position: tensor for position, tensor in enumerate(tensors) if _wide(tensor.dtype) == dtype}
+            flat = torch.cat([tensor.reshape(-1).to(self.device, dtype) for tensor in own.values()])
+            if self.channel.size > 1:
+                dist.all_reduce(flat, _OPS[op], self.group)
+            for (position, tensor), total in zip(
+                own.items(), flat.split([t.numel() for t in own.values()]), strict=True
+            ):
+                totals[position] = total.view(tensor.shape)
+        return totals
 
     def _compare(self, call: str, specs: list[list[_Spec]], signature: Callable[[_Spec], object]) -> None:
         def comparable(spec: _Spec) -> object:
@@ -208,7 +240,7 @@ class Collectives:
             "Keys, dtypes and shapes must agree. For sizes that differ along one dimension, use `all_concat`."
         )
 
-    def _numbers(self, column: tuple[_Spec, ...]) -> Tensor:
+    def _numbers(self, column: list[_Spec]) -> Tensor:
         values = [spec.value for spec in column]
         dtype = torch.float32
         if all(spec.kind == "int" for spec in column):
@@ -232,6 +264,16 @@ class Collectives:
         elif exact and op in ("sum", "product"):
             dtype = torch.int64  # as torch.sum does
         return total.to(self.device, dtype)
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _spread(stack: Tensor, positions: list[int], results: list[Any]) -> None:
+    for position, tensor in zip(positions, torch.unbind_copy(stack) if len(stack) > 1 else [stack[0]], strict=True):
+        results[position] = tensor
 
 
 def _pack(tensors: list[Tensor], device: torch.device) -> Tensor:

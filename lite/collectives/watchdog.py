@@ -66,6 +66,8 @@ class Watchdog:
     ) -> None:
         self.store, self.rank, self.size, self.timeout, self.abort = store, rank, size, timeout, abort
         self.verdict: str | None = None
+        #: Whether a rank that has finished goes on serving the others, so that its wait is no news.
+        self.serves = False
         self._thread_id = threading.get_ident()
         self._waits = {"meeting": 0, "memory": 0}
         self._wait: tuple[str, str] | None = None  # kind and call
@@ -141,7 +143,7 @@ class Watchdog:
                     f"The ranks wait for each other in different calls:{self._table()}\n"
                     "Every rank must run the same steps. Look for a `backward` or a batch that one rank skips."
                 )
-            elif waited >= REPORT_AFTER and not reported:
+            elif waited >= REPORT_AFTER and not reported and not (patient and self.serves):
                 reported = True
                 if not any(rank < self.rank and it["waits on"] for rank, (it, _, _) in self._heard.items()):
                     print(f"Lite: rank {self.rank} has waited {waited:.0f} s:{self._table()}", file=sys.stderr)

@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lite.data.gather import gather_results
 from lite.data.indexed import IndexedFeed
-from lite.data.passes import Pass
+from lite.data.passes import STEP, Pass
 from lite.data.streams import StreamFeed
 from lite.errors import MisconfigurationException
 from lite.job import Job
 from lite.nested import move
-from lite.seed import pl_worker_init_function
+from lite.seed import pl_worker_init_function, random_state, set_random_state
 
 
 class LiteDataLoader:
@@ -113,9 +113,29 @@ class LiteDataLoader:
         if self._resume is not None and "exhausted" in self._resume:
             self._pass = Pass()  # the script's own end-of-epoch code has yet to run
         else:
-            self._pass = self._feed.start(self._passes, self._resume)
+            self._pass = self._start()
         self._passes, self._resume, self._unfinished = self._passes + 1, None, True
         return self._pass
+
+    def _start(self) -> Pass:
+        if not self._job.in_step or self._job.shard_count == self._job.cluster.world_size:
+            return self._feed.start(self._passes, self._resume)
+        self._adopt_generators()
+        current = self._feed.start(self._passes, self._resume)
+        current.batches = self._loaded_alike(current.batches)
+        return current
+
+    def _loaded_alike(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            yield batch
+            self._adopt_generators()
+
+    def _adopt_generators(self) -> None:
+        """Ranks that share a sample must augment it alike, but their generators drift apart on unequal tiles."""
+        job = self._job
+        sharing = job.cluster.world_size // job.shard_count
+        state = random_state() if job.cluster.global_rank % sharing == 0 else None
+        set_random_state(job.channel.meet(STEP, state)[job.shard_index * sharing])
 
     def _complete(self, current: Pass) -> None:
         self.epoch += 1

@@ -64,8 +64,6 @@ class Launcher:
                     f"This script already runs on {connection.cluster.world_size} processes, so it cannot start a job "
                     f"of {self.job.cluster.world_size}. Use `ddp_spawn` for jobs of different sizes in one script."
                 )
-            assert connection.channel.watchdog is not None
-            connection.channel.watchdog.timeout = self.job.timeout
             self.job.join(connection.cluster, connection.channel)
             return True
         return False

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from lite.errors import MisconfigurationException
 from lite.handles import OptimizerHandle
 from lite.training import Training
 
@@ -56,6 +57,11 @@ class LiteOptimizer(Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or pickle is a plain optimizer."""
+        if self._lite_handle.sharded:
+            raise MisconfigurationException(
+                "This optimizer's state is held by the strategy's engine, so a copy would lack it. "
+                "Keep it with `lite.save({'optimizer': optimizer}, path)`."
+            )
         return self._lite_handle.optimizer.__reduce_ex__(1)
 
 

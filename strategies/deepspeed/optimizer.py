@@ -196,15 +196,24 @@ class DeepSpeedOptimizer(OptimizerHandle):
         groups = [group | {"params": [next(indices) for _ in group["params"]]} for group in self.optimizer.param_groups]
         return {"state": state, "param_groups": groups}
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        if not self.models:
-            return super().load_state(state)
+    def check_state(self, state: dict[str, Any]) -> None:
+        if self.models:
+            self._saved_rows(state)
+
+    def _saved_rows(self, state: dict[str, Any]) -> list[tuple[Slot, Any, Any]]:
+        """Each slot with its saved state and saved group."""
         groups, saved_groups = self.optimizer.param_groups, whole(state["param_groups"])
         if [len(group["params"]) for group in groups] != [len(group["params"]) for group in saved_groups]:
             raise ValueError("The loaded state's parameter groups differ in size from the optimizer's.")
         keys = [(key, group) for group in saved_groups for key in group["params"]]
         rows = [(slot, state["state"].get(keys[n][0], {}), keys[n][1]) for n, slot in self._indexed_slots()]
         self._check_uniform(rows)
+        return rows
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        if not self.models:
+            return super().load_state(state)
+        rows = self._saved_rows(state)
         flat_state = self._partitions.zero.optimizer.state
         flat_state.clear()
         for slot, saved, group in rows:
@@ -220,7 +229,7 @@ class DeepSpeedOptimizer(OptimizerHandle):
                     if on_device and isinstance(own[name], Tensor):
                         own[name] = own[name].to(slot.master.device, torch.float32)
         self._partitions.state_replaced()
-        for group, saved_group in zip(groups, saved_groups, strict=True):
+        for group, saved_group in zip(self.optimizer.param_groups, whole(state["param_groups"]), strict=True):
             group.update(settings(saved_group))
 
     def _check_uniform(self, rows: list[tuple[Slot, Any, Any]]) -> None:

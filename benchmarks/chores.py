@@ -1,0 +1,87 @@
+"""What happens outside the step: importing, starting, saving and sharding."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from benchmarks.timing import summary
+from lite import LightningLite
+from lite.data.dealer import Deal
+
+
+def _python(*arguments):
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, check=True).stdout
+
+
+def imports(rounds=3):
+    modules = {"Fabric": "lightning_fabric", "Lite": "lite", "Accelerate": "accelerate"}
+    source = "import time, torch; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
+    times = {name: [] for name in modules}
+    for _ in range(rounds):
+        for name, module in modules.items():
+            times[name].append(float(_python("-c", source.format(module))))
+    return summary(times, "Fabric")
+
+
+def start(rounds=3):
+    """Accelerate cannot start CPU processes by itself, so torchrun does."""
+    script = str(Path(__file__).with_name("first_step.py"))
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    commands = {"Fabric": [script], "Lite": [script], "Accelerate": [*torchrun, script]}
+    times, checksums = {name: [] for name in commands}, set()
+    for _ in range(rounds):
+        for name, command in commands.items():
+            began = time.time()
+            stepped, checksum = _python(*command, name).split()[-2:]
+            times[name].append(float(stepped) - began)
+            checksums.add(checksum)
+    assert len(checksums) == 1, checksums
+    return summary(times, "Fabric")
+
+
+def checkpoint_pause(accelerator, rounds=4):
+    lite = LightningLite(accelerator, devices=1)
+    model = lite.setup(nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(64))))  # 1 GiB
+    times = {"torch.save": [], "Lite": []}
+    with tempfile.TemporaryDirectory() as folder:
+        plain, own = Path(folder, "plain"), Path(folder, "lite")
+        for _ in range(rounds):
+            began = time.perf_counter()
+            torch.save(model.state_dict(), plain)
+            times["torch.save"].append(time.perf_counter() - began)
+            began = time.perf_counter()
+            lite.save({"model": model}, own, blocking=False)
+            times["Lite"].append(time.perf_counter() - began)
+            saved = lite.load(own)["model"]  # waits for the write, which would slow the next round
+            assert all(torch.equal(saved[name], it) for name, it in torch.load(plain, "cpu", mmap=True).items())
+            plain.unlink()
+    return summary(times, "torch.save")
+
+
+def _megabytes(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def sharding(lite, samples, rounds=3):
+    """One shuffled epoch of this rank's indices, without loading anything. `mb` is the peak above the idle process."""
+    dealer = lite.setup_dataloaders(DataLoader(range(samples), shuffle=True)).sampler
+    sides = {"DistributedSampler": DistributedSampler(range(samples)), "Lite": dealer}
+    times, peaks = {name: [] for name in sides}, dict.fromkeys(sides, 0)
+    for _ in range(rounds):
+        for name, sampler in sides.items():
+            dealer.next_deal = Deal()  # as the loader does when a pass begins
+            Path("/proc/self/clear_refs").write_text("5")
+            lite.barrier()
+            idle, began = _megabytes("VmRSS"), time.perf_counter()
+            assert sum(1 for _ in sampler) == samples // lite.world_size
+            times[name].append(time.perf_counter() - began)
+            peaks[name] = max(peaks[name], _megabytes("VmHWM") - idle)
+    return {name: row | {"mb": peaks[name]} for name, row in summary(times, "DistributedSampler").items()}

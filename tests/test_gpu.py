@@ -1,0 +1,89 @@
+"""`make gpu-test` runs these on one CUDA device."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+from lite import LightningLite
+from lite.strategies import DDPSpawnStrategy
+from tests.conformance.scenarios import SCENARIOS, dataset, prepare
+from tests.conformance.test_resume import run, with_dropout
+from tests.conformance.test_same_answer import REFUSED, reference
+from tests.support import assert_close
+
+pytestmark = pytest.mark.gpu
+STRATEGIES = ["single_device", "ddp", "ddp_sharded", "fsdp", "deepspeed_stage_2", "deepspeed_stage_3"]
+
+
+def on_gpu(strategy=None, **options):
+    return LightningLite("cuda", strategy, devices=1, **options)
+
+
+def sharing_one_gpu(strategy):
+    """NCCL wants a GPU per rank; gloo and DataParallel do not."""
+    lite = LightningLite("cpu", strategy, devices=2, timeout=120)
+    lite._lite_job.devices = [torch.device("cuda:0")] * 2
+    return lite
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_same_answer(strategy):
+    for name, scenario in SCENARIOS.items():
+        if not strategy.startswith(REFUSED.get(name, ())):
+            assert_close(on_gpu(strategy).launch(scenario), reference(name), 1e-5)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("bf16-true", 2e-2), (16, 2e-3)])
+def test_lower_precision_stays_near(precision, tolerance, strategy):
+    name = "windows_with_a_filler_and_clipping"
+    weights = on_gpu(strategy, precision=precision).launch(SCENARIOS[name])
+    assert_close({key: value.float() for key, value in weights.items()}, reference(name), tolerance)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_resume_is_bit_identical(strategy, sharded, tmp_path):
+    straight = on_gpu(strategy).launch(run, 7, save=[(3, tmp_path / "c", sharded)], model=with_dropout)
+    assert_close(on_gpu(strategy).launch(run, 7, tmp_path / "c", model=with_dropout), straight)
+
+
+@pytest.mark.parametrize("precision", [32, "bf16"])
+@pytest.mark.parametrize("strategy", ["single_device", "ddp"])
+def test_a_step_does_not_wait_for_the_device(strategy, precision):
+    def train(lite):
+        model, optimizer = prepare(lite)
+        data = lite.setup_dataloaders(DataLoader(dataset(), 4, pin_memory=True))
+        try:
+            for mode in ("default", "error"):  # DDP sets its buckets up in the first steps
+                torch.cuda.set_sync_debug_mode(mode)
+                for window in lite.accumulate(data, 2):
+                    for x, y in window:
+                        lite.backward(F.mse_loss(model(x), y))
+                    lite.clip_gradients(model, optimizer, max_norm=1.0)
+                    optimizer.step()
+                    optimizer.zero_grad()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return data.epoch
+
+    assert on_gpu(strategy, precision=precision).launch(train) == 2
+
+
+def test_data_parallel():
+    assert_close(sharing_one_gpu("dp").launch(SCENARIOS["sgd_with_momentum"]), reference("sgd_with_momentum"), 1e-5)
+
+
+def _talk_and_train(lite, name):
+    own = torch.full((1 + lite.global_rank,), float(lite.global_rank), device=lite.device)
+    results = [lite.all_gather(own[0]), lite.all_concat(own), lite.all_reduce(own[:1]), lite.broadcast(own, 1)]
+    assert all(result.is_cuda for result in results)
+    return [result.tolist() for result in results], SCENARIOS[name](lite)
+
+
+def test_two_ranks():
+    name = "windows_with_a_filler_and_clipping"
+    talked, weights = sharing_one_gpu(DDPSpawnStrategy(process_group_backend="gloo")).launch(_talk_and_train, name)
+    assert talked == [[0, 1], [0, 1, 1], [0.5], [1, 1]]
+    assert_close(weights, reference(name), 1e-5)

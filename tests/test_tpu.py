@@ -1,0 +1,43 @@
+"""Runs where torch_xla is installed: `make oldest-test` uses its CPU backend."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from lite import LightningLite, MisconfigurationException
+from tests.conformance.plain import Plain
+from tests.conformance.scenarios import SCENARIOS
+from tests.conformance.test_resume import run
+from tests.support import assert_close
+
+installed = importlib.util.find_spec("torch_xla") is not None
+needs_xla = pytest.mark.skipif(not installed, reason="needs torch_xla")
+
+
+@pytest.mark.skipif(installed, reason="torch_xla is installed")
+def test_its_absence_names_the_extra():
+    with pytest.raises(MisconfigurationException, match=r"lite-torch\[tpu\]"):
+        LightningLite("tpu")
+
+
+@needs_xla
+def test_one_device_only():
+    assert LightningLite("tpu").device == LightningLite(tpu_cores=1).device == torch.device("xla:0")
+    with pytest.raises(MisconfigurationException, match="one TPU device"):
+        LightningLite("tpu", devices=8)
+
+
+@needs_xla
+@pytest.mark.parametrize(
+    "name", ["adamw_with_groups", "frozen_and_shared_parameters", "clipping_by_norm", "gan", "windows_over_101_samples"]
+)
+def test_same_answer(name):
+    assert_close(LightningLite("tpu").launch(SCENARIOS[name]), SCENARIOS[name](Plain()), 1e-5)
+
+
+@needs_xla
+def test_resume(tmp_path):
+    straight = LightningLite("tpu").launch(run, 7, save=[(3, tmp_path / "c", False)])
+    for accelerator in ("tpu", "cpu"):
+        assert_close(LightningLite(accelerator).launch(run, 7, tmp_path / "c"), straight, 1e-5)
