@@ -1,0 +1,148 @@
+"""The manual stays true: its Python blocks run, its links lead somewhere, and its names exist."""
+
+import ast
+import multiprocessing
+import os
+import re
+import sys
+import types
+
+import pytest
+import torch
+
+from lite import LightningLite, resolve
+from lite.launch import ForkLauncher
+from lite.processes import kill_group, release_thread_pools
+from tests.support import ROOT, forked
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+SECONDS_PER_PAGE = 120
+
+IMPORTS = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lite import LightningLite
+"""
+#: What a page's fragments take for granted, beside IMPORTS. Other pages start from nothing.
+PRELUDES = {
+    "bmuf.md": "",
+    "deepspeed.md": """
+from pathlib import Path
+
+from lite.strategies import DeepSpeedStrategy
+
+Path("ds_config.json").write_text("{}")
+""",
+    "fsdp.md": """
+class Block(nn.Linear):
+    pass
+
+def Transformer():
+    return nn.Sequential(Block(4, 4), Block(4, 4))
+""",
+    "grid.md": """
+fields = [(torch.randn(2, 6, 6), torch.randn(2, 6, 6)) for _ in range(8)]
+""",
+    "rpc.md": """
+def Encoder(width):
+    return nn.Linear(4, width)
+
+def Decoder(width):
+    return nn.Linear(width, 1)
+
+loader = [(torch.randn(3, 4), torch.randn(3, 1))] * 2
+""",
+}
+
+
+def python_blocks(page):
+    """Each block's source, padded so that a traceback has the page's line numbers."""
+    text = page.read_text()
+    return ["\n" * text.count("\n", 0, it.start(2)) + it[2] for it in FENCE.finditer(text) if it[1] == "python"]
+
+
+def run_block(source, page, namespace):
+    code = compile(source, str(page), "exec")
+    devices = re.search(r"devices=(\d+)", source)
+    if devices and ".launch()" in source:  # every rank runs such a script from its first line
+        forked(devices=int(devices[1])).launch(lambda _: exec(code, namespace))
+    elif source.lstrip().startswith("torch_harmonics."):  # a line from inside `run`
+        import torch_harmonics.distributed
+
+        from lite.strategies import GridStrategy
+
+        names = {"torch_harmonics": torch_harmonics}
+        forked(GridStrategy(h=2)).launch(lambda lite: exec(code, names | {"grid": lite.strategy.grid}))
+    else:
+        exec(code, namespace)
+
+
+def run_page(page, folder):
+    """Runs in a child process, as its main module. There is no script to start again, so all ranks are forked."""
+    os.setpgid(0, 0)
+    os.chdir(folder)
+    torch.cuda.device_count = lambda: 0
+    resolve._LAUNCHERS.update(popen=ForkLauncher, spawn=ForkLauncher)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    if page.name in PRELUDES:
+        exec(IMPORTS + PRELUDES[page.name], vars(main))
+    for source in python_blocks(page):
+        run_block(source, page, vars(main))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+def test_python_blocks_run(page, tmp_path):
+    release_thread_pools()
+    child = multiprocessing.get_context("fork").Process(target=run_page, args=(page, tmp_path))
+    child.start()
+    try:
+        child.join(SECONDS_PER_PAGE)
+        assert child.exitcode == 0, "it timed out" if child.exitcode is None else "see the captured stderr"
+    finally:
+        if child.exitcode is None:
+            kill_group(child.pid)
+            child.join()
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+def test_readme_links_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}" not in prose(PAGES[0])] == []
+
+
+def test_api_page_names_every_member():
+    text = prose(ROOT / "docs/api.md")
+    public = [name for name in vars(LightningLite) if not name.startswith("_")]
+    assert [name for name in public if not re.search(rf"`{name}[`(]", text)] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [*(ROOT / "lite").rglob("*.py"), *(ROOT / "strategies").rglob("*.py")]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    messages = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str)
+    cells = re.findall(r"^\| (`.*?) \|", prose(ROOT / "docs/troubleshooting.md"), re.MULTILINE)
+    quotes = [quote for cell in cells for quote in re.findall(r"`(.+?)`", cell)]
+    assert quotes
+    assert [quote for quote in quotes if quote not in messages] == []
