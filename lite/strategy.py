@@ -68,7 +68,15 @@ class Strategy:
         return OptimizerHandle(optimizer, self.job)
 
     def place(self, module: nn.Module, move_to_device: bool) -> nn.Module:
-        return module.to(self.job.device) if move_to_device else module
+        if not move_to_device:
+            return module
+        tables = [layer._parameters for layer in module.modules()]
+        uses = [(id(parameter), table, name) for table in tables for name, parameter in table.items()]
+        module.to(self.job.device)
+        moved: dict[int, nn.Parameter | None] = {}
+        for original, table, name in uses:  # a move to XLA makes a new parameter for each use of a tied one
+            table[name] = moved.setdefault(original, table[name])
+        return module
 
     def backward(
         self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any

@@ -39,6 +39,10 @@ class DDPStrategy(Strategy):
         known = list(inspect.signature(DistributedDataParallel).parameters)[1:]
         for name in kwargs.keys() - known:
             raise invalid_choice("DDPStrategy keyword", name, known)
+        if not isinstance(timeout, timedelta | None):
+            raise MisconfigurationException(
+                "This `timeout` is a timedelta. For seconds, use `LightningLite(timeout=)`."
+            )
         self.timeout, self.comm_hook, self.comm_state, self.ddp_kwargs = timeout, ddp_comm_hook, ddp_comm_state, kwargs
         self._memory: SharedMemory | None = None
 

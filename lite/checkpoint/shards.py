@@ -5,11 +5,13 @@ The shards go into a subfolder with a fresh name. Replacing the index file, whic
 
 import io
 import math
+import operator
 import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -58,7 +60,7 @@ def write_folder(
     own = {name: it for (name, it), row in zip(pieces.items(), spans, strict=True) if any(s.rank == rank for s in row)}
     writer = _LocalWriter(shards.path) if where.local else FsspecWriter(shards.url, sync_files=False)
     try:
-        metadata = _save(writer, own, group)
+        written = _save(writer, own, group)
     except BaseException:
         if rank == 0:
             with suppress(OSError):
@@ -67,7 +69,7 @@ def write_folder(
     if rank != 0:
         return
     shards.sync()
-    entries = iter([_entry(name, piece, metadata) for name, piece in pieces.items()])
+    entries = iter([_entry(piece, written.get(name, [])) for name, piece in pieces.items()])
     index = {
         "shards": shards.name,
         "content": map_leaves(lambda x: next(entries) if isinstance(x, Piece) else x, content),
@@ -97,13 +99,24 @@ def read_folder(where: Location, weights_only: bool) -> Any:
     return map_leaves(stored, index["content"], _is_entry)
 
 
-def _save(writer: Any, pieces: dict[str, Piece], group: dist.ProcessGroup | None) -> Any:
+def _save(writer: Any, pieces: dict[str, Piece], group: dist.ProcessGroup | None) -> dict[str, list[Any]]:
+    """On rank 0, return DCP's write results for each tensor."""
+    written: dict[str, list[Any]] = {}
+    finish = writer.finish
+
+    def noting(metadata: Any, results: list[list[Any]]) -> None:  # not every torch version returns the places
+        for result in chain.from_iterable(results):
+            written.setdefault(result.index.fqn, []).append(result)
+        finish(metadata, results)
+
+    writer.finish = noting
     warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)  # said on one process, needlessly
     try:
-        return dcp.save({}, storage_writer=writer, planner=_Planner(pieces), process_group=group, no_dist=group is None)
+        dcp.save({}, storage_writer=writer, planner=_Planner(pieces), process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise OSError(f"rank {rank}: {cause}") from None
+    return written
 
 
 class _LocalWriter(dcp.FileSystemWriter):
@@ -163,14 +176,15 @@ def _named_pieces(content: Any) -> dict[str, Piece]:
     return pieces
 
 
-def _entry(name: str, piece: Piece, metadata: Any) -> dict[str, Any]:
+def _entry(piece: Piece, results: list[Any]) -> dict[str, Any]:
     """Where a tensor's boxes lie: first element, element count, file, byte offset and byte length."""
-    strides, boxes = torch.empty(piece.shape, device="meta").stride(), []
-    for box in metadata.state_dict_metadata[name].chunks if piece.shape.numel() else ():
-        place = metadata.storage_data[MetadataIndex(name, box.offsets)]
-        first = sum(offset * stride for offset, stride in zip(box.offsets, strides, strict=True))
-        boxes.append((first, box.sizes.numel(), place.relative_path, place.offset, place.length))
-    return {_MARK: sorted(boxes), "shape": tuple(piece.shape), "dtype": piece.dtype}
+    strides = torch.empty(piece.shape, device="meta").stride()
+    places = {sum(map(operator.mul, it.index.offset, strides)): it.storage_data for it in results}
+    boxes = [
+        (first, end - first, places[first].relative_path, places[first].offset, places[first].length)
+        for first, end in pairwise([*sorted(places), piece.shape.numel()])
+    ]
+    return {_MARK: boxes, "shape": tuple(piece.shape), "dtype": piece.dtype}
 
 
 def _is_entry(value: Any) -> bool:

@@ -71,8 +71,7 @@ class Launcher:
     def _connect(self, cluster: Cluster, listener: socket.socket | None, threads: int) -> None:
         self.job.join(cluster, None)
         self._use_device()
-        if threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
+        torch.set_num_threads(threads)  # even if unchanged: after a fork, threads would race to rebuild the pool
         connection = Connection(cluster, self.job.device, self.backend, self.job.timeout, listener, self.abort)
         self.job.join(cluster, connection.channel)
 
