@@ -5,7 +5,8 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from types import MethodType
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,26 @@ from lite.wrappers.checks import check_unwrapped, model_handle, optimizer_handle
 from lite.wrappers.optimizer import wrap_optimizer
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 Path = str | os.PathLike[str]
+
+
+def _also(*, path_first: bool = False, **spellings: str) -> Callable[[Method], Method]:
+    """Accept the keywords of Fabric and LightningLite 1.7, given as `theirs="ours"`."""
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def respelled(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            for theirs, ours in spellings.items():
+                if theirs in kwargs and ours not in kwargs:
+                    kwargs[ours] = kwargs.pop(theirs)
+            if path_first and len(args) == 1 and "state" in kwargs:
+                args += (kwargs.pop("state"),)
+            return method(self, *args, **kwargs)
+
+        return cast(Method, respelled)
+
+    return decorate
 
 
 class LightningLite:
@@ -130,17 +150,23 @@ class LightningLite:
 
     # Wrap
 
+    @_also(module="model")
     def setup(
-        self, model: nn.Module, *optimizers: Optimizer, scheduler: Any = None, move_to_device: bool = True
+        self,
+        model: nn.Module,
+        *optimizers: Optimizer,
+        scheduler: Any = None,
+        move_to_device: bool = True,
+        _reapply_compile: bool = True,
     ) -> Any:
         """Return the wrapped model; with optimizers, that and each wrapped optimizer, then the scheduler if given."""
         check_unwrapped(optimizers, Optimizer, "setup")
         wrapped = self.setup_module(model, move_to_device)
-        if not optimizers:
-            return wrapped
-        return (wrapped, *map(self._wrap_optimizer, optimizers), *([] if scheduler is None else [scheduler]))
+        others = (*map(self._wrap_optimizer, optimizers), *([] if scheduler is None else [scheduler]))
+        self.call("on_after_setup", fabric=self, module=wrapped)
+        return (wrapped, *others) if optimizers else wrapped
 
-    def setup_module(self, module: nn.Module, move_to_device: bool = True) -> LiteModule:
+    def setup_module(self, module: nn.Module, move_to_device: bool = True, _reapply_compile: bool = True) -> LiteModule:
         check_unwrapped([module], nn.Module, "setup")
         self._lite_runner.require_launch("setup")
         self._lite_job.loop_channel.meet("setup")
@@ -153,7 +179,16 @@ class LightningLite:
         return wrapped[0] if len(wrapped) == 1 else wrapped
 
     def _wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        return wrap_optimizer(self._lite_training.add_optimizer(optimizer), self._lite_training)
+        wrapped = wrap_optimizer(self._lite_training.add_optimizer(optimizer), self._lite_training)
+
+        def step(own: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            result = type(own).step(own, *args, **kwargs)
+            self.call("on_after_optimizer_step", strategy=self.strategy, optimizer=optimizer)
+            return result
+
+        if any(hasattr(callback, "on_after_optimizer_step") for callback in self._lite_reporter.callbacks):
+            vars(wrapped)["step"] = MethodType(step, wrapped)  # schedulers expect a bound method
+        return wrapped
 
     def setup_dataloaders(
         self,
@@ -176,6 +211,10 @@ class LightningLite:
         with self._lite_job.precision.init_context(), self.strategy.init_module(empty_init):
             yield
 
+    def sharded_model(self) -> AbstractContextManager[None]:
+        """Fabric's older name for `init_module`."""
+        return self.init_module()
+
     @contextmanager
     def init_tensor(self) -> Iterator[None]:
         """Create tensors on the device and in the precision's dtype."""
@@ -189,8 +228,10 @@ class LightningLite:
 
     # Step
 
-    def backward(self, loss: Tensor, *args: Any, model: nn.Module | None = None, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor | None = None, *args: Any, model: nn.Module | None = None, **kwargs: Any) -> None:
         """Use this in place of `loss.backward(*args, **kwargs)`."""
+        if loss is None and (loss := kwargs.pop("tensor", None)) is None:  # Fabric's keyword, without `_also`'s cost
+            raise MisconfigurationException("`backward` needs a loss, but got None. Was the model given its labels?")
         chosen = None if model is None else model_handle(model, self._lite_training, "backward")
         self._lite_training.backward(loss, chosen, args, kwargs)
 
@@ -198,6 +239,7 @@ class LightningLite:
         """The precision of the model's methods, for code outside them."""
         return self._lite_job.precision.forward_context()
 
+    @_also(module="model")
     def clip_gradients(
         self,
         model: nn.Module,
@@ -214,6 +256,7 @@ class LightningLite:
             raise RuntimeError(f"The gradients' norm is {norm.item()}, which is non-finite.")
         return norm
 
+    @_also(module="model")
     @contextmanager
     def no_backward_sync(self, model: nn.Module, enabled: bool = True) -> Iterator[None]:
         """Keep the gradients of the forward and backward passes in here local, where the engine can."""
@@ -272,6 +315,7 @@ class LightningLite:
 
     # Keep
 
+    @_also(content="state", filepath="path", path_first=True)
     def save(
         self,
         state: Any,
@@ -288,6 +332,7 @@ class LightningLite:
             self._lite_runner.clean_up_at_the_end()
         self._lite_checkpoints.save(state, path, sharded, blocking, filter)
 
+    @_also(filepath="path")
     def load(
         self, path: Path, state: dict[str, Any] | None = None, strict: bool = True, *, weights_only: bool | None = True
     ) -> Any:
@@ -336,6 +381,7 @@ class LightningLite:
         self._lite_runner.clean_up_at_the_end()
         self._lite_reporter.log(metrics, step)
 
+    @_also(hook_name="hook")
     def call(self, hook: str, *args: Any, **kwargs: Any) -> None:
         """Call the method named `hook` on each callback that has it."""
         self._lite_reporter.call(hook, args, kwargs)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ class Logger(ABC):
 
     def log_hyperparams(self, params: Any) -> None:  # noqa: B027
         """Record the run's settings."""
+
+    def log_graph(self, model: Any, input_array: Any = None) -> None:  # noqa: B027
+        """Record the model's structure, where the format has a place for it."""
 
     def save(self) -> None:  # noqa: B027
         """Write what is buffered. Called with each checkpoint."""
@@ -53,22 +56,23 @@ class FolderLogger(Logger):
         return str(self._parent / (self.version if isinstance(self.version, str) else f"version_{self.version}"))
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if not _is_rank_zero():
+        if not is_rank_zero():
             return
-        values = {f"{self._prefix}-{name}" if self._prefix else name: scalar(name, it) for name, it in metrics.items()}
-        step = self._count if step is None else int(step)
+        values = {name: scalar(name, it) for name, it in flattened(metrics, f"{self._prefix}-" if self._prefix else "")}
+        self._record(values, self._count if step is None else int(step))
+        self._count += 1
+
+    def _record(self, values: dict[str, Any], step: int) -> None:
         self._claim()
         if self._kept is not None and (fresh := values.keys() - self._seen):
             self._supersede(fresh, step, self._kept)
             self._seen |= fresh
         self._write(values, step)
-        self._count += 1
 
     def log_hyperparams(self, params: Any) -> None:
-        if _is_rank_zero():
+        if is_rank_zero():
             self._claim()
-            settings = dict(params) if isinstance(params, Mapping) else vars(params)
-            Path(self.log_dir, "hparams.json").write_text(json.dumps(settings, indent=2, default=str))
+            Path(self.log_dir, "hparams.json").write_text(json.dumps(settings(params), indent=2, default=str))
 
     def state_dict(self) -> dict[str, Any]:
         self._claim()
@@ -114,14 +118,27 @@ class FolderLogger(Logger):
 
 
 def scalar(name: str, value: Any) -> Any:
-    """A tensor or array of one element as a Python number."""
+    """A tensor or array of one element as a Python number, also inside a dict."""
     if not hasattr(value, "item") or not hasattr(value, "shape"):
-        return value
+        return {key: scalar(f"{name}/{key}", it) for key, it in value.items()} if isinstance(value, dict) else value
     if any(size != 1 for size in value.shape):
         raise MisconfigurationException(
             f"The value logged as {name!r} has shape {tuple(value.shape)}. Log one number, such as its `.mean()`."
         )
     return value.item()
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The entries of a dict within the dict are named `outer/inner`."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def settings(params: Any) -> dict[str, Any]:
+    return dict(params) if isinstance(params, Mapping) else vars(params)
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -130,5 +147,5 @@ def replace_file(path: Path, content: bytes) -> None:
     draft.replace(path)
 
 
-def _is_rank_zero() -> bool:
+def is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"

@@ -39,6 +39,14 @@ class LiteModule(nn.Module):
     def device(self) -> Any:
         return getattr(self._lite_handle.module, "device", self._lite_handle.job.device)
 
+    @property
+    def dtype(self) -> Any:
+        """The model's own `dtype`, or else that of its first floating-point parameter."""
+        module = self._lite_handle.module
+        if hasattr(module, "dtype"):
+            return module.dtype
+        return next((it.dtype for it in module.parameters() if it.is_floating_point()), torch.get_default_dtype())
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._lite_handle.call(self._lite_target, args, kwargs)
 
