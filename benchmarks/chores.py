@@ -1,5 +1,6 @@
 """What happens outside the step: importing, starting, saving and sharding."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -22,6 +23,7 @@ def _python(*arguments):
 
 
 def imports(rounds=3):
+    compileall.compile_dir(Path(__file__).parent.parent / "lite", quiet=1)  # as pip has for the others
     modules = {"Fabric": "lightning_fabric", "Lite": "lite", "Accelerate": "accelerate"}
     source = "import time, torch; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
     times = {name: [] for name in modules}
@@ -31,7 +33,7 @@ def imports(rounds=3):
     return summary(times, "Fabric")
 
 
-def start(rounds=3):
+def start(rounds=5):
     """Accelerate cannot start CPU processes by itself, so torchrun does."""
     script = str(Path(__file__).with_name("first_step.py"))
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -63,7 +65,10 @@ def checkpoint_pause(accelerator, rounds=4):
             saved = lite.load(own)["model"]  # waits for the write, which would slow the next round
             assert all(torch.equal(saved[name], it) for name, it in torch.load(plain, "cpu", mmap=True).items())
             plain.unlink()
-    return summary(times, "torch.save")
+    later = summary({name: values[1:] for name, values in times.items()}, "torch.save")
+    return later | {
+        "Lite, first save": summary({name: [it[0]] * 2 for name, it in times.items()}, "torch.save")["Lite"]
+    }
 
 
 def _megabytes(field):

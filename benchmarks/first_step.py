@@ -5,15 +5,11 @@ import time
 
 import torch
 
-torch.manual_seed(0)
-model = torch.nn.Linear(8, 8)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 if sys.argv[1] == "Accelerate":
     from accelerate import Accelerator
 
     job = Accelerator(cpu=True)
-    assert job.num_processes == 2
-    model, optimizer = job.prepare(model, optimizer)
+    prepare, processes = job.prepare, job.num_processes
 else:
     if sys.argv[1] == "Lite":
         from lite import LightningLite as Fabric
@@ -22,7 +18,12 @@ else:
 
     job = Fabric(accelerator="cpu", devices=2)
     job.launch()
-    model, optimizer = job.setup(model, optimizer)
+    prepare, processes = job.setup, job.world_size
+
+assert processes == 2
+torch.manual_seed(0)
+model = torch.nn.Linear(8, 8)
+model, optimizer = prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
 job.backward(model(torch.ones(8)).sum())
 optimizer.step()
 job.print(time.time(), sum(parameter.sum().item() for parameter in model.parameters()))

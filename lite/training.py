@@ -26,6 +26,8 @@ class Training:
         self._models: list[weakref.ref[ModelHandle]] = []
         self._optimizers: list[weakref.ref[OptimizerHandle]] = []
         self._replacements = WeakIdKeyDictionary()
+        #: The names of parameters that no rank holds whole.
+        self.sharded_names: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Training, (self.job, self.strategy)
@@ -53,6 +55,7 @@ class Training:
         for name, parameter in model.module.named_parameters():
             if before.get(plain_name(name), parameter) is not parameter:
                 self._replacements[before[plain_name(name)]] = parameter
+        self.sharded_names.update(before if model.sharded else ())
         self._models = [weakref.ref(it) for it in (*self.models, model)]
         for optimizer in self.optimizers:
             self._follow_replacements(optimizer.optimizer)

@@ -1,10 +1,7 @@
 """From live objects to a checkpoint's content."""
 
-import copy
-import mmap
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,7 +21,6 @@ from lite.wrappers.checks import find_model, find_optimizer
 KEY = "_lite"
 VERSION = 1
 _INLINE_BYTES = 1 << 16
-_HUGE_PAGE = 2 << 20
 
 
 def is_live(value: Any) -> bool:
@@ -112,50 +108,13 @@ def from_every_rank(own: Any, channel: Channel) -> list[Any]:
     return outlines
 
 
-def on_cpu(content: Any, snapshot: bool) -> Any:
-    """With `snapshot`, a copy that training cannot change any more. Tied weights stay tied."""
-    copies: dict[Any, Tensor] = {}
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, Piece):
-            return Piece(convert(leaf.data), leaf.shape, leaf.start) if snapshot else leaf
-        if not isinstance(leaf, Tensor):
-            return copy.deepcopy(leaf) if snapshot else leaf
-        if leaf.is_cpu and not snapshot:
-            return leaf
-        if leaf.layout != torch.strided or leaf.is_quantized or leaf.nbytes < _HUGE_PAGE:
-            return leaf.detach().to("cpu", copy=True)
-        key = (leaf.data_ptr() or id(leaf), leaf.shape, leaf.stride(), leaf.dtype)
-        if key not in copies:
-            copies[key] = _huge_empty(leaf).copy_(leaf.detach())
-        return copies[key]
-
-    converted = map_leaves(convert, content)
-    # A container in which nothing changed is still the script's own.
-    memo = {id(leaf): leaf for _, leaf in walk(converted)}
-    return copy.deepcopy(converted, memo) if snapshot else converted
-
-
-def _huge_empty(like: Tensor) -> Tensor:
-    """Page faults dominate a copy into fresh memory, and huge pages have 512 times fewer."""
-    memory = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
-
-
 def _refuse_shard(leaf: Any, path: tuple[Any, ...], training: Training) -> None:
     if not isinstance(leaf, Tensor):
         return
     placeholder = (
         not nn.parameter.is_lazy(leaf)
         and leaf.shape == (0,)
-        and any(
-            str(path[-1]).endswith(plain_name(name))
-            for model in training.models
-            if model.sharded and path
-            for name, _ in model.module.named_parameters()
-        )
+        and any(str(key).endswith(tuple(training.sharded_names)) for key in path[-1:])
     )
     if placeholder or leaf.is_meta or hasattr(leaf, "device_mesh"):
         raise MisconfigurationException(

@@ -21,11 +21,11 @@ from lite.checkpoint.capture import (
     from_every_rank,
     handle_of,
     is_live,
-    on_cpu,
     plain_weights,
 )
 from lite.checkpoint.files import Location, read_file, write_file, writing
 from lite.checkpoint.restore import Restore
+from lite.checkpoint.staging import Staging
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle
 from lite.nested import map_leaves, walk
@@ -58,6 +58,7 @@ class Checkpoints:
         self._writer: threading.Thread | None = None
         self._failure: Exception | None = None
         self._joins_at_end = False
+        self._staging = Staging()
         self._group: dist.ProcessGroup | None = None
 
     def locate(self, path: Any) -> Location:
@@ -146,7 +147,7 @@ class Checkpoints:
     def _file_writer(self, content: Any, where: Location, snapshot: bool) -> Callable[[], None]:
         channel = self.job.loop_channel
         if channel.rank == 0:
-            content = on_cpu(content, snapshot)
+            content = self._staging.on_cpu(content, snapshot)
         content = assemble("save", content, channel, keep=channel.rank == 0)
 
         def write() -> None:
@@ -168,7 +169,7 @@ class Checkpoints:
                 return prepare_folder(where) if channel.rank == 0 else None
 
         prepared = channel.meet("save", channel.together("save", prepare))[0]
-        content = on_cpu(content if channel.rank == 0 else map_leaves(_only_pieces, content), snapshot)
+        content = self._staging.on_cpu(content if channel.rank == 0 else map_leaves(_only_pieces, content), snapshot)
         return partial(write_folder, content, owners("save", content, channel), where, prepared, self._group)
 
     def _to_read(self, path: Any) -> Location:
@@ -207,7 +208,7 @@ class Checkpoints:
             raise failure
 
     def _at_end(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
-        self._joins_at_end = False
+        self._joins_at_end, self._staging = False, Staging()
         if error is None or isinstance(error, SystemExit):
             self._finish_writing()
         elif self._writer is not None:
@@ -233,5 +234,5 @@ def _check_picklable(content: Any, where: Location) -> None:
         warnings.warn(
             f"The state holds {', '.join(names)}, so loading it will need `weights_only=False`. "
             "Store dicts, lists, numbers, strings and tensors instead.",
-            stacklevel=6,
+            stacklevel=7,
         )

@@ -87,6 +87,8 @@ class Connection:
             self.channel.meet(FINISHED)  # rank 0 hosts the store until every watchdog has stopped using it
         if self._owns_group and dist.is_initialized():
             dist.destroy_process_group()
+            # This ends the group's threads. One that frees a tensor while Python shuts down aborts the process.
+            self.channel.group = None
         for name, value in self._replaced.items():
             os.environ.pop(name, None)
             if value is not None:

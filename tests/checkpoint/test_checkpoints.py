@@ -174,6 +174,17 @@ def test_a_background_save_holds_the_state_of_its_call(tmp_path, sharded, strate
     assert_close(LightningLite("cpu").load(tmp_path / "c"), {"model": before, "history": [1]})
 
 
+def test_background_saves_in_a_row_keep_their_own_values(lite, tmp_path):
+    model = nn.Sequential(nn.Linear(999, 999), nn.Linear(999, 999))
+    for value in range(3):
+        nn.init.constant_(model[0].weight, value)
+        nn.init.constant_(model[1].weight, -value)
+        lite.save(model.state_dict(), tmp_path / str(value), blocking=False)
+    for value in range(3):
+        saved = lite.load(tmp_path / str(value))
+        assert (saved["0.weight"] == value).all() and (saved["1.weight"] == -value).all()
+
+
 @contextmanager
 def full_disk():
     """Files cannot grow past 100 kB."""
