@@ -176,7 +176,7 @@ class OptimizerHandle:
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         optimizer = self.optimizer
         stock = type(optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer)
-        if args or kwargs or not stock or torch.autograd._profiler_enabled():
+        if args or kwargs or not stock or torch._C._autograd._profiler_enabled():
             optimizer.zero_grad(*args, **kwargs)
             return
         # The same without torch's profiler range, which costs more than all that Lite adds to a step.

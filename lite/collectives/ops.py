@@ -272,7 +272,8 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 def _spread(stack: Tensor, positions: list[int], results: list[Any]) -> None:
-    for position, tensor in zip(positions, torch.unbind_copy(stack) if len(stack) > 1 else [stack[0]], strict=True):
+    tensors = torch.ops.aten.unbind_copy(stack) if len(stack) > 1 else [stack[0]]
+    for position, tensor in zip(positions, tensors, strict=True):
         results[position] = tensor
 
 

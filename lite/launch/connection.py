@@ -74,7 +74,7 @@ class Connection:
         if cluster.world_size > 1:
             # A group of its own, so that a meeting is never matched with an engine's collective.
             group = dist.new_group(backend="gloo", timeout=_FOREVER)
-            own_store = dist.PrefixStore("lite", store.clone())
+            own_store = dist.PrefixStore("lite", store.clone())  # type: ignore[attr-defined]
             self.channel = Channel(group, Watchdog(own_store, cluster.global_rank, cluster.world_size, timeout, abort))
         Connection.current = self
 
