@@ -66,9 +66,8 @@ def checkpoint_pause(accelerator, rounds=4):
             assert all(torch.equal(saved[name], it) for name, it in torch.load(plain, "cpu", mmap=True).items())
             plain.unlink()
     later = summary({name: values[1:] for name, values in times.items()}, "torch.save")
-    return later | {
-        "Lite, first save": summary({name: [it[0]] * 2 for name, it in times.items()}, "torch.save")["Lite"]
-    }
+    first = summary({name: values[:1] * 2 for name, values in times.items()}, "torch.save")
+    return later | {"Lite, first save": first["Lite"]}
 
 
 def _megabytes(field):

@@ -46,7 +46,7 @@ def resolve(
             f"{type(strategy).__name__} does not run on {kind}. Leave `strategy` out, or pass `accelerator='cpu'`."
         )
 
-    job = Job(cluster, chosen, _precision(precision, plugins, chosen[0].type), _seconds(timeout))
+    job = Job(cluster, chosen, _precision(precision, plugins, chosen[0].type), _seconds(strategy.timeout or timeout))
     strategy.job, job.in_step = job, strategy.in_step
     strategy.validate()
     job.shard_index, job.shard_count = strategy.data_shard(cluster)

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ class Strategy:
     """How are model and optimizer spread out? Subclasses return handles that drive their engine.
 
     `start_method` is "popen" (start the script again), "spawn" or "fork". The default is "popen", or "fork" in a
-    notebook. `process_group_backend` defaults to NCCL on CUDA and gloo elsewhere.
+    notebook. `process_group_backend` defaults to NCCL on CUDA and gloo elsewhere. `timeout` replaces the job's.
     """
 
     #: Whether there is one process per device; otherwise one process drives them all.
@@ -34,15 +35,22 @@ class Strategy:
     in_step = True
     start_method: str | None = None
     process_group_backend: str | None = None
+    timeout: timedelta | None = None
     #: The job that this strategy serves. It is set when a LightningLite takes the strategy.
     job: Job
 
-    def __init__(self, *, start_method: str | None = None, process_group_backend: str | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        start_method: str | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = None,
+    ) -> None:
         if start_method is not None:
             self.start_method = str(start_method).strip().lower()
             if self.start_method not in START_METHODS:
                 raise invalid_choice("start_method", start_method, START_METHODS)
-        self.process_group_backend = process_group_backend
+        self.process_group_backend, self.timeout = process_group_backend, timeout
 
     def validate(self) -> None:
         """Refuse a job that this strategy cannot run. Called before any process starts."""

@@ -35,21 +35,15 @@ class DDPStrategy(Strategy):
         ddp_comm_state: object = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(start_method=start_method, process_group_backend=process_group_backend)
+        super().__init__(start_method=start_method, process_group_backend=process_group_backend, timeout=timeout)
         known = list(inspect.signature(DistributedDataParallel).parameters)[1:]
         for name in kwargs.keys() - known:
             raise invalid_choice("DDPStrategy keyword", name, known)
-        if not isinstance(timeout, timedelta | None):
-            raise MisconfigurationException(
-                "This `timeout` is a timedelta. For seconds, use `LightningLite(timeout=)`."
-            )
-        self.timeout, self.comm_hook, self.comm_state, self.ddp_kwargs = timeout, ddp_comm_hook, ddp_comm_state, kwargs
+        self.comm_hook, self.comm_state, self.ddp_kwargs = ddp_comm_hook, ddp_comm_state, kwargs
         self._memory: SharedMemory | None = None
 
     def validate(self) -> None:
         self._memory = None
-        if self.timeout is not None:
-            self.job.timeout = self.timeout.total_seconds()
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         module, job = self.place(module, move_to_device), self.job

@@ -57,7 +57,7 @@ class FSDPStrategy(Strategy):
         timeout: timedelta | None = None,
         **unknown: Any,
     ) -> None:
-        super().__init__(start_method=start_method, process_group_backend=process_group_backend)
+        super().__init__(start_method=start_method, process_group_backend=process_group_backend, timeout=timeout)
         for name in unknown:
             advice = _ELSEWHERE.get(name, "docs/fsdp.md lists the ones it has")
             raise MisconfigurationException(f"FSDPStrategy has no argument `{name}`. {advice}.")
@@ -71,13 +71,11 @@ class FSDPStrategy(Strategy):
             raise MisconfigurationException("`sharding_strategy='NO_SHARD'` is DDP. Use `strategy='ddp'`.")
         if self.sharding_strategy not in _SHARDING:
             raise invalid_choice("sharding_strategy", sharding_strategy, _SHARDING)
-        self.device_mesh, self.sync_every_backward, self.timeout = device_mesh, sync_every_backward, timeout
+        self.device_mesh, self.sync_every_backward = device_mesh, sync_every_backward
         self._mesh: tuple[object, DeviceMesh] | None = None
 
     def validate(self) -> None:
         self._mesh = None
-        if self.timeout is not None:
-            self.job.timeout = self.timeout.total_seconds()
         shape, size = self.device_mesh, self.job.cluster.world_size
         pair = isinstance(shape, (tuple, list)) and len(shape) == 2 and all(type(n) is int and n > 0 for n in shape)
         if shape is not None and not (pair and shape[0] * shape[1] == size):

@@ -42,13 +42,10 @@ class DDPShardedStrategy(Strategy):
         process_group_backend: str | None = None,
         timeout: timedelta | None = None,
     ) -> None:
-        super().__init__(start_method=start_method, process_group_backend=process_group_backend)
-        self.timeout = timeout
+        super().__init__(start_method=start_method, process_group_backend=process_group_backend, timeout=timeout)
 
     def validate(self) -> None:
         import_extra("fairscale", "fairscale")  # here, so that forked ranks inherit it
-        if self.timeout is not None:
-            self.job.timeout = self.timeout.total_seconds()
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         module = self.place(module, move_to_device)

@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 import torch
 
@@ -107,6 +109,10 @@ def test_one_strategy_instance_serves_two_jobs():
     strategy = DDPStrategy()
     two, three = LightningLite("cpu", strategy, 2), LightningLite("cpu", strategy, 3)
     assert (two.strategy.job.cluster.world_size, three.strategy.job.cluster.world_size) == (2, 3)
+
+
+def test_a_strategys_timeout_replaces_the_jobs():
+    assert LightningLite("cpu", DDPStrategy(timeout=timedelta(minutes=1))).strategy.job.timeout == 60
 
 
 def test_a_registered_strategy(monkeypatch):
