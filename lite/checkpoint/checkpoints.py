@@ -161,8 +161,9 @@ class Checkpoints:
         from lite.checkpoint.shards import prepare_folder, write_folder
 
         channel = self.job.loop_channel
-        if channel.size > 1 and self._group is None:  # writing in the background needs a group to itself
+        if channel.watchdog is not None and self._group is None:  # writing in the background needs a group to itself
             self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.job.timeout + 10))
+            channel.watchdog.ignore(self._group)
 
         def prepare() -> tuple[str, str] | None:
             with writing(where):

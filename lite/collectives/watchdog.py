@@ -72,6 +72,7 @@ class Watchdog:
         self._waits = {"meeting": 0, "memory": 0}
         self._wait: tuple[str, str] | None = None  # kind and call
         self._own: Status = {}
+        self._ignored: set[str] = set()
         self._since = time.monotonic()
         self._heard: dict[int, tuple[Status, float, float]] = {}  # status, when it last changed, when last heard
         self._beats: dict[int, int] = {}
@@ -93,6 +94,12 @@ class Watchdog:
         finally:
             self._wait = None
 
+    def ignore(self, group: dist.ProcessGroup) -> None:
+        """Waits on this new group are a background thread's, not the training loop's. All its ranks call this."""
+        known = set(_engine_counts())
+        dist.barrier(group)  # the recorder lists a group from its first collective on, by a number of its own
+        self._ignored = self._ignored | (set(_engine_counts()) - known)
+
     def check(self) -> None:
         if self.verdict is not None:
             self._stopped.set()
@@ -113,6 +120,7 @@ class Watchdog:
 
     def _status(self) -> Status:
         frame, wait, counts = sys._current_frames().get(self._thread_id), self._wait, _engine_counts()
+        counts = {group: count for group, count in counts.items() if group not in self._ignored}
         pending = [group for group, (begun, done) in counts.items() if begun > done]
         return {
             "call": wait[1] if wait else _library_call(frame),

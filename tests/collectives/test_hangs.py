@@ -1,6 +1,7 @@
 """An error, never a hang."""
 
 import inspect
+import os
 import time
 
 import pytest
@@ -99,3 +100,15 @@ def test_a_finished_rank_waits_past_the_timeout_for_one_that_works_on():
         return "evaluated"
 
     assert forked(timeout=4).launch(run) == "evaluated"
+
+
+def test_a_slow_background_write_beside_a_slow_rank_is_no_deadlock(tmp_path):
+    def run(lite):
+        if lite.global_rank == 1:
+            os.fsync = lambda descriptor: time.sleep(7)
+        lite.save({"model": lite.setup(nn.Linear(4, 4))}, tmp_path / "c", sharded=True, blocking=False)
+        time.sleep(7 if lite.is_global_zero else 0)
+        lite.barrier()
+
+    forked("fsdp").launch(run)
+    assert (tmp_path / "c" / "index.pt").exists()
