@@ -72,6 +72,7 @@ class Watchdog:
         self._waits = {"meeting": 0, "memory": 0}
         self._wait: tuple[str, str] | None = None  # kind and call
         self._own: Status = {}
+        self._place: object = None
         self._ignored: set[str] = set()
         self._since = time.monotonic()
         self._heard: dict[int, tuple[Status, float, float]] = {}  # status, when it last changed, when last heard
@@ -119,7 +120,11 @@ class Watchdog:
             thread.join(2)
 
     def _status(self) -> Status:
-        frame, wait, counts = sys._current_frames().get(self._thread_id), self._wait, _engine_counts()
+        frame, wait = sys._current_frames().get(self._thread_id), self._wait
+        before, self._place = self._place, tuple(self._waits.values()) if wait else frame and (id(frame), frame.f_lasti)
+        # torch does not lock its table of groups. Reading it while a group's first collective adds to it can crash,
+        # so it is read only when the training thread has stood still since the last look.
+        counts = _engine_counts() if self._place == before else {}
         counts = {group: count for group, count in counts.items() if group not in self._ignored}
         pending = [group for group, (begun, done) in counts.items() if begun > done]
         return {
@@ -141,7 +146,7 @@ class Watchdog:
             waited = now - self._since
             # A rank that has finished waits for as long as the others are alive: they may have work of their own.
             patient = status["call"] == FINISHED and self._all_alive(now)
-            if waited >= self.timeout - 2 * _TICK and not patient:  # the wait's start and end are seen a tick late
+            if waited >= self.timeout - 3 * _TICK and not patient:  # the wait's start and end are seen late
                 self._end(
                     f"Rank {self.rank} has waited {self.timeout:g} s, which is the `timeout`:{self._table()}\n"
                     "Every rank must run the same steps. If one is merely slow, raise `timeout`."
@@ -158,7 +163,7 @@ class Watchdog:
 
     def _all_alive(self, now: float) -> bool:
         heard = [self._heard[rank][2] if rank in self._heard else 0 for rank in range(self.size) if rank != self.rank]
-        return now - max(min(heard), self._since) < self.timeout - 2 * _TICK
+        return now - max(min(heard), self._since) < self.timeout - 3 * _TICK
 
     def _deadlocked(self, now: float) -> bool:
         """Whether another rank and this one each wait for a collective that the other has not begun."""

@@ -74,6 +74,8 @@ class Connection:
         if cluster.world_size > 1:
             # A group of its own, so that a meeting is never matched with an engine's collective.
             group = dist.new_group(backend="gloo", timeout=_FOREVER)
+            for each in (group, dist.group.WORLD) if "gloo" in dist.get_backend() else (group,):
+                dist.all_reduce(torch.zeros(1, device="cpu"), group=each)  # on record before the watchdog reads it
             own_store = dist.PrefixStore("lite", store.clone())  # type: ignore[attr-defined]
             self.channel = Channel(group, Watchdog(own_store, cluster.global_rank, cluster.world_size, timeout, abort))
         Connection.current = self
