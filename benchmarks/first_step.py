@@ -27,3 +27,5 @@ model, optimizer = prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
 job.backward(model(torch.ones(8)).sum())
 optimizer.step()
 job.print(time.time(), sum(parameter.sum().item() for parameter in model.parameters()))
+if sys.argv[1] == "Accelerate":
+    job.end_training()

@@ -79,7 +79,7 @@ def _windows(loader: Iterable[Any], steps: int, weight: Callable[[Any], Any] | N
         if wrapped is not None:
             wrapped._complete(current)
     finally:
-        current.in_loop = False
+        current.leave()
         job.loss_weight, job.mid_window = None, False
 
 

@@ -119,6 +119,7 @@ class IndexedFeed:
             if deal.started:
                 back_to_present(True)
             first = next(batches, END)
+        deal.after_skip = lambda: None  # it has run, and would tie the loader into a cycle
         rest = chain(() if first is END else [first], batches)
         if not deal.started and deal.skip:  # a subclass that goes its own way can only be replayed
             next(islice(rest, deal.skip // self.dealer.per_step - 1, None), None)

@@ -74,7 +74,7 @@ class LiteDataLoader:
                 yield batch if device is None else move(batch, device)
             self._complete(current)
         finally:
-            current.in_loop = False
+            current.leave()
 
     def gather(self, results: Any) -> Any:
         """All ranks' per-sample results in the global order, each once: this batch's in the loop, else the pass's."""

@@ -6,6 +6,7 @@ import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,8 @@ class Order:
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
         inner = getattr(source, "sampler", None)
         self._samplers = [source] if inner is None else [source, inner]
-        self._holders = [loader, *self._samplers]
+        # Not the loader itself: persistent workers refer to this, and in a cycle they would be slow to shut down.
+        self._holders = [SimpleNamespace(generator=loader.generator), *self._samplers]
         self._switches: list[_SetEpoch] = []
         self._pinned: int | None = None
         for sampler in self._samplers if source is not loader.dataset else ():

@@ -42,6 +42,10 @@ class Pass:
         """The number of samples in this rank's batch, a filler's too."""
         return self._sizes[step]
 
+    def leave(self) -> None:
+        """The loop is over. Letting go of the batches ends the workers, as it does for a plain loader."""
+        self.in_loop, self.batches = False, iter(())
+
     def position(self) -> dict[str, Any]:
         """What it takes to go on after the batches handed out so far."""
         raise NotImplementedError

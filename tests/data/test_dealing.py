@@ -1,6 +1,8 @@
 """Every sample counts once, in the order that one plain process would draw."""
 
+import gc
 import itertools
+import multiprocessing
 import random
 
 import numpy as np
@@ -316,3 +318,24 @@ def test_results_of_the_wrong_length(devices):
             loader.gather(results[:3] if lite.is_global_zero else results)
 
     on_ranks(run, devices=devices)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_workers_end_when_a_plain_loaders_would(devices):
+    def run(lite):
+        gc.disable()
+        try:
+            counts = []
+            for persistent in (False, True):
+                loader = lite.setup_dataloaders(
+                    make_loader("shuffled", 40, 2, num_workers=1, persistent_workers=persistent)
+                )
+                next(iter(loader))
+                counts.append(len(multiprocessing.active_children()) - before)
+            del loader
+            return [*counts, len(multiprocessing.active_children()) - before]
+        finally:
+            gc.enable()
+
+    before = len(multiprocessing.active_children()) if devices == 1 else 0
+    assert on_ranks(run, devices=devices) == [[0, 1, 0]] * devices
