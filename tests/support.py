@@ -1,6 +1,7 @@
 """Starting real processes from a test."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -37,6 +38,11 @@ def assert_close(actual, expected, tolerance=0.0):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
+def without_gloo_greeting(output):
+    """torch 2.9 prints a line for each group that a rank joins, in pieces that the ranks interleave."""
+    return re.sub(r"(?m)^.*(\[Gloo\]|peer ranks).*\n(\d*\n)*", "", output)
+
+
 def write_script(folder, source, name="script.py"):
     path = Path(folder, name)
     path.write_text(textwrap.dedent(source))
@@ -69,7 +75,7 @@ def run_python(*arguments, timeout=200, check=True, **options):
     """Run Python to its end. The result has `returncode`, `stdout` (with stderr) and `ended`, a wall-clock time."""
     with started(*arguments, **options) as process:
         output, _ = process.communicate(timeout=timeout)
-    result = subprocess.CompletedProcess(arguments, process.returncode, output)
+    result = subprocess.CompletedProcess(arguments, process.returncode, without_gloo_greeting(output))
     result.ended = time.time()
     assert not check or result.returncode == 0, output
     return result

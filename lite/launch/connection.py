@@ -110,6 +110,8 @@ class Connection:
         for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", *["NCCL_SOCKET_IFNAME"] * (cluster.num_nodes == 1)):
             if interface and name not in os.environ:
                 self._export({name: interface})
+        if not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
+            self._export({"TORCH_FR_BUFFER_SIZE": "2000"})  # the watchdog reads this recorder; torch 2.9 leaves it off
         store = dist.HashStore() if cluster.world_size == 1 else _open_store(cluster, timeout, listener)
         dist.init_process_group(
             backend or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"),

@@ -6,21 +6,30 @@ import random
 import signal
 import threading
 
+import torch
+
 from lite import CollectiveError
 from tests.checkpoint.test_autosave import train
 from tests.support import assert_close, forked
 
 KILLS = int(os.environ.get("LITE_TEST_KILLS", "6"))
 STRATEGIES = ["ddp", "fsdp", "deepspeed_stage_3", "ddp_sharded"] if KILLS > 6 else ["ddp"]
-OPTIONS = {"every": 1, "keep": 2, "epochs": 8}  # a save after each of 40 steps, so that many kills fall in one
+OPTIONS = {"every": 1, "keep": 2, "epochs": 8}  # a save after each of 40 steps
 
 
-def killer(rank, steps, delay):
-    seen = itertools.count(1)
+def killer(rank, steps, share, in_save):
+    """Dies some way into a step, or into its checkpoint's write, which is too short to be hit often by chance."""
+    seen, save = itertools.count(1), torch.serialization._save
+
+    def die_within(seconds):
+        threading.Timer(share * seconds, os.kill, [os.getpid(), signal.SIGKILL]).start()
 
     def at_step(lite, step):
-        if next(seen) == steps and lite.global_rank == rank:
-            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        if next(seen) == steps and lite.global_rank == (0 if in_save else rank):
+            if in_save:
+                torch.serialization._save = lambda *args: (die_within(0.003), save(*args))
+            else:
+                die_within(0.03)
 
     return at_step
 
@@ -31,7 +40,8 @@ def test_killed_at_random_it_ends_bit_identical(tmp_path):
     for job, strategy in enumerate(itertools.cycle(STRATEGIES)):
         folder, weights = tmp_path / str(job), None
         while weights is None:
-            plan = killer(chance.randrange(2), chance.randint(1, 5) if kills < KILLS else 0, chance.uniform(0, 0.03))
+            steps = chance.randint(1, 5) if kills < KILLS else 0
+            plan = killer(chance.randrange(2), steps, chance.random(), in_save=kills % 3 == 0)
             try:
                 weights = forked(strategy).launch(train, folder, at_step=plan, **OPTIONS)
             except CollectiveError as error:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from lite import AllGatherGrad, CollectiveError, LightningLite, MisconfigurationException
-from tests.support import assert_close, on_ranks
+from tests.support import assert_close, on_ranks, without_gloo_greeting
 
 DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float64, torch.cfloat]
 
@@ -183,4 +183,4 @@ def test_rank_zero_goes_first_and_alone_prints(tmp_path, capfd):
         return found
 
     assert on_ranks(run, devices=3) == [False, True, True]
-    assert capfd.readouterr().out == "hello from 0\n"
+    assert without_gloo_greeting(capfd.readouterr().out) == "hello from 0\n"

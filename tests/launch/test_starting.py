@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lite import LightningLite, MisconfigurationException, seed_everything
-from tests.support import assert_close, forked, on_ranks, run_python, started, write_script
+from tests.support import assert_close, forked, on_ranks, run_python, started, without_gloo_greeting, write_script
 
 SCRIPT = """
     import os, sys
@@ -80,7 +80,8 @@ def test_two_bare_launches_side_by_side(tmp_path):
     script, env = write_script(tmp_path, source), {"MASTER_PORT": 29500}
     with started(script, "a", "b", cwd=tmp_path, env=env) as other:
         assert run_python(script, "b", "a", cwd=tmp_path, env=env).stdout == "['b', 'b'] [0, 1]\n"
-        assert (other.communicate(timeout=100)[0], other.returncode) == ("['a', 'a'] [0, 1]\n", 0)
+        output = without_gloo_greeting(other.communicate(timeout=100)[0])
+        assert (output, other.returncode) == ("['a', 'a'] [0, 1]\n", 0)
 
 
 def test_one_machine_listens_on_loopback_only():
