@@ -6,9 +6,8 @@ import random
 import signal
 import threading
 
-import torch
-
 from lite import CollectiveError
+from lite.checkpoint.files import Location
 from tests.checkpoint.test_autosave import train
 from tests.support import assert_close, forked
 
@@ -19,7 +18,7 @@ OPTIONS = {"every": 1, "keep": 2, "epochs": 8}  # a save after each of 40 steps
 
 def killer(rank, steps, share, in_save):
     """Dies some way into a step, or into its checkpoint's write, which is too short to be hit often by chance."""
-    seen, save = itertools.count(1), torch.serialization._save
+    seen, draft = itertools.count(1), Location.draft
 
     def die_within(seconds):
         threading.Timer(share * seconds, os.kill, [os.getpid(), signal.SIGKILL]).start()
@@ -27,7 +26,7 @@ def killer(rank, steps, share, in_save):
     def at_step(lite, step):
         if next(seen) == steps and lite.global_rank == (0 if in_save else rank):
             if in_save:
-                torch.serialization._save = lambda *args: (die_within(0.003), save(*args))
+                Location.draft = lambda where: die_within(0.003) or draft(where)
             else:
                 die_within(0.03)
 
