@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -34,15 +33,6 @@ class DDPShardedStrategy(Strategy):
     """fairscale's OSS and ShardedDataParallel."""
 
     needs_group = True
-
-    def __init__(
-        self,
-        *,
-        start_method: str | None = None,
-        process_group_backend: str | None = None,
-        timeout: timedelta | None = None,
-    ) -> None:
-        super().__init__(start_method=start_method, process_group_backend=process_group_backend, timeout=timeout)
 
     def validate(self) -> None:
         import_extra("fairscale", "fairscale")  # here, so that forked ranks inherit it
