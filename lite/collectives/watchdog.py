@@ -14,14 +14,15 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from lite.collectives.recorder import busy_groups, group_counts
 from lite.errors import CollectiveError
 
 FINISHED = "finished"
 REPORT_AFTER = 60.0
 _DEADLOCK_AFTER = 4.0
+_CONFIRM_EVERY = 2.0
 _TICK = 0.25
 _LIBRARIES = ("lite", "torch", "deepspeed", "fairscale", "contextlib", "multiprocessing", "threading", "tqdm")
 Status = dict[str, Any]
@@ -48,18 +49,6 @@ def _library_call(frame: FrameType | None) -> str:
     return {"__call__": "forward", "_wrapped_call_impl": "forward"}.get(name, name)
 
 
-def _engine_counts() -> dict[str, tuple[int, int]]:
-    """Per process group, the number of collectives begun and completed."""
-    counts = {}
-    for backend, name in (("gloo", "_dump_fr_trace_json"), ("nccl", "_dump_nccl_trace_json")):
-        dump = getattr(torch._C._distributed_c10d, name, None)
-        if dump is not None and (backend == "gloo" or torch.cuda.is_initialized()):
-            for group, status in json.loads(dump(False, True)).get("pg_status", {}).items():
-                begun, done = (max(0, int(status[f"last_{what}_collective"])) for what in ("enqueued", "completed"))
-                counts[f"{backend} {group}"] = (begun, done)
-    return counts
-
-
 class Watchdog:
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: float, abort: Callable[[BaseException], None]
@@ -74,7 +63,8 @@ class Watchdog:
         self._own: Status = {}
         self._place: object = None
         self._ignored: set[str] = set()
-        self._since = time.monotonic()
+        self._ended: dict[str, int] = {}  # per group, the count up to which every collective is known to have ended
+        self._since = self._confirmed = time.monotonic()
         self._heard: dict[int, tuple[Status, float, float]] = {}  # status, when it last changed, when last heard
         self._beats: dict[int, int] = {}
         self._stopped = threading.Event()
@@ -97,9 +87,9 @@ class Watchdog:
 
     def ignore(self, group: dist.ProcessGroup) -> None:
         """Waits on this new group are a background thread's, not the training loop's. All its ranks call this."""
-        known = set(_engine_counts())
+        known = set(group_counts())
         dist.barrier(group)  # the recorder lists a group from its first collective on, by a number of its own
-        self._ignored = self._ignored | (set(_engine_counts()) - known)
+        self._ignored = self._ignored | (set(group_counts()) - known)
 
     def check(self) -> None:
         if self.verdict is not None:
@@ -122,11 +112,9 @@ class Watchdog:
     def _status(self) -> Status:
         frame, wait = sys._current_frames().get(self._thread_id), self._wait
         before, self._place = self._place, tuple(self._waits.values()) if wait else frame and (id(frame), frame.f_lasti)
-        # torch does not lock its table of groups. Reading it while a group's first collective adds to it can crash,
-        # so it is read only when the training thread has stood still since the last look.
-        counts = _engine_counts() if self._place == before else {}
+        counts = group_counts() if self._place == before else {}  # only then is the recorder safe to read
         counts = {group: count for group, count in counts.items() if group not in self._ignored}
-        pending = [group for group, (begun, done) in counts.items() if begun > done]
+        pending = [group for group, (begun, ended) in counts.items() if begun > max(ended, self._ended.get(group, 0))]
         return {
             "call": wait[1] if wait else _library_call(frame),
             "line": user_line(frame),
@@ -144,6 +132,8 @@ class Watchdog:
                 self._own, self._since, reported = status, now, False
                 continue
             waited = now - self._since
+            if waited >= min(_CONFIRM_EVERY, self.timeout / 4) and not self._really_waits(now):
+                continue
             # A rank that has finished waits for as long as the others are alive: they may have work of their own.
             patient = status["call"] == FINISHED and self._all_alive(now)
             if waited >= self.timeout - 3 * _TICK and not patient:  # the wait's start and end are seen late
@@ -160,6 +150,15 @@ class Watchdog:
                 reported = True
                 if not any(rank < self.rank and it["waits on"] for rank, (it, _, _) in self._heard.items()):
                     print(f"Lite: rank {self.rank} has waited {waited:.0f} s:{self._table()}", file=sys.stderr)
+
+    def _really_waits(self, now: float) -> bool:
+        """The recorder's counts can lag for good, so a wait that lasts is checked against its entries."""
+        groups = set(self._own["waits on"]) - self._waits.keys()
+        if not groups or (self._confirmed > self._since and now - self._confirmed < _CONFIRM_EVERY):
+            return True
+        self._confirmed, idle = now, groups - busy_groups()
+        self._ended |= {group: self._own["begun"][group] for group in idle}
+        return not idle
 
     def _all_alive(self, now: float) -> bool:
         heard = [self._heard[rank][2] if rank in self._heard else 0 for rank in range(self.size) if rank != self.rank]

@@ -102,6 +102,17 @@ def test_a_finished_rank_waits_past_the_timeout_for_one_that_works_on():
     assert forked(timeout=4).launch(run) == "evaluated"
 
 
+def test_collectives_that_ended_out_of_order_are_no_wait():
+    def run(lite):
+        works = [dist.all_reduce(torch.ones(size), async_op=True) for size in (20_000_000, 1)]
+        for work in works:
+            work.wait()
+        time.sleep(6)
+        return "worked on"
+
+    assert forked(timeout=4).launch(run) == "worked on"
+
+
 def test_a_slow_background_write_beside_a_slow_rank_is_no_deadlock(tmp_path):
     def run(lite):
         if lite.global_rank == 1:
