@@ -14,9 +14,9 @@ from lite.job import Job
 from lite.nested import map_leaves
 from lite.pieces import Stored, whole
 
-from .fsdp_model import MODELS, FSDPModel, as_piece, fill, local_gradients
-from .replicas import average_gradients
-from .sharding import changes_the_update, is_from_torch, refusal
+from ..replicas import average_gradients
+from ..sharding import changes_the_update, is_from_torch, refusal
+from .model import MODELS, FSDPModel, as_piece, fill, local_gradients
 
 _NOT_ELEMENTWISE = (torch.optim.LBFGS, torch.optim.Adafactor, torch.optim.Muon)
 

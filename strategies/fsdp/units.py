@@ -19,8 +19,8 @@ from lite.handles import Entry
 from lite.nested import map_leaves
 from lite.precision import PrecisionPlugin
 
-from .fsdp_init import release_freed_memory
-from .sharding import refusal, refuse_sparse
+from ..sharding import refusal, refuse_sparse
+from .building import release_freed_memory
 
 _REPLACED = "_lite_replaced_by_shard"
 

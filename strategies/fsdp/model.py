@@ -19,9 +19,9 @@ from lite.job import Job
 from lite.nested import walk
 from lite.pieces import Piece, Stored, take
 
-from .fsdp_init import release_freed_memory
-from .replicas import average_gradients
-from .sharding import SavedBuffers, check_same_use
+from ..replicas import average_gradients
+from ..sharding import SavedBuffers, check_same_use
+from .building import release_freed_memory
 
 #: What torch says when a shard meets a plain tensor.
 MIXED = "mixed torch.Tensor and DTensor"

@@ -1,4 +1,4 @@
-"""A model whose parts live on other ranks, on torch's RPC and distributed autograd."""
+"""The strategy itself."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,9 +14,9 @@ from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.strategy import Strategy
 
-from .rpc_optimizer import RemoteOptimizer
-from .rpc_parts import RemotePart, Step, build_part
-from .rpc_service import Service, ask, explained
+from .optimizer import RemoteOptimizer
+from .parts import RemotePart, Step, build_part
+from .service import Service, ask, explained
 
 
 class RPCStrategy(Strategy):

@@ -1,4 +1,4 @@
-"""Weights, gradients and optimizer state split by rows over the ranks, on torch's FSDP2."""
+"""The strategy itself."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,11 +16,11 @@ from lite.errors import MisconfigurationException, invalid_choice
 from lite.handles import Entry, ModelHandle, OptimizerHandle
 from lite.strategy import SkipInitialization, Strategy
 
-from .fsdp_init import weights_in_files
-from .fsdp_model import MIXED, FSDPModel
-from .fsdp_optimizer import FSDPOptimizer
-from .fsdp_units import check_shardable, recompute_in_backward, repeated_blocks, shard
-from .replicas import check_same_model
+from ..replicas import check_same_model
+from .building import weights_in_files
+from .model import MIXED, FSDPModel
+from .optimizer import FSDPOptimizer
+from .units import check_shardable, recompute_in_backward, repeated_blocks, shard
 
 Classes = Collection[type[nn.Module]] | type[nn.Module]
 

@@ -1,4 +1,4 @@
-"""Whole weights on each rank, with gradients and optimizer state dealt out by parameter, on fairscale."""
+"""The strategy and its handles."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -15,9 +15,8 @@ from lite.nested import map_leaves
 from lite.pieces import Piece
 from lite.strategy import Strategy
 
-from .replicas import broadcast_state, check_same_model
-from .sharded_partition import Partition, owner_of, partition_of
-from .sharding import (
+from ..replicas import broadcast_state, check_same_model
+from ..sharding import (
     SavedBuffers,
     changes_the_update,
     check_same_use,
@@ -25,6 +24,7 @@ from .sharding import (
     refusal,
     refuse_sparse,
 )
+from .partition import Partition, owner_of, partition_of
 
 _NAME = "ddp_sharded"
 

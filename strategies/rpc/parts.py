@@ -16,7 +16,7 @@ from lite.errors import MisconfigurationException
 from lite.handles import graph_nodes
 from lite.nested import map_leaves, walk
 
-from .rpc_service import Service, ask
+from .service import Service, ask
 
 _DEFINITION_SECONDS = 30
 _thread = threading.local()

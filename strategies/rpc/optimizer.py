@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from lite.errors import MisconfigurationException
 
-from .rpc_parts import RemotePart, Step
-from .rpc_service import Service, ask
+from .parts import RemotePart, Step
+from .service import Service, ask
 
 _RANDOM = "worker_random"
 _RETURN_SECONDS = 5

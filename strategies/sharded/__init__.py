@@ -1,0 +1,5 @@
+"""Whole weights on each rank, with gradients and optimizer state dealt out by parameter, on fairscale."""
+
+from .strategy import DDPShardedStrategy, DDPSpawnShardedStrategy
+
+__all__ = ["DDPShardedStrategy", "DDPSpawnShardedStrategy"]
