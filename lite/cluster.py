@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from lite.errors import MisconfigurationException
 
 LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 SWITCH = "LITE_DETECT_CLUSTER"
 OWN_LAUNCH = "LITE_LAUNCH"  # set where Lite itself exported the rank variables
 COMMAND_LINE = "LITE_RUN_OPTIONS"  # how `lite run` hands its flags to the script

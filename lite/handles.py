@@ -240,6 +240,11 @@ class OptimizerHandle:
         """Called after `load_state`: with {} unless strategy and process count are the saved ones."""
 
 
+def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter group without its parameters."""
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
 def graph_nodes(loss: Tensor) -> Iterator[Any]:
     """Every node of the autograd graph behind `loss`."""
     pending, seen = [loss.grad_fn], set()

@@ -39,6 +39,24 @@ def release_thread_pools() -> bool:
         return False
 
 
+@contextmanager
+def environment(**values: str | None) -> Iterator[None]:
+    """Set these variables for a while. None unsets one."""
+
+    def assign(variables: dict[str, str | None]) -> None:
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(before)
+
+
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
@@ -17,7 +16,7 @@ from lite.handles import ModelHandle, OptimizerHandle, plain_name
 from lite.job import Job
 from lite.strategy import Strategy
 
-from .replicas import average_gradients, broadcast_state, check_same_model
+from .replicas import average_gradients, broadcast_state, check_same_model, copy_from_rank_zero
 
 Key = TypeVar("Key")
 
@@ -59,8 +58,7 @@ class BMUFStrategy(Strategy):
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         model = BMUFModel(self.place(module, move_to_device), self.job)
         check_same_model(model.module, self.job)
-        if self.job.cluster.world_size > 1:
-            broadcast_state(model.module)
+        broadcast_state(model.module)
         self._buffer_names.update(model.buffers())
         self._handles.append(weakref.ref(model))
         return model
@@ -97,7 +95,7 @@ class BMUFStrategy(Strategy):
         buffers = {name: it for name, it in model.buffers().items() if name in self.sync or _is_float(it)}
         # Constant buffers are left alone: they can be large, and a mean would round them.
         changed = _differing("the end of a BMUF block", buffers, self.job)
-        _copy_from_rank_zero(it for name, it in changed.items() if name in self.sync)
+        copy_from_rank_zero(it for name, it in changed.items() if name in self.sync)
         if averaged := {name: it for name, it in changed.items() if name not in self.sync}:
             for name, mean in self.job.collectives().all_reduce(averaged).items():
                 averaged[name].detach().copy_(mean)
@@ -204,7 +202,7 @@ class BMUFOptimizer(OptimizerHandle):
                         "parameters, or call `lite.strategy.synchronize()` before changing from one to the other."
                     )
                 del other._shared[n]
-        _copy_from_rank_zero(_differing("the first BMUF step", parameters, self.job).values())
+        copy_from_rank_zero(_differing("the first BMUF step", parameters, self.job).values())
         self._shared.update({n: it.detach().clone() for n, it in parameters.items()})
 
     @torch.no_grad()
@@ -246,7 +244,7 @@ class BMUFOptimizer(OptimizerHandle):
         for name, tensors in (("shared", self._shared), ("velocity", self._velocity)):
             for n in tensors if self.job.cluster.global_rank == 0 else ():
                 tensors[n].copy_(state[name][n])
-            _copy_from_rank_zero(tensors.values() if self.job.channel.size > 1 else ())
+            copy_from_rank_zero(tensors.values())
 
 
 def _differing(call: str, tensors: dict[Key, Tensor], job: Job) -> dict[Key, Tensor]:
@@ -261,13 +259,6 @@ def _differing(call: str, tensors: dict[Key, Tensor], job: Job) -> dict[Key, Ten
         if len(set(shapes)) > 1:
             raise CollectiveError(f"BMUF cannot merge {key!r}, which differs:{job.channel.table(shapes)}")
     return {key: tensors[key] for key in rows[0] if any(row[key] != rows[0][key] for row in rows)}
-
-
-def _copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        dense = tensor.detach().contiguous()
-        dist.broadcast(to_bytes(dense), 0)
-        tensor.detach().copy_(dense)
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -19,6 +19,9 @@ from lite.strategy import Strategy
 
 from .replicas import ReplicatedOptimizer, average_gradients, broadcast_state, check_same_model
 
+#: The attribute in which a model names the tensors that DDP is to leave alone.
+IGNORED = "_ddp_params_and_buffers_to_ignore"
+
 
 class DDPStrategy(Strategy):
     """Other keyword arguments go to torch's DDP, and `ddp_comm_hook` and `ddp_comm_state` to `register_comm_hook`."""
@@ -48,12 +51,12 @@ class DDPStrategy(Strategy):
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         module, job = self.place(module, move_to_device), self.job
         check_same_model(module, job)
+        ignored = getattr(module, IGNORED, ())
         if not any(parameter.requires_grad for parameter in module.parameters()):
-            broadcast_state(module)
+            broadcast_state(module, ignored)
             return ModelHandle(module, job)
         entry = Entry(module, job)
-        ignored = [f"module.{name}" for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(entry, ignored)
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(entry, [f"module.{it}" for it in ignored])
         options: dict[str, Any] = {"gradient_as_bucket_view": True} | self.ddp_kwargs
         engine = DistributedDataParallel(entry, **options)
         model = DDPModel(module, job, engine)

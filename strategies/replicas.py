@@ -1,5 +1,6 @@
 """What the data-parallel strategies share: starting from one model, and keeping stray parameters in step."""
 
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -54,16 +55,26 @@ def check_same_model(module: nn.Module, job: Job) -> None:
     if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
         raise MisconfigurationException("The model has lazy parameters. Run one batch through it before `setup`.")
     own = [f"{name} {tuple(it.shape)}{'' if it.requires_grad else ' frozen'}" for name, it in module.named_parameters()]
-    rows = job.channel.meet("setup", own)
-    if any(row != rows[0] for row in rows):
-        shared = set(rows[0]).intersection(*rows)
-        lines = [", ".join([entry for entry in row if entry not in shared][:5]) or "nothing else" for row in rows]
-        raise CollectiveError(f"The ranks set up different models. They differ in:{job.channel.table(lines)}")
+    if table := differences("setup", own, job):
+        raise CollectiveError(f"The ranks set up different models. They differ in:{table}")
 
 
-def broadcast_state(module: nn.Module) -> None:
-    """Give every rank rank 0's parameters and buffers."""
-    for tensor in (*module.parameters(), *module.buffers()) if dist.get_world_size() > 1 else ():
+def differences(call: str, own: Sequence[str], job: Job) -> str:
+    """A table of the entries that not all ranks have. It is empty if their lists are the same."""
+    rows = job.channel.meet(call, own)
+    if all(row == rows[0] for row in rows):
+        return ""
+    shared = set(rows[0]).intersection(*rows)
+    return job.channel.table([", ".join([it for it in row if it not in shared][:5]) or "nothing else" for row in rows])
+
+
+def broadcast_state(module: nn.Module, skipped: Collection[str] = ()) -> None:
+    """Give every rank rank 0's parameters and buffers, except those with a name in `skipped`."""
+    copy_from_rank_zero(it for name, it in (*module.named_parameters(), *module.named_buffers()) if name not in skipped)
+
+
+def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors if dist.is_initialized() and dist.get_world_size() > 1 else ():
         dense = tensor.detach().contiguous()
         dist.broadcast(to_bytes(dense), 0)
         tensor.detach().copy_(dense)

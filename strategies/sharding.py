@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.job import Job
 
+from .replicas import differences
+
 _BUFFER_BUCKET_BYTES = 32 << 20
 _PROBE_STEPS = 4
 
@@ -28,13 +30,10 @@ def refuse_sparse(module: nn.Module, strategy: str) -> None:
 
 def check_same_use(used: Sequence[str], job: Job, strategy: str) -> None:
     """The engines pair gradients by position, so different parameters of one size would be averaged together."""
-    rows = job.channel.meet("a backward that leaves parameters unused", used)
-    if any(row != rows[0] for row in rows):
-        shared = set(rows[0]).intersection(*rows)
-        lines = [", ".join([name for name in row if name not in shared][:5]) or "nothing else" for row in rows]
+    if table := differences("a backward that leaves parameters unused", used, job):
         raise CollectiveError(
             f"Under {strategy!r} the loss must depend on the same parameters on every rank. They differ in:"
-            f"{job.channel.table(lines)}\nUse `strategy='ddp_find_unused_parameters_true'`."
+            f"{table}\nUse `strategy='ddp_find_unused_parameters_true'`."
         )
 
 

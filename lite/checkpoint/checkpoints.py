@@ -5,7 +5,6 @@ import pickle
 import threading
 import warnings
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -26,6 +25,7 @@ from lite.checkpoint.capture import (
 from lite.checkpoint.files import Location, read_file, write_file, writing
 from lite.checkpoint.restore import Restore
 from lite.checkpoint.staging import Staging
+from lite.collectives.watchdog import group_timeout
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle
 from lite.nested import map_leaves, walk
@@ -162,7 +162,7 @@ class Checkpoints:
 
         channel = self.job.loop_channel
         if channel.watchdog is not None and self._group is None:  # writing in the background needs a group to itself
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.job.timeout + 10))
+            self._group = dist.new_group(backend="gloo", timeout=group_timeout(self.job.timeout))
             channel.watchdog.ignore(self._group)
 
         def prepare() -> tuple[str, str] | None:

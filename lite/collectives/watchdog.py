@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from types import FrameType
 from typing import Any
 
@@ -26,6 +27,11 @@ _CONFIRM_EVERY = 2.0
 _TICK = 0.25
 _LIBRARIES = ("lite", "torch", "deepspeed", "fairscale", "contextlib", "multiprocessing", "threading", "tqdm")
 Status = dict[str, Any]
+
+
+def group_timeout(timeout: float) -> timedelta:
+    """For a process group. It ends later than the watchdog's, whose report is the better one."""
+    return timedelta(seconds=timeout + 10)
 
 
 def _package(frame: FrameType) -> str:

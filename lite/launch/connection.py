@@ -4,11 +4,10 @@ import fcntl
 import os
 import socket
 import struct
-import sys
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import ClassVar
@@ -16,10 +15,11 @@ from typing import ClassVar
 import torch
 import torch.distributed as dist
 
-from lite.cluster import LOOPBACK, OWN_LAUNCH, Cluster
+from lite.cluster import LOOPBACK, LOOPBACK_INTERFACE, OWN_LAUNCH, Cluster
 from lite.collectives.channel import Channel
-from lite.collectives.watchdog import FINISHED, Watchdog
+from lite.collectives.watchdog import FINISHED, Watchdog, group_timeout
 from lite.errors import CollectiveError, MisconfigurationException
+from lite.processes import environment
 
 _FOREVER = timedelta(days=365)  # the watchdog keeps the time for Lite's own waits
 _SIOCGIFADDR = 0x8915
@@ -57,7 +57,7 @@ class Connection:
         abort: Callable[[BaseException], None],
     ) -> None:
         self.cluster, self.channel = cluster, Channel()
-        self._replaced: dict[str, str | None] = {}
+        self._exported = ExitStack()
         self._owns_group = not dist.is_initialized()
         self._export(cluster.variables())
         if cluster.started_by is None:
@@ -91,16 +91,11 @@ class Connection:
             dist.destroy_process_group()
             # This ends the group's threads. One that frees a tensor while Python shuts down aborts the process.
             self.channel.group = None
-        for name, value in self._replaced.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
+        self._exported.close()
         Connection.current = None
 
     def _export(self, variables: dict[str, str]) -> None:
-        for name, value in variables.items():
-            self._replaced.setdefault(name, os.environ.get(name))
-            os.environ[name] = value
+        self._exported.enter_context(environment(**variables))
 
     def _start_group(
         self, device: torch.device, backend: str | None, timeout: float, listener: socket.socket | None
@@ -118,7 +113,7 @@ class Connection:
             store=store,
             rank=cluster.global_rank,
             world_size=cluster.world_size,
-            timeout=timedelta(seconds=timeout + 10),  # later than the watchdog, whose report is the better one
+            timeout=group_timeout(timeout),
         )
         return store
 
@@ -197,7 +192,7 @@ def _same_shape(rank: int, shape: str, shape_of_zero: str) -> None:
 def _interface(cluster: Cluster) -> str | None:
     """Loopback on one machine, else the interface that leads to rank 0. A host's name often resolves to neither."""
     if cluster.num_nodes == 1:
-        return "lo" if sys.platform == "linux" else "lo0"
+        return LOOPBACK_INTERFACE
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((cluster.address, cluster.port))  # this only looks up the route
         own = socket.inet_aton(probe.getsockname()[0])

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from lite.handles import group_settings
+
 _KNOWN = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 _KNOWN_PACKAGES = ("deepspeed.ops.adam.", "deepspeed.ops.adagrad.", "deepspeed.ops.lion.")
-
-
-def settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def twin_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
@@ -42,7 +40,7 @@ def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
 def _try_out(optimizer: Optimizer, values: list[Tensor]) -> Tensor:
     parameters = [value.clone().requires_grad_() for value in values]
     # The rate may be 0 at the start of a warm-up.
-    groups = [settings(optimizer.param_groups[0]) | {"params": [it], "lr": 0.1} for it in parameters]
+    groups = [group_settings(optimizer.param_groups[0]) | {"params": [it], "lr": 0.1} for it in parameters]
     twin = twin_of(optimizer, groups)
     for step in range(1, 4):
         for group, parameter, value in zip(groups, parameters, values, strict=True):

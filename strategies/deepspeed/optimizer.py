@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lite.errors import MisconfigurationException
-from lite.handles import ModelHandle, OptimizerHandle, plain_name
+from lite.handles import ModelHandle, OptimizerHandle, group_settings, plain_name
 from lite.job import Job
 from lite.pieces import Piece, Stored, take, whole
 
 from .config import ZERO, check_optimizer, get
-from .elementwise import is_elementwise, settings, twin_of
+from .elementwise import is_elementwise, twin_of
 from .model import DeepSpeedModel
 from .parameters import full_shape
 from .partitions import Partitions, Slot
@@ -68,7 +68,7 @@ class DeepSpeedOptimizer(OptimizerHandle):
         self._frozen = [it for it in self.parameters() if not it.requires_grad]
         self._group_count = len(optimizer.param_groups)
         self._groups = [
-            (group, settings(group) | {"params": trained})
+            (group, group_settings(group) | {"params": trained})
             for group in optimizer.param_groups
             if (trained := [it for it in group["params"] if it.requires_grad and full_shape(it).numel()])
         ]
@@ -152,10 +152,10 @@ class DeepSpeedOptimizer(OptimizerHandle):
 
     def _step_twin(self, partitions: Partitions) -> None:
         for group, inner in self._groups:
-            inner.update(settings(group))
+            inner.update(group_settings(group))
         partitions.step()
         for group, inner in self._groups:  # some optimizers count their steps in the group
-            group.update(settings(inner))
+            group.update(group_settings(inner))
         self._model.uncleared = True
         if partitions.zero.overflow:
             self.job.say_once("DeepSpeed skipped a step, and will skip any other, whose gradients are not finite.")
@@ -230,7 +230,7 @@ class DeepSpeedOptimizer(OptimizerHandle):
                         own[name] = own[name].to(slot.master.device, torch.float32)
         self._partitions.state_replaced()
         for group, saved_group in zip(self.optimizer.param_groups, whole(state["param_groups"]), strict=True):
-            group.update(settings(saved_group))
+            group.update(group_settings(saved_group))
 
     def _check_uniform(self, rows: list[tuple[Slot, Any, Any]]) -> None:
         first: dict[int, Any] = {}

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from lite.errors import MisconfigurationException, import_extra
 from lite.job import Job
+from lite.processes import environment
 
 #: What the engine imports on first use, which every forked rank would otherwise do again.
 _LATE_IMPORTS = (
@@ -29,25 +30,9 @@ _LATE_IMPORTS = (
 _M_MMAP_THRESHOLD = -3
 
 
-@contextmanager
-def _environment(**values: str | None) -> Iterator[None]:
-    def assign(variables: dict[str, str | None]) -> None:
-        for name, value in variables.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in values}
-    assign(values)
-    try:
-        yield
-    finally:
-        assign(before)
-
-
 def load(device: torch.device) -> Any:
     """The package, set to this kind of device. Left alone, it takes a GPU whenever it sees one."""
-    with _environment(DS_ACCELERATOR=device.type):
+    with environment(DS_ACCELERATOR=device.type):
         deepspeed: Any = import_extra("deepspeed", "deepspeed")
         if deepspeed.get_accelerator().device_name() != device.type:
             deepspeed.accelerator.real_accelerator.ds_accelerator = None
@@ -77,7 +62,7 @@ def starting(job: Job) -> Iterator[Any]:
         gc.freeze()
     try:
         # The engine takes the local rank for the index of its device, which `devices=[2, 3]` makes untrue.
-        with _environment(LOCAL_RANK=str(job.device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None):
+        with environment(LOCAL_RANK=str(job.device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None):
             yield deepspeed
     finally:
         if freezes:
@@ -110,6 +95,6 @@ def _connect(deepspeed: Any, job: Job) -> None:
     # The engine would make a group of its own, without Lite's timeout, and still use it in the process's next job.
     groups._WORLD_GROUP = dist.group.WORLD
     # Without this, the CPU accelerator runs `numactl` to count the devices, for every bucket of gradients.
-    job.cleanup.enter_context(_environment(LOCAL_SIZE=str(job.cluster.local_size)))
+    job.cleanup.enter_context(environment(LOCAL_SIZE=str(job.cluster.local_size)))
     job.cleanup.callback(setattr, groups, "_WORLD_GROUP", None)
     job.cleanup.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)  # stage 3 replaces it

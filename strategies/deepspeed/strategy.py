@@ -5,16 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lite.collectives.packing import to_bytes
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.strategy import Strategy
 
-from ..replicas import broadcast_state, check_same_model
+from ..replicas import broadcast_state, check_same_model, copy_from_rank_zero
 from .config import ZERO, check, for_engine, merge
 from .model import DeepSpeedModel, PartitionedModel
 from .optimizer import DeepSpeedOptimizer
@@ -106,7 +104,7 @@ class DeepSpeedStrategy(Strategy):
         """The engine moves and broadcasts the parameters one by one, since together they may not fit."""
         for buffer in module.buffers():
             buffer.data = buffer.data.to(self.job.device).contiguous()
-            dist.broadcast(to_bytes(buffer.data), 0)
+        copy_from_rank_zero(module.buffers())
 
     def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
         return DeepSpeedOptimizer(optimizer, self.job, self.config)

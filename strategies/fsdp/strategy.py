@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 from torch.optim import Optimizer
 
+from lite.collectives.watchdog import group_timeout
 from lite.errors import MisconfigurationException, invalid_choice
 from lite.handles import Entry, ModelHandle, OptimizerHandle
 from lite.strategy import SkipInitialization, Strategy
@@ -148,7 +149,7 @@ class FSDPStrategy(Strategy):
         if shape[0] == 1:
             return DeviceMesh.from_group(world, kind, mesh_dim_names=("shard",))
         ranks = torch.arange(world.size(), device="cpu").view(shape)
-        timeout = timedelta(seconds=self.job.timeout + 10)
+        timeout = group_timeout(self.job.timeout)
         groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)]
         return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
 

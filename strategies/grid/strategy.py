@@ -4,7 +4,6 @@ import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,15 +13,14 @@ from torch.optim import Optimizer
 
 from lite.cluster import Cluster
 from lite.collectives.packing import to_bytes
+from lite.collectives.watchdog import group_timeout
 from lite.errors import CollectiveError, MisconfigurationException, check_count
 from lite.handles import ModelHandle, OptimizerHandle
 
-from ..ddp import DDPStrategy
+from ..ddp import IGNORED, DDPStrategy
 from ..replicas import check_same_model
 from .gradients import Tally
 from .mesh import Grid, build_mesh, own_group
-
-_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 class GridStrategy(DDPStrategy):
@@ -76,7 +74,7 @@ class GridStrategy(DDPStrategy):
             if len(set(shapes)) > 1:
                 raise CollectiveError(f"The ranks ask for different grids:{self.job.channel.table(shapes)}")
             ranks = torch.arange(self.job.cluster.world_size, device="cpu").view(-1, self.h, self.w)
-            timeout = timedelta(seconds=self.job.timeout + 10)  # later than the watchdog, whose report is better
+            timeout = group_timeout(self.job.timeout)
             self._grid = Grid(build_mesh(ranks, self.job.device.type, timeout))
             self._world = weakref.ref(dist.group.WORLD)
             if self.sharing_ranks > 1:
@@ -109,7 +107,7 @@ class GridStrategy(DDPStrategy):
         own = {
             name: (tuple(it.shape), zlib.crc32(to_bytes(it.to_dense()).cpu().numpy().data))
             for name, it in module.named_buffers()
-            if name not in getattr(module, _IGNORED)
+            if name not in getattr(module, IGNORED)
         }
         rows = self.job.channel.meet("setup", own)
         firsts = [rows[rank - rank % self.sharing_ranks] for rank in range(len(rows))]
@@ -131,18 +129,14 @@ class GridStrategy(DDPStrategy):
 def _own_buffers_hidden(module: nn.Module) -> Iterator[None]:
     """Keep DDP from copying rank 0's non-persistent buffers, which hold what layers work out for their own tile."""
     hidden = [
-        (f"{prefix}.{name}".lstrip("."), layer, name, layer._buffers[name])
+        f"{prefix}.{name}".lstrip(".")
         for prefix, layer in module.named_modules(remove_duplicate=False)
         for name in layer._non_persistent_buffers_set & layer._buffers.keys()
     ]
-    before = {_IGNORED: vars(module)[_IGNORED]} if _IGNORED in vars(module) else {}
-    vars(module)[_IGNORED] = [*getattr(module, _IGNORED, ()), *(path for path, *_ in hidden)]
-    for _, layer, name, _ in hidden:
-        layer._buffers[name] = None  # a frozen model is copied without a look at the list
+    before = {IGNORED: vars(module)[IGNORED]} if IGNORED in vars(module) else {}
+    vars(module)[IGNORED] = [*getattr(module, IGNORED, ()), *hidden]
     try:
         yield
     finally:
-        for _, layer, name, buffer in hidden:
-            layer._buffers[name] = buffer
-        del vars(module)[_IGNORED]
+        del vars(module)[IGNORED]
         vars(module).update(before)

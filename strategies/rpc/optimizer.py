@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lite.errors import MisconfigurationException
+from lite.handles import group_settings
 
 from .parts import RemotePart, Step
 from .service import Service, ask
@@ -87,18 +88,18 @@ class RemoteOptimizer(Optimizer):
             indices = [group["params"][position] for position in positions]
             share = {
                 "state": {n: saved[index] for n, index in enumerate(indices) if index in saved},
-                "param_groups": [_settings(group) | {"params": list(range(len(indices)))}],
+                "param_groups": [group_settings(group) | {"params": list(range(len(indices)))}],
             }
             arguments[rank] = (self._keys[rank], share, state_dict.get(_RANDOM, {}).get(rank))
         _on_each("load_state_dict", _load, arguments)
-        self._sent = _settings(group)
+        self._sent = group_settings(group)
         self.param_groups[0].update(self._sent)
 
     def _changes(self) -> dict[str, Any]:
         """The settings that a scheduler or the script has changed since the ranks last heard of them."""
         return {
             name: value
-            for name, value in _settings(self.param_groups[0]).items()
+            for name, value in group_settings(self.param_groups[0]).items()
             if name not in self._sent or isinstance(value, Tensor) or value is not self._sent[name]
         }
 
@@ -136,10 +137,6 @@ def _on_each(call: str, function: Callable[..., Any], arguments: Mapping[int, tu
     return results
 
 
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
-
-
 def _build(
     keys: list[str], cls: Callable[..., Optimizer], options: dict[str, Any]
 ) -> tuple[str | None, list[list[torch.Size]], dict[str, Any]]:
@@ -156,7 +153,7 @@ def _build(
     optimizer = cls(list(parameters.values()), **options)
     if not isinstance(optimizer, Optimizer) or len(optimizer.param_groups) != 1:
         raise MisconfigurationException(f"`optimizer` needs an optimizer with one group, but got {optimizer!r}.")
-    return Service.require("optimizer").host(optimizer), shapes, _settings(optimizer.param_groups[0])
+    return Service.require("optimizer").host(optimizer), shapes, group_settings(optimizer.param_groups[0])
 
 
 def _step(key: str, context: int, changes: dict[str, Any]) -> None:

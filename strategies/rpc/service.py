@@ -22,11 +22,12 @@ import torch.distributed as dist
 from torch.distributed import rpc
 from torch.futures import Future
 
+from lite.cluster import LOOPBACK_INTERFACE
 from lite.collectives.channel import portable
 from lite.collectives.watchdog import FINISHED
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.job import Job
-from lite.processes import STOP_SIGNALS, exit_now
+from lite.processes import STOP_SIGNALS, environment, exit_now
 
 _DONE = "done serving"
 
@@ -116,7 +117,9 @@ class Service:
             _transports=["uv"],
             _channels=["basic"],
         )
-        with _on_loopback() if cluster.num_nodes == 1 else nullcontext(), warnings.catch_warnings():
+        # RPC runs what it is sent, so a setting that was meant for other jobs must not open it to the network.
+        loopback = environment(TP_SOCKET_IFNAME=LOOPBACK_INTERFACE, GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE)
+        with loopback if cluster.num_nodes == 1 else nullcontext(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You are using a Backend")  # about torch's own code
             rank = cluster.global_rank
             rpc.init_rpc(f"rank{rank}", rank=rank, world_size=cluster.world_size, rpc_backend_options=options)
@@ -210,20 +213,6 @@ def explained(call: str, rank: int | None = None) -> Iterator[None]:
                 f"`{call}` got no answer from {peer} within `timeout`. If that rank is merely slow, raise `timeout`."
             ) from error
         raise
-
-
-@contextmanager
-def _on_loopback() -> Iterator[None]:
-    """RPC runs what it is sent, so a setting that was meant for other jobs must not open it to the network."""
-    before = {name: os.environ.get(name) for name in ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")}
-    os.environ.update(dict.fromkeys(before, "lo" if sys.platform == "linux" else "lo0"))
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            del os.environ[name]
-            if value is not None:
-                os.environ[name] = value
 
 
 def _deliver(number: int) -> None:

@@ -56,6 +56,19 @@ def test_ranks_start_from_rank_zeros_weights(frozen):
     assert_close(on_ranks(run), [Net().state_dict()] * 2)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_buffer_that_the_model_tells_ddp_to_ignore_stays_the_ranks_own(frozen):
+    def run(lite):
+        net = nn.Linear(1, 1).requires_grad_(not frozen)
+        for name in ("own", "shared"):
+            net.register_buffer(name, own_input(lite))
+        net._ddp_params_and_buffers_to_ignore = ["own"]
+        model = lite.setup(net)
+        return model.own.item(), model.shared.item()
+
+    assert on_ranks(run) == [(1, 1), (3, 1)]
+
+
 def test_different_models_are_an_error():
     with pytest.raises(CollectiveError, match=r"rank 0: weight \(1, 1\)\n  rank 1: weight \(1, 2\)"):
         on_ranks(lambda lite: lite.setup(nn.Linear(1 + lite.global_rank, 1)))

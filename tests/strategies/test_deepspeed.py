@@ -272,6 +272,23 @@ def _uneven_steps(lite):
     prepare(lite, adamw)[1].load_state_dict(state)
 
 
+def test_a_checkpoint_whose_optimizer_state_is_refused_leaves_the_weights_alone(tmp_path):
+    net = Net()
+    plain = adamw(net)
+    one_step(Plain(), net, plain)
+    next(iter(plain.state.values()))["step"] += 1
+    torch.save({"model": net.state_dict(), "optimizer": plain.state_dict()}, tmp_path / "c")
+
+    def run(lite):
+        model, optimizer = prepare(lite, adamw)
+        before = lite.full_state_dict(model)
+        with pytest.raises(MisconfigurationException, match="another number of steps"):
+            lite.load(tmp_path / "c", {"model": model, "optimizer": optimizer})
+        assert_close(lite.full_state_dict(model), before)
+
+    on_ranks(run, strategy="deepspeed_stage_2")
+
+
 def _share_a_layer(lite):
     model, _ = prepare(lite)
     lite.setup(nn.Sequential(model.head))

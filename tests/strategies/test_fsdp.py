@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffload, FSDPModule, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from lite import CollectiveError, LightningLite, MisconfigurationException
+from lite import LightningLite, MisconfigurationException
 from lite.nested import map_leaves
 from lite.strategies import FSDPStrategy
 from lite.strategies.fsdp.units import repeated_blocks
@@ -210,21 +210,6 @@ def test_training_goes_on_during_a_background_save(tmp_path):
 
     for straight, resumed in fsdp(run, device_mesh=(2, 1)):
         assert_close(resumed, straight)
-
-
-def test_running_statistics_follow_rank_zero_as_under_ddp():
-    assert_close(fsdp(cases.running_statistics), on_ranks(cases.running_statistics), 1e-6)
-
-
-def test_a_save_between_backward_passes_resumes_exactly(tmp_path):
-    for results in fsdp(cases.resumed_between_backwards, tmp_path / "c", devices=3):
-        for straight, resumed in results:
-            assert_close(resumed, straight)
-
-
-def test_ranks_that_use_different_parameters_get_an_error():
-    with pytest.raises(CollectiveError, match=r"(?s)left.*right.*ddp_find_unused_parameters_true"):
-        fsdp(cases.different_branches)
 
 
 def test_refusals_name_the_reason_and_the_fix():

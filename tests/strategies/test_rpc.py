@@ -15,6 +15,7 @@ from torch import nn, optim
 
 from examples import rpc_parts
 from lite import CollectiveError, LightningLite, MisconfigurationException
+from lite.collectives import watchdog
 from lite.strategies import RPCStrategy
 from tests.support import assert_close, forked, run_python, write_script
 
@@ -293,6 +294,12 @@ def test_the_timeout_ends_a_call_but_not_the_serving(tmp_path):
             return lite.strategy.remote(1, nn.Identity)(5)
 
     assert forked("rpc", timeout=5).launch(run) == 5
+
+
+def test_a_rank_that_only_serves_is_not_reported_as_waiting(monkeypatch, capfd):
+    monkeypatch.setattr(watchdog, "REPORT_AFTER", 1.0)
+    forked("rpc").launch(lambda lite: time.sleep(4 if lite.global_rank == 0 else 0))
+    assert "has waited" not in capfd.readouterr().err
 
 
 class Dying(nn.Module):

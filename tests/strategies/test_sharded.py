@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lite import CollectiveError, LightningLite, MisconfigurationException
+from lite import LightningLite, MisconfigurationException
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import Net, adamw, dataset, loader, prepare, sgd_with_momentum, train
 from tests.strategies import sharding_cases as cases
@@ -143,21 +143,6 @@ def test_forward_passes_do_not_communicate_and_copies_are_independent():
             assert all(it.grad is not None and it.untyped_storage().nbytes() == it.nbytes for it in twin.parameters())
 
     sharded(run)
-
-
-def test_running_statistics_follow_rank_zero_as_under_ddp():
-    assert_close(sharded(cases.running_statistics), on_ranks(cases.running_statistics), 1e-6)
-
-
-def test_a_save_between_backward_passes_resumes_exactly(tmp_path):
-    for results in sharded(cases.resumed_between_backwards, tmp_path / "c", devices=3):
-        for straight, resumed in results:
-            assert_close(resumed, straight)
-
-
-def test_ranks_that_use_different_parameters_get_an_error():
-    with pytest.raises(CollectiveError, match=r"(?s)left.*right.*ddp_find_unused_parameters_true"):
-        sharded(cases.different_branches)
 
 
 def test_refusals_name_the_reason_and_ddp():
