@@ -50,25 +50,27 @@ def start(rounds=5):
     return summary(times, "Fabric")
 
 
-def checkpoint_pause(accelerator, rounds=4):
-    lite = LightningLite(accelerator, devices=1)
-    model = lite.setup(nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(64))))  # 1 GiB
-    times = {"torch.save": [], "Lite": []}
-    with tempfile.TemporaryDirectory() as folder:
-        plain, own = Path(folder, "plain"), Path(folder, "lite")
-        for _ in range(rounds):
-            began = time.perf_counter()
-            torch.save(model.state_dict(), plain)
-            times["torch.save"].append(time.perf_counter() - began)
+def checkpoint_pause(accelerator, rounds=5):
+    """Each round is a new job, whose first save has to get the memory that its later ones reuse."""
+    times = {"torch.save": [], "Lite, first save": [], "Lite, later save": []}
+    net = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(64)))  # 1 GiB
+
+    def job(lite, plain, own):
+        model = lite.setup(net)
+        began = time.perf_counter()
+        torch.save(model.state_dict(), plain)
+        times["torch.save"].append(time.perf_counter() - began)
+        for name in ("Lite, first save", "Lite, later save"):
             began = time.perf_counter()
             lite.save({"model": model}, own, blocking=False)
-            times["Lite"].append(time.perf_counter() - began)
-            saved = lite.load(own)["model"]  # waits for the write, which would slow the next round
-            assert all(torch.equal(saved[name], it) for name, it in torch.load(plain, "cpu", mmap=True).items())
-            plain.unlink()
-    later = summary({name: values[1:] for name, values in times.items()}, "torch.save")
-    first = summary({name: values[:1] * 2 for name, values in times.items()}, "torch.save")
-    return later | {"Lite, first save": first["Lite"]}
+            times[name].append(time.perf_counter() - began)
+            saved = lite.load(own)["model"]  # waits for the write, which would slow the next one
+            assert all(torch.equal(saved[key], it) for key, it in torch.load(plain, "cpu", mmap=True).items())
+
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            LightningLite(accelerator, devices=1).launch(job, Path(folder, "plain"), Path(folder, "lite"))
+    return summary(times, "torch.save")
 
 
 def _megabytes(field):

@@ -56,9 +56,9 @@ def rivals(lite):
     from accelerate import Accelerator
     from lightning_fabric import Fabric
 
-    threads, several = torch.get_num_threads(), lite.world_size > 1
+    threads, strategy = torch.get_num_threads(), "ddp" if dist.is_initialized() else "auto"
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    fabric = Fabric(accelerator=lite.device.type, devices=lite.world_size, strategy="ddp" if several else "auto")
+    fabric = Fabric(accelerator=lite.device.type, devices=lite.world_size, strategy=strategy)
     fabric.launch()
     accelerator = Accelerator(cpu=lite.device.type == "cpu")
     assert (fabric.world_size, accelerator.num_processes, torch.get_num_threads()) == (*[lite.world_size] * 2, threads)
