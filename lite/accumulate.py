@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lite.data.loader import LiteDataLoader
-from lite.data.passes import Pass, plain_pass
+from lite.data.passes import Pass, PlainPass
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.handles import graph_nodes
 from lite.job import Job
@@ -66,7 +66,7 @@ class Windows:
 
 def _windows(loader: Iterable[Any], steps: int, weight: Callable[[Any], Any] | None, job: Job) -> Iterator[Window]:
     wrapped = loader if isinstance(loader, LiteDataLoader) else None
-    current = plain_pass(loader, job.loop_channel) if wrapped is None else wrapped._begin()
+    current = PlainPass(loader, job) if wrapped is None else wrapped._begin()
     try:
         while not current.exhausted:
             # The whole window is read first: each share needs the total.
@@ -74,18 +74,19 @@ def _windows(loader: Iterable[Any], steps: int, weight: Callable[[Any], Any] | N
             current.fetched, current.exhausted = current.handed + len(batches), len(batches) < steps
             if batches:
                 shares = _shares(batches, current, weight, job)
+                job.unscaled_window = True
                 yield Window(batches, shares, current, job, None if wrapped is None else wrapped.device)
                 current.handed = current.fetched
         if wrapped is not None:
             wrapped._complete(current)
     finally:
         current.leave()
-        job.loss_weight, job.mid_window = None, False
+        job.loss_weight, job.mid_window, job.unscaled_window = None, False, False
 
 
 def _shares(batches: list[Any], current: Pass, weight: Callable[[Any], Any] | None, job: Job) -> list[float]:
     weights = [
-        0.0 if current.is_filler(step) else float(current.size(step) if weight is None else weight(batch))
+        0.0 if current.is_filler(step) else current.size(step) if weight is None else _number(weight(batch))
         for step, batch in enumerate(batches, current.handed)
     ]
     channel = job.loop_channel
@@ -102,6 +103,15 @@ def _shares(batches: list[Any], current: Pass, weight: Callable[[Any], Any] | No
     total = sum(sum(row) for row in dict(replies).values())
     # The strategy averages over the shards, which the factor undoes.
     return [value * job.shard_count / total if value else 0.0 for value in weights]
+
+
+def _number(weight: Any) -> float:
+    try:
+        return float(weight)
+    except (TypeError, ValueError, RuntimeError):
+        raise MisconfigurationException(
+            f"`weight` must return one number for a batch, such as a mask's `.sum()`, but gave {weight!r:.80}."
+        ) from None
 
 
 @contextmanager

@@ -272,6 +272,8 @@ class LightningLite:
     ) -> Iterable[Window]:
         """Windows of `steps` batches, whose mean losses add up to the gradient of one batch over all ranks."""
         check_count("steps", steps)
+        if weight is not None and not callable(weight):
+            raise MisconfigurationException(f"`weight={weight!r}` must be a function from a batch to a number.")
         if isinstance(loader, Progress):
             return loader.around(Windows(loader.iterable, steps, weight, self._lite_job))
         return Windows(loader, steps, weight, self._lite_job)

@@ -151,6 +151,9 @@ class OptimizerHandle:
         if self.optimizer.state:  # Adagrad has state from the start; loading gives it the weights' device and dtype
             self.load_state(self.optimizer.state_dict())
 
+    def after_linking(self) -> None:
+        """Called on all ranks when its parameters, or the models that hold them, may have changed."""
+
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 

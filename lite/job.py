@@ -27,6 +27,10 @@ class Job:
         #: Set by `accumulate`: the current batch's share of its window, and whether more batches follow in it.
         self.loss_weight: float | None = None
         self.mid_window = False
+        #: Whether a window is out, and no `backward` has been scaled in it yet.
+        self.unscaled_window = False
+        #: The passes that loops over loaders are in.
+        self.open_passes: list[Any] = []
         #: The signal on which `autosave` has saved and is ending the job.
         self.stop_signal = 0
         #: Closed when the job ends.
@@ -86,4 +90,5 @@ class Job:
 
     def __getstate__(self) -> dict[str, Any]:
         channel = self._channel if self.cluster.world_size == 1 else None
-        return vars(self) | {"_channel": channel and Channel(), "_subgroups": {}, "cleanup": ExitStack()}
+        fresh = {"_subgroups": {}, "cleanup": ExitStack(), "open_passes": []}
+        return vars(self) | fresh | {"_channel": channel and Channel()}

@@ -136,6 +136,11 @@ class LossScale:
         self._judged = False  # whether this backward's outcome has already moved the scale
         self._lowered = False
 
+    @property
+    def applied(self) -> bool:
+        """Whether the gradients carry a factor at this moment."""
+        return self._carried is not None
+
     def begin_backward(self, gradients: Callable[[], list[Tensor]]) -> float:
         """Return the factor for the loss."""
         if self._carried is None:

@@ -85,3 +85,27 @@ def borrowed_generators(seed: int | None = None) -> Iterator[None]:
         yield
     finally:
         set_random_state(before)
+
+
+class CommonGenerators:
+    """A state of the global CPU generators that all ranks share, whatever each of them draws in between."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = state
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A generator that was in this state anyway stays where the block leaves it, as it would on one process."""
+        own = {name: it for name, it in random_state().items() if not _same_state(it, self.state[name])}
+        if own:
+            set_random_state(self.state)
+        try:
+            yield
+        finally:
+            self.state = random_state()
+            if own:
+                set_random_state(self.state | own)
+
+
+def _same_state(one: Any, other: Any) -> bool:
+    return torch.equal(one, other) if isinstance(one, torch.Tensor) else bool(one == other)

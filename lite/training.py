@@ -3,11 +3,13 @@
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.accumulate import without_nan
@@ -28,6 +30,9 @@ class Training:
         self._replacements = WeakIdKeyDictionary()
         #: The names of parameters that no rank holds whole.
         self.sharded_names: set[str] = set()
+        if job.loss_scale is not None:
+            hook = register_optimizer_step_pre_hook(partial(_refuse_scaled_step, weakref.ref(self)))
+            weakref.finalize(self, hook.remove)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Training, (self.job, self.strategy)
@@ -76,6 +81,7 @@ class Training:
         for model in self.models:
             if model not in optimizer.models and any(id(parameter) in own for parameter in model.module.parameters()):
                 optimizer.attach(model)
+        optimizer.after_linking()
 
     def _follow_replacements(self, optimizer: Optimizer) -> None:
         """Sharding, or a move to XLA, makes new parameters. An optimizer of the old ones would train nothing."""
@@ -92,6 +98,7 @@ class Training:
             self.strategy.backward(loss, models, chosen, *args, **kwargs)
         else:
             factor = 1.0 if job.loss_weight is None else job.loss_weight
+            job.unscaled_window = job.unscaled_window and job.loss_weight is None
             if job.loss_scale is not None:
                 factor *= job.loss_scale.begin_backward(self._all_gradients)
             if factor != 1.0:
@@ -104,6 +111,8 @@ class Training:
     def step(self, optimizer: OptimizerHandle, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         result = None
         if closure is not None:
+            if self.job.loss_scale is not None:
+                self._true_gradients(optimizer)
             result = optimizer.step(lambda: self._evaluate(optimizer, closure), **kwargs)
         elif self._ready(optimizer):
             result = optimizer.step(**kwargs)
@@ -111,6 +120,11 @@ class Training:
             optimizer.skip_step()
         for model in optimizer.models:
             model.accumulating = False
+        if self.job.unscaled_window:
+            self.job.say_once(
+                "a window was stepped on without its weights. `accumulate` applies them only to a `lite.backward` "
+                "inside `for batch in window`."
+            )
         return result
 
     def clip(
@@ -166,3 +180,16 @@ class Training:
             owner.finish_sync()
         gradients = [gradient for owner in owners for gradient in owner.gradients() if gradient.numel()]
         return list({gradient.data_ptr() or id(gradient): gradient for gradient in gradients}.values())
+
+
+def _refuse_scaled_step(reference: "weakref.ref[Training]", optimizer: Optimizer, *_: Any) -> None:
+    """Runs before the step of any optimizer. Only a wrapped one unscales the gradients first."""
+    training = reference()
+    if training is None or training.job.loss_scale is None or not training.job.loss_scale.applied:
+        return
+    stepped = {id(it) for group in optimizer.param_groups for it in group["params"] if it.grad is not None}
+    if any(id(parameter) in stepped for model in training.models for parameter in model.module.parameters()):
+        raise MisconfigurationException(
+            f"This {type(optimizer).__name__} would step on gradients that still carry fp16's loss scale. Pass it to "
+            "`setup` and call `step` on the optimizer that comes back, or use `precision='bf16'`."
+        )

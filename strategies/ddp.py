@@ -1,6 +1,7 @@
 """A whole copy of the model on each rank, on torch's DistributedDataParallel."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -17,7 +18,8 @@ from lite.handles import Entry, ModelHandle, OptimizerHandle, graph_nodes, plain
 from lite.job import Job
 from lite.strategy import Strategy
 
-from .replicas import ReplicatedOptimizer, average_gradients, broadcast_state, check_same_model
+from .replicas import LooseParameters, average_gradients, broadcast_state, check_same_model
+from .witness import Witness
 
 #: The attribute in which a model names the tensors that DDP is to leave alone.
 IGNORED = "_ddp_params_and_buffers_to_ignore"
@@ -44,22 +46,27 @@ class DDPStrategy(Strategy):
             raise invalid_choice("DDPStrategy keyword", name, known)
         self.comm_hook, self.comm_state, self.ddp_kwargs = ddp_comm_hook, ddp_comm_state, kwargs
         self._memory: SharedMemory | None = None
+        self._models: list[weakref.ref[DDPModel]] = []
 
     def validate(self) -> None:
-        self._memory = None
+        self._memory, self._models = None, []
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         module, job = self.place(module, move_to_device), self.job
         check_same_model(module, job)
-        ignored = getattr(module, IGNORED, ())
-        if not any(parameter.requires_grad for parameter in module.parameters()):
+        # A parameter can be in one engine only, so one that is shared with an earlier model stays in that model's.
+        taken = {key for reference in self._models if (earlier := reference()) for key in earlier.trained}
+        shared = [name for name, it in module.named_parameters(remove_duplicate=False) if id(it) in taken]
+        ignored = [*getattr(module, IGNORED, ()), *shared]
+        if not any(it.requires_grad and name not in shared for name, it in module.named_parameters()):
             broadcast_state(module, ignored)
             return ModelHandle(module, job)
         entry = Entry(module, job)
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(entry, [f"module.{it}" for it in ignored])
         options: dict[str, Any] = {"gradient_as_bucket_view": True} | self.ddp_kwargs
         engine = DistributedDataParallel(entry, **options)
-        model = DDPModel(module, job, engine)
+        model = DDPModel(module, job, engine, taken)
+        self._models.append(weakref.ref(model))
         if self.comm_hook is not None:
             engine.register_comm_hook(self.comm_state, self.comm_hook)
         elif (memory := self._shared_memory(module)) is not None or self.sharing_ranks > 1:
@@ -99,11 +106,13 @@ class DDPSpawnStrategy(DDPStrategy):
 class DDPModel(ModelHandle):
     """Torch's DDP prepares the exchange in its forward. This also prepares it at `backward`, where that was skipped."""
 
-    def __init__(self, module: nn.Module, job: Job, engine: DistributedDataParallel) -> None:
+    def __init__(self, module: nn.Module, job: Job, engine: DistributedDataParallel, taken: set[int]) -> None:
         super().__init__(module, job)
         self.engine = engine
-        self._trained = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
-        self._frozen = [(name, it) for name, it in module.named_parameters() if not it.requires_grad]
+        #: By id, the parameters that trained at setup. DDP knows no others.
+        self.trained = {id(it): it for it in module.parameters() if it.requires_grad and id(it) not in taken}
+        self._exchanged = [it for it in engine._module_parameters if it.requires_grad]
+        self._witness = Witness(self._exchanged if engine.find_unused_parameters else self._exchanged[:1])
         self._prepared = False  # whether the next backward will be exchanged
         self._local = False  # whether there are gradients that have not been
         self._buffers_stale = False
@@ -119,10 +128,11 @@ class DDPModel(ModelHandle):
         self.engine.require_backward_grad_sync = self.syncs
         self.engine.require_forward_param_sync = False  # `finish_sync` does it, once per step
         self._prepared, self._buffers_stale = self._prepared or self.syncs, True
+        self._witness.before_forward()
 
     def before_backward(self, loss: Tensor) -> None:
         unsure = self._local or not self._prepared or self.engine.find_unused_parameters
-        if unsure and not any(id(getattr(node, "variable", None)) in self._trained for node in graph_nodes(loss)):
+        if unsure and not any(id(getattr(node, "variable", None)) in self.trained for node in graph_nodes(loss)):
             return
         # A compiled wrapper or a submodule was called, or the search for unused parameters needs the real loss.
         if self.syncs and (not self._prepared or self.engine.find_unused_parameters):
@@ -135,16 +145,15 @@ class DDPModel(ModelHandle):
             self.engine._check_reducer_finalized()
         except RuntimeError:
             unused = [plain_name(name) for name, it in self.module.named_parameters() if _lacks_gradient(it)]
+            what = f"every parameter ({unused[:8]})" if unused else "every parameter that trained at `setup`"
             raise MisconfigurationException(
-                f"On rank {self.job.cluster.global_rank} the loss did not depend on every parameter ({unused[:8]}), so "
+                f"On rank {self.job.cluster.global_rank} the loss did not depend on {what}, so "
                 "DDP could not exchange the gradients. Use `strategy='ddp_find_unused_parameters_true'`, or freeze "
                 "those parameters before `setup`."
             ) from None
-        if self._local:  # the model took no part in the last backward of its window
+        if self._witness.bypassed() or self._local:  # or the model took no part in the last backward of its window
             self._local = False
-            average_gradients(dict(self.module.named_parameters()), self.job)
-        elif self._frozen and (thawed := {name: it for name, it in self._frozen if it.grad is not None}):
-            average_gradients(thawed, self.job)  # DDP knows only the parameters that trained at setup
+            average_gradients({f"parameter {n}": it for n, it in enumerate(self._exchanged)}, self.job)
         if self._buffers_stale:
             self._buffers_stale, self.engine.require_forward_param_sync = False, True
             if self.engine.will_sync_module_buffers():
@@ -158,7 +167,7 @@ class DDPModel(ModelHandle):
         """DDP rearranges its buckets after its first backward, and with three or more ranks the order of a ring's
         additions depends on that layout. A resumed run has the same bits only if the layout is there from the start.
         """
-        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        trained = self._exchanged
         sparse = any(getattr(layer, "sparse", False) for layer in self.module.modules())
         if sparse or self.engine.static_graph or self.engine.find_unused_parameters:
             return
@@ -170,6 +179,22 @@ class DDPModel(ModelHandle):
             self.engine(lambda: sum(parameter.sum().real for parameter in trained)).backward()
         for parameter, gradient in zip(trained, before, strict=True):
             parameter.grad = gradient
+
+
+class ReplicatedOptimizer(OptimizerHandle):
+    """Also keeps in step the parameters that DDP does not know: those of no model, and those added or thawed later."""
+
+    def __init__(self, optimizer: Optimizer, job: Job) -> None:
+        super().__init__(optimizer, job)
+        self._loose = LooseParameters(job)
+
+    def after_linking(self) -> None:
+        known = {key for model in self.models if isinstance(model, DDPModel) for key in model.trained}
+        self._loose.update(self, lambda parameter: id(parameter) not in known)
+
+    def finish_sync(self) -> None:
+        super().finish_sync()
+        self._loose.average()
 
 
 def _lacks_gradient(parameter: Tensor) -> bool:

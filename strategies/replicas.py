@@ -1,40 +1,40 @@
 """What the data-parallel strategies share: starting from one model, and keeping stray parameters in step."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lite.collectives.packing import to_bytes
 from lite.errors import CollectiveError, MisconfigurationException
-from lite.handles import ModelHandle, OptimizerHandle
+from lite.handles import OptimizerHandle
 from lite.job import Job
 
 
-class ReplicatedOptimizer(OptimizerHandle):
-    """Also keeps in step the parameters that belong to no model, such as a loss's learned temperature."""
+class LooseParameters:
+    """An optimizer's parameters that no engine looks after, such as a loss's learned temperature."""
 
-    def __init__(self, optimizer: Optimizer, job: Job) -> None:
-        super().__init__(optimizer, job)
-        self._loose: dict[str, Tensor] | None = None
+    def __init__(self, job: Job) -> None:
+        self.job, self.parameters = job, dict[str, Tensor]()
 
-    def attach(self, model: ModelHandle) -> None:
-        super().attach(model)
-        self._loose = None
+    def update(self, optimizer: OptimizerHandle, is_loose: Callable[[Tensor], bool]) -> None:
+        """Those that are new start from rank 0's values, as a model's do."""
+        known = set(map(id, self.parameters.values()))
+        self.parameters = {f"parameter {n}": it for n, it in enumerate(optimizer.parameters()) if is_loose(it)}
+        new = {
+            name: it
+            for name, it in self.parameters.items()
+            if id(it) not in known and it.requires_grad and not nn.parameter.is_lazy(it)
+        }
+        if new:
+            if table := differences("setup", [f"{name} {tuple(it.shape)}" for name, it in new.items()], self.job):
+                raise CollectiveError(f"The ranks set up different optimizers. They differ in:{table}")
+            copy_from_rank_zero(new.values())
 
-    def add_param_group(self, group: dict[str, Any]) -> None:
-        super().add_param_group(group)
-        self._loose = None
-
-    def finish_sync(self) -> None:
-        super().finish_sync()
-        if self._loose is None:
-            owned = {id(parameter) for model in self.models for parameter in model.module.parameters()}
-            self._loose = {f"parameter {n}": it for n, it in enumerate(self.parameters()) if id(it) not in owned}
-        if self._loose:
-            average_gradients(self._loose, self.job)
+    def average(self) -> None:
+        if self.parameters:
+            average_gradients(self.parameters, self.job)
 
 
 def average_gradients(parameters: dict[str, Any], job: Job) -> None:

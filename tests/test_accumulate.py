@@ -1,4 +1,5 @@
 import math
+from itertools import islice
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from lite import LightningLite, MisconfigurationException
 from tests.support import assert_close, on_ranks
@@ -103,3 +105,37 @@ def test_a_line_search_calls_its_closure_equally_often_on_all_ranks():
 def test_bad_arguments(options):
     with pytest.raises(MisconfigurationException, match="must be"):
         list(LightningLite("cpu").accumulate([torch.ones(1)], **options))
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda loader: tqdm(loader, disable=True),
+        lambda loader: islice(loader, 10),
+        lambda loader: ((x + y) / 2 for x, y in zip(loader, loader, strict=True)),
+    ],
+)
+def test_a_filler_counts_for_nothing_behind_another_iterable(around):
+    def run(lite):
+        loader = lite.setup_dataloaders(DataLoader(torch.tensor([1.0, 2, 3, 4, 100]), 2))
+        return gradients(lite, around(loader), 2)
+
+    assert_close(on_ranks(run), [[22.0]] * 2, 1e-5)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_window_whose_weights_were_not_applied_is_pointed_out(weighted, capfd):
+    lite = LightningLite("cpu")
+    model, optimizer = scalar_model(lite)
+    for window in lite.accumulate([torch.ones(1), torch.ones(3)], 2):
+        for x in window if weighted else list(window):
+            lite.backward(model(x.view(-1, 1)).mean())
+        lite.backward(model.weight.square().sum())  # a penalty, which counts once
+        optimizer.step()
+    assert ("without its weights" in capfd.readouterr().err) != weighted
+
+
+@pytest.mark.parametrize("weight", ["tokens", lambda batch: batch > 0])
+def test_a_weight_that_gives_no_number(weight):
+    with pytest.raises(MisconfigurationException, match=r"`weight.*number"):
+        gradients(LightningLite("cpu"), [torch.ones(2)], 1, weight)

@@ -168,3 +168,16 @@ def test_clipping_needs_one_limit(limits):
     lite, net = LightningLite("cpu"), nn.Linear(1, 1)
     with pytest.raises(MisconfigurationException, match="clip_gradients"):
         lite.clip_gradients(*lite.setup(net, torch.optim.SGD(net.parameters())), **limits)
+
+
+def test_a_step_on_gradients_that_are_still_scaled_is_refused():
+    lite, net, other = LightningLite("cpu", precision=16), nn.Linear(2, 1), nn.Linear(2, 1)
+    model, before = lite.setup(net), net.weight.clone()
+    lite.backward(model(torch.ones(2)).sum() / 100)
+    with pytest.raises(MisconfigurationException, match=r"still carry fp16's loss scale.*`setup`"):
+        torch.optim.SGD(net.parameters(), lr=1.0).step()
+    assert_close(net.weight, before)
+    other(torch.ones(2)).sum().backward()
+    torch.optim.SGD(other.parameters(), lr=1.0).step()  # none of Lite's business
+    lite.setup_optimizers(torch.optim.SGD(net.parameters(), lr=1.0)).step()
+    assert_close(net.weight, before - 0.01, 1e-4)

@@ -235,9 +235,10 @@ class Collectives:
             odd = [str(spec) for spec, key in zip(row, keys, strict=True) if any(key not in other for other in rows)]
             shown = odd or [str(spec) for spec in row] or ["nothing"]
             lines.append("; ".join(shown[:8]) + ("; ..." if len(shown) > 8 else ""))
+        advice = ". For sizes that differ along one dimension, use `all_concat`"
         raise CollectiveError(
-            f"The ranks gave `{call}` data that does not match:{self.channel.table(lines)}\n"
-            "Keys, dtypes and shapes must agree. For sizes that differ along one dimension, use `all_concat`."
+            f"The ranks gave `{call}` data that does not match:{self.channel.table(lines)}\nKeys, dtypes and shapes "
+            f"must agree{' except along `dim`, in an empty tensor too' if 'concat' in call else advice}."
         )
 
     def _numbers(self, column: list[_Spec]) -> Tensor:

@@ -6,10 +6,10 @@ for a batch sampler, a whole batch. A round is what all ranks take in one step.
 
 import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -18,9 +18,9 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from lite.collectives.packing import to_bytes
 from lite.data.order import Order
+from lite.data.splits import CALL, draws_differ
 from lite.job import Job
 
-CALL = "iter(loader)"
 _CHUNK = 1 << 18  # indices per message, which bounds the memory for a sampler that is all but endless
 
 
@@ -32,6 +32,8 @@ class Deal:
     #: Whether the sampler had been read to its end when the pass was saved, which may have moved its generator.
     drained: bool = False
     after_skip: Callable[[], None] = lambda: None
+    #: Whether to check that the ranks' samplers do not split the data themselves.
+    compares: bool = False
     started: bool = False
     #: How many units are known to exist, skipped ones included.
     drawn: float = math.inf
@@ -111,44 +113,74 @@ class Dealer(DistributedSampler[Any]):
 
     def _deal(self, deal: Deal, units: Iterator[Any] | None) -> Iterator[Any]:
         deal.started, deal.drawn = True, deal.skip
+        if deal.compares:
+            units = self._compared(self._pinned_units() if units is None else units)
+            if not self.deals:
+                yield from self._keep(deal, units)
+                return
         for chunk in self._chunks(deal, units):
             if deal.drawn == deal.skip:
                 deal.after_skip()
             deal.drawn += len(chunk)
             yield from self._noting_sizes(deal, self._share(chunk)) if self.batches else self._share(chunk)
 
+    @property
+    def _chunk_size(self) -> int:
+        round_size = self.per_step * self.place[1]
+        return math.ceil((_CHUNK / 64 if self.batches else _CHUNK) / round_size) * round_size
+
+    def _drawn(self, units: Iterator[Any]) -> list[Any]:
+        chunk = islice(units, self._chunk_size)
+        return [list(batch) for batch in chunk] if self.batches else list(chunk)
+
+    def _compared(self, units: Iterator[Any]) -> Iterator[Any]:
+        """The same units. Dealing stops if the first ones show that each rank has samples of its own."""
+        first, channel = self._drawn(units), self.job.channel
+        own = list(chain.from_iterable(first)) if self.batches else first
+        # Two shuffles of all of a very large dataset may well begin with nothing in common.
+        total = len(own) * len(self.order.source) / max(1, len(first))
+        covers = len(first) == self._chunk_size and isinstance(self.dataset, Sized) and total > 0.75 * len(self.dataset)
+        of_rank_zero, covers = channel.meet(CALL, (own, covers) if channel.rank == 0 else None)[0]
+        self.deals = covers or not draws_differ(own, of_rank_zero, self.job)
+        return chain(first, units)
+
     def _chunks(self, deal: Deal, units: Iterator[Any] | None) -> Iterator[Sequence[Any] | Tensor]:
         """Rank 0's order, in whole rounds. All ranks draw, so that equal generators stay equal."""
         source, channel = self.order.source, self.job.channel
-        round_size = self.per_step * self.place[1]
-        size = math.ceil((_CHUNK / 64 if self.batches else _CHUNK) / round_size) * round_size
         if type(source) is SequentialSampler:
             yield range(len(source))[deal.skip :]
         elif type(source) is RandomSampler and not source.replacement and len(source) == len(source.data_source):
             permutation = self._permutation(source)
             channel.meet(CALL)
             channel.broadcast_tensor(CALL, to_bytes(permutation), 0)
+            if deal.drained:
+                self._drain(source)
             yield permutation[deal.skip :]
+            if not deal.drained:
+                self._drain(source)
+                deal.drained = True
         else:
             units = self._skipped(deal, units)
             while True:
-                own = [list(batch) for batch in islice(units, size)] if self.batches else list(islice(units, size))
+                own = self._drawn(units)
                 chunk = channel.meet(CALL, own if channel.rank == 0 else None)[0]
-                deal.drained = len(chunk) < size
+                deal.drained = len(chunk) < self._chunk_size
                 yield chunk
-                if len(chunk) < size:
+                if deal.drained:
                     return
 
     def _permutation(self, source: RandomSampler) -> Tensor:
-        """What iterating the sampler would give, and do to the generators, without a Python list of all indices."""
+        """What iterating the sampler would give, without a Python list of all indices."""
         with self.order.seeded(self.order.pinned or 0) if self.order.needs_seeding else nullcontext():
             generator = source.generator
             if generator is None:
                 generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
-            permutation = torch.randperm(len(source), generator=generator)
-            if source.generator is not None and not self.order.needs_seeding:
-                torch.randperm(len(source), generator=generator)  # RandomSampler draws a second one as it ends
-        return permutation
+            return torch.randperm(len(source), generator=generator)
+
+    def _drain(self, source: RandomSampler) -> None:
+        """RandomSampler draws a second permutation as it ends."""
+        if source.generator is not None and not self.order.needs_seeding:
+            torch.randperm(len(source), generator=source.generator)
 
     def _share(self, chunk: Sequence[Any] | Tensor) -> Iterator[Any]:
         index, count = self.place

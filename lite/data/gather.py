@@ -56,12 +56,18 @@ class _Merger:
         filled = [value for value, count in zip(values, self.real, strict=True) if count] or values
         model, pairs = filled[0], children(filled[0])
         if isinstance(model, (list, tuple)):
-            if model and all(isinstance(item, _ARRAYS) or children(item) is not None for item in model):
+            per_sample = self._fits(values)
+            rows = per_sample and isinstance(model, list) and all(isinstance(item, (list, tuple)) for item in model)
+            if not rows and all(isinstance(item, _ARRAYS) or children(item) is not None for item in model) and model:
                 try:  # columns, like a collated batch, if each of them has the right length
-                    return self._by_key(values, filled, path)
+                    columns = self._by_key(values, filled, path)
                 except (MisconfigurationException, CollectiveError):
-                    if not self._fits(values):
+                    if not per_sample:
                         raise
+                else:
+                    if per_sample:
+                        _refuse_square(model, path)
+                    return columns
             items = [item for value in self._trimmed(values, path) for item in value]
             return (tuple if isinstance(model, tuple) else list)(items[index] for index in self.order)
         if isinstance(model, _ARRAYS) and model.ndim:
@@ -110,6 +116,16 @@ class _Merger:
         if isinstance(model, np.ndarray):
             return np.concatenate(parts)[self.order]
         return torch.cat(parts)[torch.from_numpy(self.order)]
+
+
+def _refuse_square(results: Any, path: tuple[Any, ...]) -> None:
+    """A pair is taken for columns. More arrays of one form are as likely to be samples."""
+    forms = {(str(item.dtype), tuple(item.shape)) if isinstance(item, _ARRAYS) else None for item in results}
+    if isinstance(results, list) and len(results) > 2 and len(forms) == 1 and None not in forms:
+        raise MisconfigurationException(
+            f"`loader.gather` cannot tell whether results{show_path(path)}, a list of {len(results)} arrays of that "
+            "same length, holds samples or columns. Stack samples into one array, or pass columns as a tuple."
+        )
 
 
 def _length(value: Any) -> int:

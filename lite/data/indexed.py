@@ -1,18 +1,17 @@
 """Passes over a map-style dataset."""
 
-import zlib
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
-import numpy as np
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset
+from torch.utils.data import BatchSampler, DataLoader
 
-from lite.data.dealer import CALL, Deal, Dealer
+from lite.data.dealer import Deal, Dealer
 from lite.data.order import Order
 from lite.data.passes import END, Pass
 from lite.data.rebuild import check_rebuildable, rebuild
+from lite.data.splits import datasets_differ, draws_from_all, knows_ranks, padding_sampler
 from lite.errors import MisconfigurationException
 from lite.job import Job
 from lite.processes import guarded_workers
@@ -30,7 +29,7 @@ class IndexedFeed:
         source = getattr(loader, self._slot)
         self.order = Order(loader, source)
         self.dealer = Dealer(self.order, job, loader.dataset, loader.batch_size or 1, loader.drop_last, batches)
-        split = any(_knows_ranks(sampler) for sampler in (source, getattr(source, "sampler", None)))
+        split = knows_ranks(source)
         if shard and (split or not replace_sampler):
             raise MisconfigurationException(
                 "`shard=True` contradicts a sampler that splits the data itself, and `replace_sampler=False`. "
@@ -51,8 +50,12 @@ class IndexedFeed:
                 )
             self.dealer.deals = True
             self.loader = rebuild(loader, self._slot, self.dealer)
+            if loader.num_workers and not loader.in_order:
+                self.loader.in_order = True
+                job.say_once("`in_order=False` is ignored, since a dealt batch is known by its place in the order.")
 
     def __len__(self) -> int:
+        self._follow_batch_size()
         return len(self.loader)
 
     @property
@@ -81,9 +84,13 @@ class IndexedFeed:
             )
 
     def start(self, passes: int, position: dict[str, Any] | None) -> Pass:
-        if self._undecided:
-            self._notice_own_split()
+        self._follow_batch_size()
         deal, present = Deal(), None
+        if self._undecided:
+            self._undecided = False
+            if datasets_differ(self.loader.dataset, self.job) or (position is not None and position["split"]):
+                self._take_as_split()
+            deal.compares = self.dealer.deals and not draws_from_all(self.order.source)
         if position is not None:
             self.restore(position["start"])
         self.order.advance(passes)
@@ -97,9 +104,12 @@ class IndexedFeed:
             present = random_state()
             set_random_state(position["random"])
             deal = Deal(position["units"], position["drained"])
-        current = IndexedPass(self, deal, self.between_passes(), random_state())
+        began = self.between_passes(), random_state()
         batches = self._open(deal, position, present)
-        if self.mode == "split" and type(self.order.source) is not DistributedSampler:  # whose ranks are equally long
+        if self.mode == "dealt" and not self.dealer.deals:
+            self._take_as_split()
+        current = IndexedPass(self, deal, *began)
+        if self.mode == "split" and padding_sampler(self.order.source) is None:  # whose ranks are equally long
             batches = current.in_lockstep(batches, self.job.channel)
         current.batches = current.counting(batches) if current.guessed else batches
         return current
@@ -134,7 +144,7 @@ class IndexedFeed:
             if loader.batch_size is None:
                 swapped = {self._slot: self.dealer}
             elif type(loader.batch_sampler) is BatchSampler:
-                swapped = {"batch_sampler": BatchSampler(self.dealer, loader.batch_size, loader.drop_last)}
+                swapped = {"batch_sampler": BatchSampler(self.dealer, self.dealer.per_step, self.dealer.drops)}
         originals = {name: vars(loader)[name] for name in swapped}
         if getattr(loader._iterator, "_lite_dealer", self.dealer) is not self.dealer:
             loader._iterator = None  # persistent workers that another setup of this loader started
@@ -149,27 +159,18 @@ class IndexedFeed:
             if loader._iterator is not None:
                 vars(loader._iterator).setdefault("_lite_dealer", self.dealer)
 
-    def _notice_own_split(self) -> None:
-        """Datasets that differ between the ranks cannot share one order."""
-        self._undecided, dataset, channel = False, self.loader.dataset, self.job.channel
-        indices = np.asarray(dataset.indices, dtype=np.int64) if isinstance(dataset, Subset) else None
-        mark = None if indices is None else zlib.crc32(np.sort(indices).tobytes())
-        replies = channel.meet(CALL, (self.length, mark))
-        if len(set(replies)) == 1:
-            return
-        if all(mark is not None for _, mark in replies):
-            shares = dict(channel.meet(CALL, (self.job.shard_index, np.unique(np.asarray(indices)))))
-            joined = np.concatenate(list(shares.values()))
-            if len(np.unique(joined)) < len(joined):
-                raise MisconfigurationException(
-                    "The ranks hold different `Subset`s that overlap, as after a `random_split` with different seeds. "
-                    "Seed all ranks alike before splitting, or pass `shard=False` if this is intended."
-                )
+    def _take_as_split(self) -> None:
         self.mode, self.dealer.deals = "split", False
         self.job.say_once(
-            "the ranks' datasets differ, so they are taken as already split. Pass `shard=False` to "
+            "the ranks have different samples, so the data is taken as already split. Pass `shard=False` to "
             "`setup_dataloaders`, and `len(loader)` is right before the first epoch too."
         )
+
+    def _follow_batch_size(self) -> None:
+        """A script that grows its batches does so on the loader's BatchSampler."""
+        batching = self.loader.batch_sampler
+        if self.loader.batch_size is not None and type(batching) is BatchSampler:
+            self.dealer.per_step, self.dealer.drops = batching.batch_size, batching.drop_last
 
 
 class IndexedPass(Pass):
@@ -177,11 +178,12 @@ class IndexedPass(Pass):
         super().__init__()
         self._feed, self._deal, self._start, self._random = feed, deal, start, random
         source, dealer = feed.order.source, feed.dealer
-        own_sampler = feed.mode == "split" and type(source) is DistributedSampler
-        self.interleaved = own_sampler or (dealer.deals and feed.loader.batch_size is not None)
+        padding = padding_sampler(source) if feed.mode == "split" else None
+        self.interleaved = padding is not None or (dealer.deals and feed.loader.batch_size is not None)
         self.guessed = feed.loader.batch_sampler is None or not hasattr(source, "__len__")
-        if own_sampler:
-            self.limit = len(source.dataset) - deal.skip * source.num_replicas
+        if padding is not None:
+            skipped = deal.skip * (1 if padding is source else source.batch_size)
+            self.limit = len(padding.dataset) - skipped * padding.num_replicas  # type: ignore[arg-type]
 
     def _units(self, step: int) -> int:
         """How many real units this rank has at a step."""
@@ -215,8 +217,3 @@ class IndexedPass(Pass):
             "split": feed.mode == "split",
             "shards": feed.job.shard_count,
         }
-
-
-def _knows_ranks(sampler: Any) -> bool:
-    counts = [getattr(sampler, name, None) for name in ("num_replicas", "world_size")]
-    return any(isinstance(count, int) and count > 1 for count in counts) and hasattr(sampler, "rank")

@@ -25,17 +25,18 @@ class LiteDataLoader:
     def __init__(
         self, loader: DataLoader[Any], job: Job, replace_sampler: bool, move_to_device: bool, shard: bool | None
     ) -> None:
+        if shard not in (None, True, False):
+            raise MisconfigurationException(f"`shard={shard!r}` must be True, False or None.")
         self._job, self._moves = job, move_to_device
         self._feed: IndexedFeed | StreamFeed
         if isinstance(loader.dataset, IterableDataset):
-            self._feed = StreamFeed(loader, job, shard)
+            self._feed = StreamFeed(loader, job, replace_sampler, shard)
         else:
             self._feed = IndexedFeed(loader, job, replace_sampler, shard)
         #: The number of passes that have run to their end.
         self.epoch = 0
         self._passes = 0
         self._pass: Pass | None = None
-        self._unfinished = False
         self._resume: dict[str, Any] | None = None
         self._seed_workers()
 
@@ -55,15 +56,23 @@ class LiteDataLoader:
             raise AttributeError(name)
         return getattr(self._feed.loader, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The loader is what reads a setting such as `collate_fn`.
+        own = name.startswith("_") or name in vars(self) or "_pass" not in vars(self) or hasattr(type(self), name)
+        super().__setattr__(name, value) if own else setattr(self._feed.loader, name, value)
+
     def __len__(self) -> int:
         return len(self._feed)
 
     def __iter__(self) -> Iterator[Any]:
-        current, device = self._begin(), self.device
+        outer, current, device = self._pass, self._begin(), self.device
         on_cpu = device is not None and device.type == "cpu"
+        self._job.open_passes.append(current)
         try:
             for batch in current.batches:
                 current.handed += 1
+                if self._pass is not current:  # the loop's body has run over this loader too
+                    self._pass = current
                 if on_cpu and type(batch) is list:  # the usual batch, which needs no walk
                     for item in batch:
                         if type(item) is not Tensor or not item.is_cpu:
@@ -75,6 +84,9 @@ class LiteDataLoader:
             self._complete(current)
         finally:
             current.leave()
+            self._job.open_passes.remove(current)
+            if self._pass is current and current.unfinished and outer is not None and outer.in_loop:
+                self._pass = outer  # that was a peek from inside another loop
 
     def gather(self, results: Any) -> Any:
         """All ranks' per-sample results in the global order, each once: this batch's in the loop, else the pass's."""
@@ -84,16 +96,17 @@ class LiteDataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's place in the data. It never communicates."""
-        current, position = self._pass, self._resume
-        if position is None and current is not None and self._unfinished:
+        current, position, passes = self._pass, self._resume, self._passes
+        if position is None and current is not None and current.unfinished:
             if current.handed < current.fetched:
                 raise MisconfigurationException(
                     "A loader cannot be saved in the middle of an `accumulate` window. Save after `optimizer.step()`."
                 )
             position = {"exhausted": True} if current.exhausted else current.position()
+            passes = current.number
         return {
             "epoch": self.epoch,
-            "passes": self._passes - (position is not None and self._resume is None),
+            "passes": passes,
             "position": position,
             "between": self._feed.between_passes() if position is None or "exhausted" in position else None,
         }
@@ -106,7 +119,9 @@ class LiteDataLoader:
         if state["between"] is not None:
             self._feed.restore(state["between"])
         self.epoch, self._passes = state["epoch"], state["passes"]
-        self._resume, self._unfinished = position, False
+        self._resume = position
+        if self._pass is not None:
+            self._pass.unfinished = False
 
     def _begin(self) -> Pass:
         self._seed_workers()
@@ -114,7 +129,7 @@ class LiteDataLoader:
             self._pass = Pass()  # the script's own end-of-epoch code has yet to run
         else:
             self._pass = self._start()
-        self._passes, self._resume, self._unfinished = self._passes + 1, None, True
+        self._pass.number, self._passes, self._resume = self._passes, self._passes + 1, None
         return self._pass
 
     def _start(self) -> Pass:
@@ -139,7 +154,7 @@ class LiteDataLoader:
 
     def _complete(self, current: Pass) -> None:
         self.epoch += 1
-        self._unfinished = self._unfinished and current is not self._pass
+        current.unfinished = False
 
     def _seed_workers(self) -> None:
         loader = self._feed.loader
@@ -151,4 +166,4 @@ class LiteDataLoader:
             loader.worker_init_fn = partial(pl_worker_init_function, rank=0 if same_stream else rank)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pass": None, "_unfinished": False}
+        return vars(self) | {"_pass": None}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lite.collectives.channel import Channel
+from lite.job import Job
 from lite.nested import count_samples
 
 END: Any = object()
@@ -28,6 +29,8 @@ class Pass:
         #: How many `accumulate` has read, which is up to a window ahead.
         self.fetched = 0
         self.in_loop = True
+        #: Which of its loader's passes this is, and whether a checkpoint has to hold its position.
+        self.number, self.unfinished = 0, True
         #: Whether reading ahead has hit the end.
         self.exhausted = False
         #: The first step at which this rank has only a filler.
@@ -75,8 +78,22 @@ class Pass:
             yield last
 
 
-def plain_pass(batches: Iterable[Any], channel: Channel) -> Pass:
-    """A pass over batches that each rank has made for itself."""
-    current = Pass()
-    current.batches = current.counting(current.in_lockstep(iter(batches), channel))
-    return current
+class PlainPass(Pass):
+    """A pass over batches that each rank has made for itself, perhaps from a loader's, as `tqdm(loader)` does."""
+
+    def __init__(self, batches: Iterable[Any], job: Job) -> None:
+        super().__init__()
+        self._borrowed_fillers: set[int] = set()
+        self.batches = self.counting(self.in_lockstep(self._noting_fillers(batches, job), job.loop_channel))
+
+    def is_filler(self, step: int) -> bool:
+        return step in self._borrowed_fillers or super().is_filler(step)
+
+    def _noting_fillers(self, batches: Iterable[Any], job: Job) -> Iterator[Any]:
+        before = {it: it.handed for it in job.open_passes}
+        for step, batch in enumerate(batches):
+            sources = [it for it in job.open_passes if it.handed > before.get(it, 0)]
+            if sources and all(it.is_filler(it.handed - 1) for it in sources):
+                self._borrowed_fillers.add(step)
+            yield batch
+            before = {it: it.handed for it in job.open_passes}

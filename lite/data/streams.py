@@ -19,17 +19,17 @@ from lite.errors import CollectiveError, MisconfigurationException
 from lite.job import Job
 from lite.nested import count_samples
 from lite.processes import guarded_workers
-from lite.seed import borrowed_generators, random_state, set_random_state
+from lite.seed import CommonGenerators, borrowed_generators, random_state, set_random_state
 
 
 class StreamFeed:
     """`mode` is "dealt" (every rank reads all and keeps its turn), "split", "local", or None until the first pass."""
 
-    def __init__(self, loader: DataLoader[Any], job: Job, shard: bool | None) -> None:
+    def __init__(self, loader: DataLoader[Any], job: Job, replace_sampler: bool, shard: bool | None) -> None:
         self.loader, self.job, self.shard = loader, job, shard
         self.order = Order(loader, loader.dataset)
         self.mode = None if shard is None else "dealt" if shard else "split"
-        if job.cluster.world_size == 1 or not job.in_step:
+        if job.cluster.world_size == 1 or not job.in_step or (shard is None and not replace_sampler):
             self.mode = "local"
         self._may_be_at_end = False
 
@@ -72,7 +72,12 @@ class StreamFeed:
 
     def start(self, passes: int, position: dict[str, Any] | None) -> Pass:
         current = StreamPass(self)
-        if position is None:
+        if position is None and self.mode == "dealt":
+            current.common = CommonGenerators(self._rank_zeros_generators())
+            current.random = current.common.state
+            with current.common.in_use():
+                batches = self._begin()
+        elif position is None:
             batches = self._begin()
         else:
             self.mode = self.mode or ("split" if position["split"] else "dealt" if position["shards"] > 1 else None)
@@ -84,11 +89,18 @@ class StreamFeed:
             batches = chain(() if first is END else [first], batches)
         batches = current.reading(batches)
         if self.mode == "dealt":
-            batches = current.taking_turns(batches)
+            saved = position and position.get("common")
+            current.common = current.common or CommonGenerators(saved or self._rank_zeros_generators())
+            batches = current.taking_turns(batches, current.common)
         elif self.mode == "split":
             batches = current.in_lockstep(batches, self.job.channel)
         current.batches = current.counting(batches)
         return current
+
+    def _rank_zeros_generators(self) -> dict[str, Any]:
+        channel = self.job.channel
+        state: dict[str, Any] = channel.meet(STEP, random_state() if channel.rank == 0 else None)[0]
+        return state
 
     def _open(self) -> Iterator[Any]:
         with guarded_workers():
@@ -139,6 +151,8 @@ class StreamPass(Pass):
         super().__init__()
         self._feed, self.began, self.random = feed, feed.order.snapshot(), random_state()
         self.read, self._ended = 0, False
+        #: For a stream that is dealt out, which has to shuffle alike on all ranks.
+        self.common: CommonGenerators | None = None
 
     def reading(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
@@ -146,10 +160,11 @@ class StreamPass(Pass):
             yield batch
         self._ended = True
 
-    def taking_turns(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def taking_turns(self, batches: Iterator[Any], common: CommonGenerators) -> Iterator[Any]:
         job, step = self._feed.job, 0
         while True:
-            round_ = list(islice(batches, job.shard_count))
+            with common.in_use():
+                round_ = list(islice(batches, job.shard_count))
             counts = job.channel.meet(STEP, len(round_))
             if len(set(counts)) > 1:
                 raise CollectiveError(
@@ -168,6 +183,7 @@ class StreamPass(Pass):
         return {
             "start": self.began,
             "random": self.random,
+            "common": self.common and self.common.state,
             "now": feed.between_passes(),
             "read": self.read,
             "ended": self._ended,

@@ -113,6 +113,12 @@ class LiteModule(nn.Module):
         container: Any = self._lite_handle.module
         return container[key]
 
+    def __len__(self) -> int:
+        return len(self._lite_handle.module)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._lite_handle.module)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or pickle keeps the precision, and needs no process group."""
         return _on_its_own, (self._lite_handle.standalone(), self._lite_handle.job.precision)

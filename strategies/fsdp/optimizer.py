@@ -14,7 +14,7 @@ from lite.job import Job
 from lite.nested import map_leaves
 from lite.pieces import Stored, whole
 
-from ..replicas import average_gradients
+from ..replicas import LooseParameters
 from ..sharding import changes_the_update, is_from_torch, refusal
 from .model import MODELS, FSDPModel, as_piece, fill, local_gradients
 
@@ -28,7 +28,7 @@ class FSDPOptimizer(OptimizerHandle):
 
     def __init__(self, optimizer: Optimizer, job: Job, copies: int) -> None:
         super().__init__(optimizer, job)
-        self._copies = copies
+        self._copies, self._whole = copies, LooseParameters(job)
         self._follow_shards()
 
     @property
@@ -49,16 +49,24 @@ class FSDPOptimizer(OptimizerHandle):
         super().add_param_group(group)
         self._follow_shards()
 
+    def after_linking(self) -> None:
+        if self.models:  # before that, all parameters are whole
+            self._find_whole()
+
+    def _find_whole(self) -> None:
+        self._whole.update(self, lambda parameter: not isinstance(parameter, DTensor))
+
     def finish_sync(self) -> None:
         super().finish_sync()
-        if self._whole:  # those that belong to no model
-            average_gradients(self._whole, self.job)
+        if not self.models:
+            self._find_whole()
+        self._whole.average()
 
     def gradients(self) -> list[Tensor]:
         return local_gradients(self.parameters())
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        if self._whole and is_from_torch(self.optimizer):
+        if self._whole.parameters and is_from_torch(self.optimizer):
             with self._groups_of_one_kind():
                 result = super().step(closure, **kwargs)
         else:
@@ -110,7 +118,6 @@ class FSDPOptimizer(OptimizerHandle):
         for gathered in [parameter for parameter in self.optimizer.state if parameter in shards]:
             self.optimizer.state[shards[gathered]] = _like(shards[gathered], self.optimizer.state.pop(gathered))
         self._ids = set(map(id, self.parameters()))
-        self._whole = {f"parameter {n}": it for n, it in enumerate(self.parameters()) if not isinstance(it, DTensor)}
 
     @contextmanager
     def _groups_of_one_kind(self) -> Iterator[None]:

@@ -1,9 +1,12 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lite import CollectiveError
+from lite import CollectiveError, seed_everything
 from tests.support import assert_close, on_ranks
 
 
@@ -73,3 +76,53 @@ def test_streams_of_unequal_length_end_together():
     (used, first), (_, second) = on_ranks(run)
     assert used == [8, 8]
     assert_close(first, second)
+
+
+class Shuffled(IterableDataset):
+    """Draws from all three generators, and goes on drawing as it is read."""
+
+    def __iter__(self):
+        left = torch.randperm(11).tolist()
+        np.random.shuffle(left)
+        while left:
+            yield left.pop(random.randrange(len(left)))
+
+
+def epochs_of_shuffled(lite, seed, noise, **options):
+    seed_everything(seed)
+    loader, orders = lite.setup_dataloaders(DataLoader(Shuffled(), 2), **options), []
+    for _ in range(3):
+        batches = []
+        for batch in loader:
+            batches.append(batch)
+            noise()
+        orders.append(loader.gather(torch.cat(batches)).tolist())
+    return orders
+
+
+@pytest.mark.parametrize("shard", [None, True])
+def test_a_dealt_stream_shuffles_alike_although_the_ranks_draw_differently(shard):
+    def run(lite):
+        def noise():
+            return [(torch.rand(1), random.random()) for _ in range(1 + lite.global_rank)]
+
+        return epochs_of_shuffled(lite, lite.global_rank if shard else 0, noise, shard=shard)
+
+    orders = on_ranks(run)[0]
+    assert [sorted(order) for order in orders] == [list(range(11))] * 3
+    assert len(set(map(tuple, orders))) == 3
+
+
+def test_a_dealt_stream_has_the_order_of_one_process_with_rank_zeros_seed():
+    def run(lite):
+        return epochs_of_shuffled(lite, lite.global_rank, lambda: None, shard=True)
+
+    assert on_ranks(run) == on_ranks(run, devices=1) * 2
+
+
+def test_one_rank_alone_reads_a_stream_that_is_left_alone():
+    def run(lite):
+        loader = lite.setup_dataloaders(DataLoader(Stream(range(3))), replace_sampler=False)
+        return torch.cat(list(loader)).tolist() if lite.is_global_zero else None
+
+    assert on_ranks(run) == [[0, 1, 2], None]

@@ -6,7 +6,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from lite import CollectiveError, LightningLite, MisconfigurationException
 from lite.collectives import shared_memory
 from lite.strategies import DDPStrategy
-from tests.conformance.scenarios import Net, adamw, loader, prepare
+from tests.conformance.plain import Plain
+from tests.conformance.scenarios import Net, adamw, loader, prepare, sgd, train
 from tests.conformance.test_resume import run as train_until
 from tests.support import assert_close, on_ranks
 
@@ -175,3 +176,69 @@ def test_dp_gives_each_chunk_its_part_of_the_batch():
 
     result = LightningLite("cpu", "dp", devices=3).setup(Shapes())(torch.arange(7), scale=2)
     assert (result["rows"].tolist(), result["count"].tolist(), result["name"]) == ([*range(0, 14, 2)], [3, 3, 1], "a")
+
+
+def layer_added_later(lite):
+    torch.manual_seed(0)
+    model = lite.setup(nn.Sequential(nn.Linear(5, 3)))
+    model.head = nn.Linear(3, 2)
+    return train(lite, model, lite.setup_optimizers(sgd(model)))
+
+
+def thawed_entirely(lite):
+    model, optimizer = prepare(lite, model=lambda: Net().requires_grad_(False))
+    return train(lite, model.requires_grad_(), optimizer)
+
+
+def cast_and_cast_back(lite):
+    model, optimizer = prepare(lite)
+    train(lite, model, optimizer)
+    model.zero_grad()
+    return train(lite, model.double().float(), optimizer)
+
+
+def gradients_assigned_by_the_script(lite):
+    model, optimizer = prepare(lite)
+    for x, y in loader(lite):
+        gradients = torch.autograd.grad(model.loss(x, y), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+    return lite.full_state_dict(model)
+
+
+def two_models_on_one_backbone(lite):
+    torch.manual_seed(0)
+    backbone = nn.Linear(5, 3)
+    nets = nn.ModuleList(nn.Sequential(backbone, nn.Linear(3, 2)) for _ in range(2))
+    models, optimizer = [lite.setup(net) for net in nets], lite.setup_optimizers(sgd(nets))
+    for x, y in loader(lite):
+        lite.backward(sum((model(x) - y).square().mean() for model in models))
+        optimizer.step()
+        optimizer.zero_grad()
+    return nets.state_dict()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        layer_added_later,
+        thawed_entirely,
+        cast_and_cast_back,
+        gradients_assigned_by_the_script,
+        two_models_on_one_backbone,
+    ],
+)
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_find_unused_parameters_true"])
+def test_gradients_that_torchs_ddp_would_miss(script, strategy):
+    assert_close(on_ranks(script, strategy=strategy), [script(Plain())] * 2, 1e-6)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_parameter_outside_the_model_starts_from_rank_zeros_value(strategy):
+    def run(lite):
+        centre = nn.Parameter(own_input(lite))
+        with_sgd(lite, Net(), centre)
+        return centre.item()
+
+    assert on_ranks(run, strategy=strategy) == [1.0, 1.0]

@@ -196,3 +196,9 @@ def test_compile_sees_one_graph_and_gradients_are_exchanged(when, precision):
         return len(graphs), gradients, list(lite.full_state_dict(model))
 
     assert on_ranks(run, precision=precision) == [(1, [2.0] * 3, ["calls", "linear.weight"])] * 2
+
+
+def test_length_and_truth_are_the_models():
+    lite = LightningLite("cpu")
+    assert len(lite.setup(nn.Sequential(nn.Linear(1, 1), nn.ReLU()))) == 2
+    assert lite.setup(nn.Linear(1, 1))
