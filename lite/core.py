@@ -76,9 +76,9 @@ class LightningLite:
     ) -> None:
         accelerator, devices = legacy_devices(accelerator, devices, gpus, tpu_cores)
         job, chosen, launcher = resolve(accelerator, strategy, devices, num_nodes, precision, plugins, timeout)
-        self._lite_job, self._lite_runner = job, Runner(job, chosen, launcher)
+        self._lite_job, self._lite_reporter = job, Reporter(job, loggers, callbacks)
+        self._lite_runner = Runner(job, chosen, launcher, self._lite_reporter)
         self._lite_training = Training(job, chosen)
-        self._lite_reporter = Reporter(job, loggers, callbacks)
         self._lite_checkpoints = Checkpoints(self._lite_training, self._lite_reporter)
 
     # Start
@@ -349,9 +349,11 @@ class LightningLite:
         """A CPU copy of the plain model's weights, on every rank. Every rank calls this."""
         return self._lite_checkpoints.full_state_dict(model)
 
-    def autosave(self, folder: Path, state: dict[str, Any], every: int, keep: int = 3) -> AutoSaver:
+    def autosave(
+        self, folder: Path, state: dict[str, Any], every: int, keep: int = 3, *, weights_only: bool = True
+    ) -> AutoSaver:
         """Resume `state` from `folder`. The result's `step()` saves every `every` calls, and on SIGTERM or SIGUSR1."""
-        return AutoSaver(self._lite_checkpoints, folder, state, every, keep)
+        return AutoSaver(self._lite_checkpoints, folder, state, every, keep, weights_only)
 
     # Report
 

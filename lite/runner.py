@@ -13,14 +13,15 @@ from lite.data.rebuild import capturing_arguments
 from lite.errors import MisconfigurationException
 from lite.job import Job
 from lite.launch import Launcher
+from lite.loggers.reporter import Reporter
 from lite.nested import walk
 from lite.strategy import Strategy
 from lite.wrappers import is_wrapped
 
 
 class Runner:
-    def __init__(self, job: Job, strategy: Strategy, launcher: Launcher) -> None:
-        self.job, self.strategy, self.launcher = job, strategy, launcher
+    def __init__(self, job: Job, strategy: Strategy, launcher: Launcher, reporter: Reporter) -> None:
+        self.job, self.strategy, self.launcher, self._reporter = job, strategy, launcher, reporter
         self.running = False
         self._closes_at_exit = False
 
@@ -61,6 +62,7 @@ class Runner:
         job.shard_index, job.shard_count = self.strategy.data_shard(job.cluster)
         self.running, job.stop_signal = True, 0
         try:
+            self._reporter.share_folders()
             with self.strategy.running(), job.cleanup:
                 yield
         finally:

@@ -9,8 +9,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from lite.checkpoint.capture import capture
 from lite.checkpoint.checkpoints import Checkpoints
-from lite.checkpoint.files import DamagedCheckpoint, Location, draft_target
+from lite.checkpoint.files import DamagedCheckpoint, Location, check_writable, draft_target, unsafe_values, writing
 from lite.errors import MisconfigurationException, check_count
 from lite.processes import STOP_SIGNALS
 
@@ -21,7 +22,13 @@ class AutoSaver:
     """Made by `autosave`. `steps` counts the calls to `step`, those before the resume included."""
 
     def __init__(
-        self, checkpoints: Checkpoints, folder: str | os.PathLike[str], state: dict[str, Any], every: int, keep: int
+        self,
+        checkpoints: Checkpoints,
+        folder: str | os.PathLike[str],
+        state: dict[str, Any],
+        every: int,
+        keep: int,
+        weights_only: bool,
     ) -> None:
         check_count("every", every)
         check_count("keep", keep)
@@ -30,9 +37,11 @@ class AutoSaver:
         self._checkpoints, self._job = checkpoints, checkpoints.job
         self._folder, self._state, self._every, self._keep = Location(folder), state, every, keep
         self._suffix = checkpoints.locate("x").name.removeprefix("x")
+        self._weights_only = weights_only
         self._signal = 0
         self._answer: Callable[[], list[Any]] | None = None
         self.steps = 0
+        self._check()
         self._listen()
         self._resume()
         self._last_call = time.monotonic()
@@ -61,6 +70,22 @@ class AutoSaver:
         self._last_call = now
         return max(number for number, _ in self._answer()) if any(slow for _, slow in earlier) else 0
 
+    def _check(self) -> None:
+        """Fail now, rather than at the first save or at the resume."""
+        content, channel = capture(self._state, self._checkpoints.training, sharded=False)[0], self._job.loop_channel
+
+        def check() -> None:
+            check_writable(self._folder)
+            with writing(self._folder):
+                self._folder.make_folder()
+            if (unsafe := unsafe_values(content)) and self._weights_only:
+                raise MisconfigurationException(
+                    f"The state holds {unsafe}, which `autosave` could save but not resume. Store dicts, lists, "
+                    "numbers, strings and tensors, or pass `weights_only=False` if you trust the folder."
+                )
+
+        channel.together("autosave", check if channel.rank == 0 else lambda: None)
+
     def _listen(self) -> None:
         def note(number: int, frame: object) -> None:
             self._signal = self._signal or number
@@ -86,7 +111,9 @@ class AutoSaver:
         saved = channel.meet("autosave", self._saved() if channel.rank == 0 else None)[0]
         for steps in reversed(saved):
             try:
-                self._checkpoints.load(self._path(steps).url, self._state)
+                self._checkpoints.load(
+                    self._path(steps).url, self._state, weights_only=self._weights_only, resumes=True
+                )
             except DamagedCheckpoint as error:
                 if steps == saved[0]:  # starting afresh would go on to overwrite what might be repaired
                     raise
@@ -97,10 +124,10 @@ class AutoSaver:
                 return
 
     def _save(self) -> None:
-        self._checkpoints.save(self._state, self._path(self.steps).url)
+        self._checkpoints.save(self._state, self._path(self.steps).url, warn=self._weights_only)
         if self._job.loop_channel.rank == 0:
             for steps in [steps for steps in self._saved() if steps <= self.steps][: -self._keep]:
-                self._checkpoints.locate(self._path(steps).url).remove()
+                self._folder.child(self._path(steps).name + self._suffix).remove()  # a link, never what it points to
             for name in self._folder.names():
                 if self._steps_of(draft_target(name)) is not None:
                     self._folder.child(name).remove()

@@ -1,7 +1,10 @@
 """From live objects to a checkpoint's content."""
 
+import pickle
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lite.collectives.channel import Channel
+from lite.collectives.packing import to_bytes
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, OptimizerHandle, plain_name
 from lite.nested import map_leaves, show_path, walk
@@ -20,6 +24,8 @@ from lite.wrappers.checks import find_model, find_optimizer
 
 KEY = "_lite"
 VERSION = 1
+#: Among what only one rank knows about an object: its whole state, where that is not rank 0's.
+OWN_STATE = "own_state"
 _INLINE_BYTES = 1 << 16
 
 
@@ -27,10 +33,32 @@ def is_live(value: Any) -> bool:
     return not isinstance(value, type) and callable(getattr(type(value), "state_dict", None))
 
 
+class _Submodule(ModelHandle):
+    """A module inside a sharded model, whose handle alone can reach the weights."""
+
+    def __init__(self, module: nn.Module, owner: ModelHandle, path: str) -> None:
+        super().__init__(module, owner.job)
+        self._owner, self._prefix = owner, f"{path}."
+
+    def weights(self) -> dict[str, Any]:
+        found = self._owner.weights().items()
+        return {key.removeprefix(self._prefix): value for key, value in found if key.startswith(self._prefix)}
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        self._owner.load_weights({self._prefix + key: value for key, value in weights.items()})
+
+
 def handle_of(value: Any, training: Training) -> ModelHandle | OptimizerHandle | None:
     """Models and optimizers that were never set up get a plain handle."""
     if isinstance(value, nn.Module):
-        return find_model(value, training) or ModelHandle(value, training.job)
+        submodules = (
+            _Submodule(value, model, path)
+            for model in training.models
+            if model.sharded
+            for path, module in model.module.named_modules()
+            if module is value
+        )
+        return find_model(value, training) or next(submodules, None) or ModelHandle(value, training.job)
     if isinstance(value, Optimizer):
         return find_optimizer(value, training) or OptimizerHandle(value, training.job)
     return None
@@ -47,6 +75,7 @@ def plain_weights(handle: ModelHandle) -> dict[str, Any]:
 def capture(state: Any, training: Training, sharded: bool) -> tuple[Any, dict[str, Any] | None]:
     """The content, and what only this rank knows about each live object (None if there are none)."""
     private: dict[str, Any] = {}
+    unsynced: dict[str, Any] = {}
     paths = (path for path, _ in walk(state, is_live))
 
     def convert(leaf: Any) -> Any:
@@ -57,13 +86,17 @@ def capture(state: Any, training: Training, sharded: bool) -> tuple[Any, dict[st
         handle = handle_of(leaf, training)
         if handle is None:
             saved = leaf.state_dict()
-            private[show_path(path)] = saved if isinstance(leaf, LiteDataLoader) else {}
+        else:
+            saved = plain_weights(handle) if isinstance(handle, ModelHandle) else handle.state()
+        if isinstance(leaf, LiteDataLoader):
+            private[show_path(path)] = saved
             return saved
-        saved = plain_weights(handle) if isinstance(handle, ModelHandle) else handle.state()
-        private[show_path(path)] = handle.private_state()
+        private[show_path(path)] = {} if handle is None else handle.private_state()
         for inner, value in walk(saved):
             _refuse_shard(value, (*path, *inner), training)
-        return map_leaves(from_rank_zero, saved) if sharded else saved
+        if handle is None or (isinstance(leaf, nn.Module) and next(leaf.parameters(), None) is None):  # as a metric
+            unsynced[show_path(path)] = saved
+        return map_leaves(from_rank_zero, saved) if sharded and handle is not None else saved
 
     def from_rank_zero(leaf: Any) -> Any:
         """A replicated tensor goes into the shards too, as a piece that the lowest rank supplies."""
@@ -76,7 +109,21 @@ def capture(state: Any, training: Training, sharded: bool) -> tuple[Any, dict[st
         raise MisconfigurationException(
             f"Put live objects in a dict, as in `save({{'model': model}}, path)`, under any key but {KEY!r}."
         )
+    if (channel := training.job.loop_channel).size > 1:
+        own = {path: _checksum(saved) for path, saved in unsynced.items()}
+        first = channel.meet("save", own)[0]
+        private |= {path: {OWN_STATE: saved} for path, saved in unsynced.items() if first.get(path) != own[path]}
     return content, private or None
+
+
+def _checksum(state: Any) -> int:
+    total = 0
+    for path, leaf in walk(state):
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_quantized:
+            total, leaf = zlib.crc32(to_bytes(leaf).cpu().numpy().data, total), leaf.shape
+        with suppress(pickle.PicklingError, AttributeError, TypeError):  # reported when the state is checked
+            total = zlib.crc32(pickle.dumps((path, leaf)), total)
+    return total
 
 
 def filtered(content: Any, filters: Mapping[str, Callable[[str, Any], bool]]) -> Any:
@@ -111,10 +158,11 @@ def from_every_rank(own: Any, channel: Channel) -> list[Any]:
 def _refuse_shard(leaf: Any, path: tuple[Any, ...], training: Training) -> None:
     if not isinstance(leaf, Tensor):
         return
+    names = training.sharded_names
     placeholder = (
         not nn.parameter.is_lazy(leaf)
         and leaf.shape == (0,)
-        and any(str(key).endswith(tuple(training.sharded_names)) for key in path[-1:])
+        and any(str(key).endswith(name) or name.endswith(f".{key}") for key in path[-1:] for name in names)
     )
     if placeholder or leaf.is_meta or hasattr(leaf, "device_mesh"):
         raise MisconfigurationException(

@@ -1,16 +1,13 @@
 """`save` and `load`: the steps that all ranks take together."""
 
-import io
-import pickle
 import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from lite.checkpoint.capture import (
     KEY,
@@ -22,7 +19,7 @@ from lite.checkpoint.capture import (
     is_live,
     plain_weights,
 )
-from lite.checkpoint.files import Location, read_file, write_file, writing
+from lite.checkpoint.files import Location, check_writable, read_file, unsafe_values, write_file, writing
 from lite.checkpoint.restore import Restore
 from lite.checkpoint.staging import Staging
 from lite.collectives.watchdog import group_timeout
@@ -66,15 +63,30 @@ class Checkpoints:
         where, rank = Location(path), self.job.cluster.global_rank
         return where if self.job.in_step or rank == 0 else Location(f"{where.shown.rstrip('/')}.rank{rank}")
 
-    def save(self, state: Any, path: Any, sharded: bool = False, blocking: bool = True, filters: Any = None) -> None:
+    def save(
+        self,
+        state: Any,
+        path: Any,
+        sharded: bool = False,
+        blocking: bool = True,
+        filters: Any = None,
+        warn: bool = True,
+    ) -> None:
         channel = self.job.loop_channel
         channel.together("save(sharded=True)" if sharded else "save", self._finish_writing)
         where = channel.together("save", lambda: self.locate(path))
         if len(set(paths := channel.meet("save", where.shown))) > 1:
             where = Location(paths[0])
             self.job.say_once(f"the ranks gave `save` different paths, and rank 0's is used, as in {paths[0]}.")
+        check_writable(where)
         content = self._content(state, filters, sharded)
-        channel.together("save", lambda: _check_picklable(content, where) if channel.rank == 0 else None)
+        unsafe = channel.together("save", lambda: unsafe_values(content) if channel.rank == 0 else "")
+        if unsafe and warn:
+            warnings.warn(
+                f"The state holds {unsafe}, so loading it will need `weights_only=False`. "
+                "Store dicts, lists, numbers, strings and tensors instead.",
+                stacklevel=4,
+            )
         write = (self._folder_writer if sharded else self._file_writer)(content, where, not blocking)
 
         def write_named() -> None:
@@ -86,7 +98,7 @@ class Checkpoints:
         else:
             self._in_background(write_named)
 
-    def load(self, path: Any, state: Any, strict: bool = True, weights_only: bool = True) -> Any:
+    def load(self, path: Any, state: Any, strict: bool = True, weights_only: bool = True, resumes: bool = False) -> Any:
         if state is None and self._writer is None:
             # Nothing to agree on, so this also works on one rank alone, and before the launch.
             return whole(read_checkpoint(self._to_read(path), weights_only, lazily=True)[0])
@@ -107,10 +119,16 @@ class Checkpoints:
             restore.undo()
             raise
         restore.commit()
-        if ranks and any(is_live(leaf) for _, leaf in walk(state, is_live)):
+        leaves = [leaf for _, leaf in walk(state, is_live)]
+        if not (ranks and any(map(is_live, leaves))):
+            return rest
+        # Weights alone are loaded to evaluate or to fine-tune, with the script's own seed and a log of its own.
+        resumes = resumes or not all(isinstance(leaf, nn.Module) for leaf in leaves)
+        if resumes or len(leaves) >= len(ranks[0]["objects"]):
             set_random_state(whole(ranks[channel.rank % len(ranks)]["random"]), self.job.device)
             if self.job.loss_scale is not None and own["loss_scale"] is not None:
                 self.job.loss_scale.load_state_dict(own["loss_scale"])
+        if resumes:
             self._logs.load_state_dict(whole(ranks[0]["logs"]))
         return rest
 
@@ -151,7 +169,7 @@ class Checkpoints:
         content = assemble("save", content, channel, keep=channel.rank == 0)
 
         def write() -> None:
-            if where.fs.isdir(where.path):
+            if where.fs.isdir(where.path) or where.shown.endswith("/"):
                 raise IsADirectoryError("it is a folder. Choose a file name, or pass `sharded=True`")
             write_file(content, where)
 
@@ -218,22 +236,3 @@ class Checkpoints:
 
 def _only_pieces(leaf: Any) -> Any:
     return leaf if isinstance(leaf, Piece) else None
-
-
-def _check_picklable(content: Any, where: Location) -> None:
-    """Find out now, not when resuming, whether the values that are not tensors can be written and safely read."""
-    buffer = io.BytesIO()
-    try:
-        torch.save(map_leaves(lambda leaf: None if isinstance(leaf, (Tensor, Piece)) else leaf, content), buffer)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise MisconfigurationException(
-            f"Could not save {where.shown}, as the state cannot be pickled: {error}. What was there is unchanged."
-        ) from error
-    buffer.seek(0)
-    unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(buffer)
-    if names := sorted(name for name in unsafe if not name.startswith("numpy")):
-        warnings.warn(
-            f"The state holds {', '.join(names)}, so loading it will need `weights_only=False`. "
-            "Store dicts, lists, numbers, strings and tensors instead.",
-            stacklevel=7,
-        )

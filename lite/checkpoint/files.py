@@ -1,6 +1,8 @@
 """Writing one file atomically and durably, and reading it with errors that name the cause."""
 
 import copy
+import glob
+import io
 import os
 import pickle
 import re
@@ -14,6 +16,8 @@ import numpy as np
 import torch
 
 from lite.errors import MisconfigurationException
+from lite.nested import map_leaves
+from lite.pieces import Piece
 
 
 class DamagedCheckpoint(MisconfigurationException):
@@ -24,15 +28,20 @@ class Location:
     """A path on any file system that fsspec knows."""
 
     def __init__(self, path: Any) -> None:
-        from fsspec.core import url_to_fs
+        import fsspec
 
         if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
             raise MisconfigurationException(f"A checkpoint needs a path, but got {type(path).__name__} {path!r:.60}.")
         self.shown = str(os.fspath(path))
-        self.fs, self.path = url_to_fs(self.shown)
+        self.path: str
+        try:
+            is_url = "://" in self.shown or self.shown.startswith("file:")  # else `::` is only part of a name
+            self.fs, self.path = fsspec.url_to_fs(self.shown) if is_url else (fsspec.filesystem("file"), self.shown)
+        except (ValueError, ImportError) as error:
+            raise MisconfigurationException(f"Cannot open {self.shown}: {error}") from None
         self.local = "file" in self.fs.protocol
         if self.local:
-            self.path = os.path.realpath(self.path)  # write through a link rather than replace it
+            self.path = os.path.realpath(os.path.expanduser(self.path))  # write through a link rather than replace it
 
     @property
     def url(self) -> str:
@@ -108,6 +117,11 @@ def writing(where: Location) -> Iterator[None]:
         raise (OSError(number, text) if number else OSError(text)) from error
 
 
+def check_writable(where: Location) -> None:
+    if not where.local and glob.has_magic(where.path):
+        raise MisconfigurationException(f"{where.shown} holds `*`, `?` or `[`, which fsspec would take for a pattern.")
+
+
 def write_file(content: Any, where: Location, save: Callable[[Any, Any], object] = torch.save) -> None:
     where.parent.make_folder()
     draft = where.draft()
@@ -147,6 +161,28 @@ def read_file(where: Location, weights_only: bool, lazily: bool) -> Any:
                 ) from None
             reason = str(error).strip().partition("\n")[0] if not weights_only or is_zip else "its format is unknown"
             raise DamagedCheckpoint(f"{where.shown} is not a whole checkpoint: {reason}") from error
+
+
+def unsafe_values(content: Any) -> str:
+    """What in the content would need `weights_only=False` to load, if anything."""
+
+    def outline(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return leaf.reshape(-1)[:1]
+        return None if isinstance(leaf, (torch.Tensor, Piece)) else leaf
+
+    buffer = io.BytesIO()
+    try:
+        torch.save(map_leaves(outline, content), buffer)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise MisconfigurationException(f"The state cannot be pickled: {error}. Nothing was saved.") from error
+    with torch.serialization.safe_globals(_numpy_types()):
+        try:
+            torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+        except Exception:
+            buffer.seek(0)
+            return ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(buffer))) or "Python objects"
+    return ""
 
 
 def _numpy_types() -> list[Any]:

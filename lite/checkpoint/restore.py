@@ -1,14 +1,16 @@
 """From a checkpoint's content back into live objects. Everything is checked before anything changes."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
-from lite.checkpoint.capture import handle_of, is_live
+from lite.checkpoint.capture import OWN_STATE, handle_of, is_live
 from lite.errors import MisconfigurationException
 from lite.handles import Fit, ModelHandle, OptimizerHandle
 from lite.nested import children, show_path, walk
@@ -73,7 +75,11 @@ class Restore:
 
     def _plan_object(self, target: Any, saved: Any, path: Path) -> None:
         handle, own = handle_of(target, self.training), self.private.get(show_path(path))
+        if own and OWN_STATE in own:
+            saved, own = own[OWN_STATE], {}
         if handle is None:
+            if isinstance(target, LRScheduler) and (problem := _scheduler_problem(target, saved)):
+                raise self._misfit(path, problem)
             if not hasattr(target, "load_state_dict"):
                 raise self._misfit(path, f"{type(target).__name__} has no `load_state_dict`")
             self._objects.append((path, target, whole(own if own and isinstance(target, LiteDataLoader) else saved)))
@@ -120,6 +126,15 @@ class Restore:
         return MisconfigurationException(
             f"{self.shown} does not fit state{show_path(path)}: {problem.rstrip('.')}. Nothing was loaded."
         )
+
+
+def _scheduler_problem(scheduler: LRScheduler, saved: Any) -> str:
+    """A scheduler takes any dict. One of torch's has the same settings in every state of its kind."""
+    if not (type(scheduler).__module__.startswith("torch.") and isinstance(saved, Mapping)):
+        return ""
+    settings = inspect.signature(type(scheduler)).parameters.keys() & scheduler.state_dict().keys()
+    absent = sorted(settings - saved.keys())
+    return f"it is from another kind of scheduler than {type(scheduler).__name__}, without {absent}" if absent else ""
 
 
 def _optimizer_problem(handle: OptimizerHandle, saved: Mapping[str, Any]) -> str:

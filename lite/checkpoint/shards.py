@@ -6,6 +6,7 @@ The shards go into a subfolder with a fresh name. Replacing the index file, whic
 import io
 import math
 import operator
+import re
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -28,15 +29,15 @@ from lite.nested import map_leaves, walk
 from lite.pieces import Piece, Span, Stored
 
 INDEX = "index.pt"
-_PREFIX = "shards-"
+_SHARDS = re.compile(r"shards-[0-9a-f]{12}")
 _MARK = "_lite_shards"
 
 
 def prepare_folder(where: Location) -> tuple[str, str]:
     """Return the folder to write into and the name for the shards. A new folder is written as a draft."""
     names = where.names()
-    foreign = [name for name in names if not name.startswith(_PREFIX) and draft_target(name) != INDEX]
-    if where.fs.isfile(where.path) or (foreign and INDEX not in names):
+    foreign = [name for name in names if not _SHARDS.fullmatch(name) and draft_target(name) != INDEX]
+    if where.fs.isfile(where.path) or (foreign and not (INDEX in names and any(map(_SHARDS.fullmatch, names)))):
         raise MisconfigurationException(
             f"{where.shown} exists and is not a sharded checkpoint, so it is kept. Choose another path."
         )
@@ -44,7 +45,7 @@ def prepare_folder(where: Location) -> tuple[str, str]:
     draft = where.draft()
     folder = draft if where.local and not where.fs.exists(where.path) else where
     folder.make_folder()
-    return folder.url, f"{_PREFIX}{uuid.uuid4().hex[:12]}"
+    return folder.url, f"shards-{uuid.uuid4().hex[:12]}"
 
 
 def write_folder(
@@ -79,7 +80,7 @@ def write_folder(
     if folder.path != where.path:
         folder.move_to(where)
     for name in where.names():
-        if name.startswith(_PREFIX) and name != shards.name:
+        if _SHARDS.fullmatch(name) and name != shards.name:
             where.child(name).remove()
 
 
@@ -211,6 +212,11 @@ def _read_range(shards: Location, entry: dict[str, Any], start: int, stop: int) 
         low, high = max(start, first), min(stop, first + count)
         if low < high:
             raw = shards.fs.cat_file(f"{shards.path}/{name}", offset, offset + length)
-            box = torch.load(io.BytesIO(raw), "cpu", weights_only=True)
+            try:
+                box = torch.load(io.BytesIO(raw), "cpu", weights_only=True)
+            except Exception as error:
+                raise DamagedCheckpoint(
+                    f"{shards.shown}/{name} is damaged at byte {offset}. The state may be partly loaded."
+                ) from error
             result[low - start : high - start] = box.reshape(-1)[low - first : high - first]
     return result

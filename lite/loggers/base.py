@@ -1,6 +1,7 @@
 """The logger interface, and what loggers that write to a folder have in common."""
 
 import json
+import numbers
 import os
 import re
 from abc import ABC, abstractmethod
@@ -59,7 +60,15 @@ class FolderLogger(Logger):
         if not is_rank_zero():
             return
         values = {name: scalar(name, it) for name, it in flattened(metrics, f"{self._prefix}-" if self._prefix else "")}
-        self._record(values, self._count if step is None else int(step))
+        if _is_whole(values.get("step")) and (step is None or step == values["step"]):
+            step = values.pop("step")
+        if step is not None and not _is_whole(scalar("step", step)):
+            raise MisconfigurationException(f"`step={step!r}` must be a whole number.")
+        for name, value in values.items():
+            if not (value is None or isinstance(value, (int, float, str))):
+                raise MisconfigurationException(f"A log takes numbers and text, but {name!r} is {value!r:.60}.")
+        given = {name: value for name, value in values.items() if value is not None}
+        self._record(given, self._count if step is None else int(step))
         self._count += 1
 
     def _record(self, values: dict[str, Any], step: int) -> None:
@@ -72,7 +81,9 @@ class FolderLogger(Logger):
     def log_hyperparams(self, params: Any) -> None:
         if is_rank_zero():
             self._claim()
-            Path(self.log_dir, "hparams.json").write_text(json.dumps(settings(params), indent=2, default=str))
+            path = Path(self.log_dir, "hparams.json")
+            earlier = json.loads(path.read_text()) if path.exists() else {}
+            replace_file(path, json.dumps(earlier | settings(params), indent=2, default=str).encode())
 
     def state_dict(self) -> dict[str, Any]:
         self._claim()
@@ -126,6 +137,10 @@ def scalar(name: str, value: Any) -> Any:
             f"The value logged as {name!r} has shape {tuple(value.shape)}. Log one number, such as its `.mean()`."
         )
     return value.item()
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and float(value).is_integer()
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,8 @@
 import csv
 import io
 import os
+import re
+import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,9 @@ from lite.errors import check_count
 from lite.loggers.base import FolderLogger, replace_file
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|tember|ober|ember)?"
+_NUMBER_OR_DATE = re.compile(rf"(?=.*\d)([\d .,:/+%$€£()-]|(?<=\d)e|{_MONTH}|(?<=[\d ])[ap]m$)+", re.IGNORECASE)
+_FLUSH_SECONDS = 2.0
 
 
 class CSVLogger(FolderLogger):
@@ -30,15 +35,16 @@ class CSVLogger(FolderLogger):
         self._buffer: list[dict[str, Any]] = []
         self._header: list[str] | None = None  # None until the file has been read
         self._rows = 0
+        self._flushed = time.monotonic()
 
     @property
     def _path(self) -> Path:
         return Path(self.log_dir, "metrics.csv")
 
     def _write(self, values: dict[str, Any], step: int) -> None:
-        cells = {_as_text(name): _as_text(it) if isinstance(it, str) else it for name, it in values.items()}
+        cells = {_column(name): _as_text(it) if isinstance(it, str) else it for name, it in values.items()}
         self._buffer.append({"step": step} | cells)
-        if len(self._buffer) >= self._flush_every:
+        if len(self._buffer) >= self._flush_every or time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.save()
 
     def save(self) -> None:
@@ -50,7 +56,7 @@ class CSVLogger(FolderLogger):
             with self._path.open("a", encoding="utf-8", newline="") as file:
                 csv.DictWriter(file, self._header).writerows(self._buffer)
             self._rows += len(self._buffer)
-        self._buffer = []
+        self._buffer, self._flushed = [], time.monotonic()
 
     def finalize(self, status: str) -> None:
         self.save()
@@ -61,7 +67,7 @@ class CSVLogger(FolderLogger):
 
     def _supersede(self, names: Collection[str], step: int, kept: dict[str, int]) -> None:
         self.save()
-        rows, first, columns = self._read(), kept.get(self._path.name, 0), {_as_text(name) for name in names} - {"step"}
+        rows, first, columns = self._read(), kept.get(self._path.name, 0), set(map(_column, names))
         tail = [
             {key: cell for key, cell in row.items() if key not in columns or float(row["step"]) < step}
             for row in rows[first:]
@@ -89,8 +95,11 @@ def _columns(rows: Iterable[dict[str, Any]]) -> list[str]:
     return list({"step": None} | {name: None for row in rows for name in row})
 
 
+def _column(name: str) -> str:
+    return "step (logged)" if name == "step" else _as_text(name)
+
+
 def _as_text(text: str) -> str:
     """A spreadsheet runs a cell that looks like a formula, and converts one that looks like a number or a date."""
     converted = text.lstrip(" ").startswith(_FORMULA_STARTS) or text.upper() in ("TRUE", "FALSE")
-    numeric = any(char.isdigit() for char in text) and not text.strip("0123456789 .,:/-+%$eE")
-    return f"'{text}" if converted or (numeric and not text[0].isalpha()) else text
+    return f"'{text}" if converted or _NUMBER_OR_DATE.fullmatch(text) else text

@@ -7,7 +7,7 @@ from typing import Any
 
 from lite.errors import MisconfigurationException
 from lite.job import Job
-from lite.loggers.base import scalar
+from lite.loggers.base import FolderLogger, flattened, scalar
 
 
 class Reporter:
@@ -24,7 +24,7 @@ class Reporter:
         if self.job.cluster.global_rank != 0:
             return
         values = {str(name): scalar(name, value) for name, value in metrics.items()}
-        self.latest.update((name, value) for name, value in values.items() if isinstance(value, numbers.Real))
+        self.latest.update((name, value) for name, value in flattened(values) if isinstance(value, numbers.Real))
         if not self._finalizes:
             self._finalizes = True
             self.job.cleanup.push(self._finalize)
@@ -52,6 +52,15 @@ class Reporter:
         for key, logger in self._own_loggers().items():
             if key in state:
                 logger.load_state_dict(state[key])
+        if self.job.in_step:
+            self.share_folders("load")
+
+    def share_folders(self, call: str = "launch") -> None:
+        """Scripts put their own files in `log_dir`, so on every rank it must be rank 0's."""
+        loggers = [logger for logger in self.loggers if isinstance(logger, FolderLogger)]
+        versions = self.job.channel.meet(call, [logger.version for logger in loggers])[0]
+        for logger, version in zip(loggers, versions, strict=False):
+            logger.version = version
 
     def _own_loggers(self) -> dict[str, Any]:
         loggers = self.loggers if self.job.cluster.global_rank == 0 else []

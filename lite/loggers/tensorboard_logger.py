@@ -76,8 +76,6 @@ class TensorBoardLogger(FolderLogger):
 
     def _write(self, values: dict[str, Any], step: int) -> None:
         for name, value in values.items():
-            if not isinstance(value, (int, float, str)):
-                raise MisconfigurationException(f"TensorBoard takes a number or text, but {name!r} is {value!r}.")
             (self.experiment.add_text if isinstance(value, str) else self.experiment.add_scalar)(name, value, step)
 
     def save(self) -> None:

@@ -1,7 +1,9 @@
 import os
 import signal
 import time
+from collections import deque
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -111,3 +113,29 @@ def test_a_remote_folder(tmp_path):
 def test_bad_arguments(tmp_path, options):
     with pytest.raises(MisconfigurationException, match="at least 1"):
         LightningLite("cpu").autosave(tmp_path, {"x": torch.ones(1)}, **options)
+
+
+def test_pruning_a_link_keeps_what_it_points_to(tmp_path):
+    lite, kept = LightningLite("cpu"), tmp_path / "kept.ckpt"
+    lite.save({"seen": 1}, kept)
+    (tmp_path / "step-000000001.ckpt").symlink_to(kept)
+    lite.launch(lambda lite: lite.autosave(tmp_path, {"seen": 0}, every=1, keep=1).step())
+    assert steps_in(tmp_path) == [2] and lite.load(kept) == {"seen": 1}
+
+
+@pytest.mark.parametrize("value", [deque([1]), np.random.default_rng(0), np.array([{}])])
+def test_a_state_that_could_not_be_resumed_is_refused_at_once(tmp_path, value):
+    def run(lite, **options):
+        saver = lite.autosave(tmp_path, {"value": value}, every=1, **options)
+        saver.step()
+        return saver.steps
+
+    with pytest.raises(MisconfigurationException, match="could save but not resume"):
+        LightningLite("cpu").launch(run)
+    assert [LightningLite("cpu").launch(run, weights_only=False) for _ in range(2)] == [1, 2]
+
+
+def test_a_file_in_place_of_the_folder_fails_at_once(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match=r"Could not save .*file"):
+        LightningLite("cpu").autosave(tmp_path / "file", {}, every=100)

@@ -131,3 +131,54 @@ def test_callbacks_get_the_keywords_that_they_take():
     lite = LightningLite("cpu", callbacks=[Narrow(), object(), Wide()])
     lite.call("on_step", 1, loss=2, extra=3)
     assert calls == [(1, 2), ((1,), {"loss": 2, "extra": 3})]
+
+
+@both_loggers
+def test_a_new_run_from_saved_weights_leaves_the_old_log_alone(kind, tmp_path):
+    def run(lite, load):
+        state = {"model": nn.Linear(1, 1)}
+        lite.load(tmp_path / "best", state) if load else lite.save(state, tmp_path / "best")
+        lite.log("loss", 2 if load else 1, step=0)
+
+    for load in (False, True):
+        LightningLite("cpu", loggers=kind(tmp_path, name="")).launch(run, load)
+    assert [read(tmp_path / f"version_{number}") for number in (0, 1)] == [[("loss", 0, 1)], [("loss", 0, 2)]]
+
+
+def test_every_rank_names_the_same_folder_after_a_resume(tmp_path):
+    def run(lite):
+        lite.autosave(tmp_path / "saves", {"model": nn.Linear(1, 1)}, every=1).step()
+        return lite.all_concat([lite.logger.log_dir])
+
+    for _ in range(2):
+        assert forked(loggers=CSVLogger(tmp_path, name="")).launch(run) == [str(tmp_path / "version_0")] * 2
+
+
+@pytest.mark.parametrize("name", ["Jan-1", "1 March", "10 AM", "(1)", "5%", "1E3"])
+def test_dates_times_and_amounts_stay_text(name, tmp_path):
+    logger = CSVLogger(tmp_path)
+    logger.log_metrics({name: 1, "5shot": 1, "map50": 1, "dec": 1, "margin2": 1})
+    logger.save()
+    assert list(rows(logger.log_dir)[0]) == ["step", f"'{name}", "5shot", "map50", "dec", "margin2"]
+
+
+def test_a_metric_named_step(tmp_path):
+    logger = CSVLogger(tmp_path)
+    logger.log_metrics({"step": 7, "loss": 1, "nothing": None})
+    logger.log_metrics({"step": 0.5}, step=8)
+    logger.save()
+    assert read(logger.log_dir) == [("loss", 7, 1), ("step (logged)", 8, 0.5)]
+
+
+@both_loggers
+@pytest.mark.parametrize(("value", "step", "cause"), [([1, 2], 0, "numbers and text"), (1, 0.5, "whole number")])
+def test_what_a_log_cannot_hold_is_refused(kind, value, step, cause, tmp_path):
+    with pytest.raises(MisconfigurationException, match=cause):
+        kind(tmp_path).log_metrics({"loss": value}, step)
+
+
+def test_hyperparameters_add_up(tmp_path):
+    logger = CSVLogger(tmp_path)
+    logger.log_hyperparams({"lr": 1, "width": 2})
+    logger.log_hyperparams({"lr": 3})
+    assert json.loads(Path(logger.log_dir, "hparams.json").read_text()) == {"lr": 3, "width": 2}
