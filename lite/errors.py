@@ -14,9 +14,9 @@ class CollectiveError(RuntimeError):
     """The ranks disagree, or one of them is gone. The message says where each one is."""
 
 
-def invalid_choice(argument: str, value: object, choices: Iterable[str]) -> MisconfigurationException:
+def invalid_choice(argument: str, value: object, choices: Iterable[str], like: str = "") -> MisconfigurationException:
     names = sorted(choices)
-    nearest = difflib.get_close_matches(str(value).strip().lower(), names, n=1)
+    nearest = difflib.get_close_matches(like or str(value).strip().lower(), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return MisconfigurationException(
         f"`{argument}={value!r}` is not a valid choice.{hint} Choose one of: {', '.join(names)}."

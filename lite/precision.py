@@ -99,7 +99,8 @@ def precision_name(precision: object) -> str:
     name = "32" if precision is None else str(precision).strip().lower()
     name = _SHORT_NAMES.get(name, name)
     if name not in _NAMES:
-        raise invalid_choice("precision", precision, [*_SHORT_NAMES, *_NAMES])
+        like = name.removeprefix("torch.").removeprefix("fp").removeprefix("float")  # "fp16" is not "bf16"
+        raise invalid_choice("precision", precision, [*_SHORT_NAMES, *_NAMES], like)
     return name
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from lite.collectives.packing import dumps
 from lite.collectives.watchdog import FINISHED
 from lite.data.rebuild import capturing_arguments
-from lite.errors import MisconfigurationException
+from lite.errors import CollectiveError, MisconfigurationException
 from lite.job import Job
 from lite.launch import Launcher
 from lite.loggers.reporter import Reporter
@@ -62,11 +62,18 @@ class Runner:
         job.shard_index, job.shard_count = self.strategy.data_shard(job.cluster)
         self.running, job.stop_signal = True, 0
         try:
+            self._check_same_settings()
             self._reporter.share_folders()
             with self.strategy.running(), job.cleanup:
                 yield
         finally:
             self.running = False
+
+    def _check_same_settings(self) -> None:
+        channel, name = self.job.channel, type(self.strategy).__name__
+        rows = channel.meet("launch", f"{name}, precision {self.job.precision.precision}")
+        if len(set(rows)) > 1:
+            raise CollectiveError(f"The ranks were started with different settings:{channel.table(rows)}")
 
     def _on_rank(self, function: Callable[[], Any], share_result: bool) -> Any:
         with capturing_arguments(), self._running():

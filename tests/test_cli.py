@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import signal
@@ -95,6 +96,11 @@ def test_a_flag_that_contradicts_the_script(name, flag, same, other):
         (["run", "--devices", "many", "examples/digits.py"], "not a valid choice"),
         (["run", "--num-nodes", "2", "examples/digits.py"], "needs `--node-rank`"),
         (["run", "--max-restarts", "x", "examples/digits.py"], "invalid int"),
+        (["run", "--strategy", "dd", "examples/digits.py"], "Did you mean 'ddp'"),
+        (["run", "--precision", "fp16", "examples/digits.py"], "Did you mean '16'"),
+        (["run", "--strategy", "single_device", "--devices", "2", "examples/digits.py"], "contradicts"),
+        (["export", "foo://x", "out"], "Cannot open foo://x"),
+        (["export", "README.md", "out.safetensor"], "Did you mean"),
         (["export", "absent", "out"], "no checkpoint at absent"),
         (["export", "README.md", "out"], "not a whole checkpoint"),
         (["export", "README.md", "README.md"], "would overwrite"),
@@ -136,3 +142,22 @@ def test_export(sharded, tmp_path, capsys):
     assert main(["export", path, str(tmp_path / "w.pt")]) == 2 and "one of: a, b" in capsys.readouterr().err
     assert main(["export", path, str(tmp_path / "w.pt"), "--key", "b"]) == 0
     assert list(torch.load(tmp_path / "w.pt")) == ["weight", "bias"]
+
+
+def test_export_of_a_nested_model_beside_pickled_objects(tmp_path, capsys):
+    path, out = str(tmp_path / "step-000000001.ckpt"), str(tmp_path.parent / f"{tmp_path.name}.pt")
+    torch.save({"state": {"model": nn.Linear(1, 1).state_dict()}, "options": argparse.Namespace()}, path)
+    assert main(["export", str(tmp_path), out]) == 2 and "step-000000001.ckpt" in capsys.readouterr().err
+    assert main(["export", path, out]) == 2 and "--trust" in capsys.readouterr().err
+    assert main(["export", path, out, "--trust"]) == 0 and list(torch.load(out)) == ["weight", "bias"]
+
+
+def test_run_passes_the_arguments_on_as_typed(tmp_path):
+    script, arguments = write_script(tmp_path, "import sys; print(sys.argv[1:])"), ["--", "$$a", "${local_rank}", "--"]
+    assert run_python("-m", "lite", "run", script, *arguments).stdout == f"{arguments}\n"
+
+
+def test_ranks_with_different_settings_get_an_error(tmp_path):
+    source = SCRIPT.replace('accelerator="cpu"', '"cpu", precision=32 * (1 + int(os.environ["RANK"]))')
+    result = run_python("-m", "lite", "run", "--devices=2", write_script(tmp_path, source), "a", check=False)
+    assert result.returncode == 1 and "different settings" in result.stdout and "64-true" in result.stdout

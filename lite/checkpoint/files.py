@@ -157,7 +157,7 @@ def read_file(where: Location, weights_only: bool, lazily: bool) -> Any:
             if weights_only and (refused := re.search(r"GLOBAL (\S+)", str(error))):
                 raise MisconfigurationException(
                     f"{where.shown} holds a `{refused[1]}`, and loading that would run pickled code. "
-                    "If you trust the file, pass `weights_only=False`."
+                    "If you trust the file, pass `weights_only=False`, or `--trust` to `lite export`."
                 ) from None
             reason = str(error).strip().partition("\n")[0] if not weights_only or is_zip else "its format is unknown"
             raise DamagedCheckpoint(f"{where.shown} is not a whole checkpoint: {reason}") from error

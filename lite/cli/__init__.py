@@ -46,11 +46,15 @@ def _parser() -> argparse.ArgumentParser:
     exporter.add_argument("checkpoint", help="a checkpoint file or folder")
     exporter.add_argument("out", help="safetensors if it ends in .safetensors, else a plain torch file")
     exporter.add_argument("--key", help="which of the checkpoint's models, if it has several")
+    exporter.add_argument("--trust", action="store_true", help="allow pickled objects, and so run the file's code")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     options = vars(_parser().parse_args(argv))
+    if "arguments" in options and argv[-1 - len(options["arguments"])] == "--":  # the script's, which argparse took
+        options["arguments"].insert(0, "--")
     try:
         return int(options.pop("command")(**options))
     except (MisconfigurationException, OSError) as error:

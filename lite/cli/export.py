@@ -1,5 +1,6 @@
 """`lite export`: a checkpoint's weights, for use without Lite."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,13 +14,18 @@ from lite.nested import walk
 from lite.pieces import Stored, whole
 
 
-def export(checkpoint: str, out: str, key: str | None) -> int:
+def export(checkpoint: str, out: str, key: str | None, trust: bool) -> int:
     source, target = Location(checkpoint), Location(out)
     if f"{target.path}/".startswith(f"{source.path}/"):
         raise MisconfigurationException(f"{out} would overwrite the checkpoint. Choose another path.")
-    content, _ = read_checkpoint(source, weights_only=True, lazily=True)
+    is_safetensors = out.lower().endswith(".safetensors")
+    if out.lower().endswith(".safetensor"):
+        raise MisconfigurationException(f"{out} would be a plain torch file. Did you mean {out}s?")
+    if saves := sorted(name for name in source.names() if re.fullmatch(r"step-\d+\.ckpt", name)):
+        raise MisconfigurationException(f"{checkpoint} holds autosaves. Name one, such as the newest: {saves[-1]}.")
+    content, _ = read_checkpoint(source, weights_only=not trust, lazily=True)
     models = {".".join(map(str, path)): it for path, it in walk(content, _is_weights) if _is_weights(it)}
-    models = {name: it for name, it in models.items() if ".state." not in f".{name}"}  # an optimizer's
+    models = {name: it for name, it in models.items() if not re.search(r"\bstate\.\d+$", name)}  # an optimizer's
     if key is None and len(models) == 1:
         (key,) = models
     if key not in models:
@@ -27,7 +33,7 @@ def export(checkpoint: str, out: str, key: str | None) -> int:
         raise MisconfigurationException(f"Cannot tell which weights of {checkpoint} to export. {found}.")
     weights = whole(models[key])
     with writing(target):
-        write_file(weights, target, _save_safetensors if out.lower().endswith(".safetensors") else torch.save)
+        write_file(weights, target, _save_safetensors if is_safetensors else torch.save)
     print(f"Wrote {len(weights)} tensors to {out}")
     return 0
 

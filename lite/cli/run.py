@@ -60,8 +60,8 @@ def run(
         )
         if hasattr(config, "signals_to_handle"):
             config.signals_to_handle += ",SIGUSR1"
-        try:
-            elastic_launch(config, sys.executable)("-u", script, *arguments)
+        try:  # the agent reads `$` in the arguments as a template
+            elastic_launch(config, sys.executable)("-u", *(it.replace("$", "$$") for it in (script, *arguments)))
         except SignalException as stop:
             return 128 + int(stop.sigval)
         except ChildFailedError as error:
@@ -75,8 +75,14 @@ def _process_count(script: str, flags: dict[str, Any], num_nodes: int) -> int:
     kind, wanted = choose_accelerator(flags["accelerator"]), parse_devices(flags["devices"])
     name = (flags["strategy"] or "auto").strip().lower()
     with open(script, "rb") as source:
-        may_be_the_scripts = name not in STRATEGIES and name.encode() in source.read().lower()
+        may_be_the_scripts = name not in STRATEGIES and f'"{name}"'.encode() in source.read().lower().replace(
+            b"'", b'"'
+        )
     one_process = name != "auto" and not may_be_the_scripts and not make_strategy(flags["strategy"]).multi_process
+    if one_process and num_nodes > 1:
+        raise MisconfigurationException(f"`--strategy {name}` runs in one process, and contradicts `--num-nodes`.")
+    if name == "single_device" and flags["devices"] is not None and len(choose_devices(kind, wanted)) > 1:
+        raise MisconfigurationException(f"`--strategy {name}` contradicts `--devices {flags['devices']}`.")
     if one_process or (flags["devices"] is None and num_nodes == 1):
         return 1
     # The script may choose the CPU itself, so a plain count is not held against this machine's GPUs.

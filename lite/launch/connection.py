@@ -38,7 +38,8 @@ def listen(cluster: Cluster) -> tuple[Cluster, socket.socket | None]:
         return cluster, socket.create_server(("", cluster.port), family=family, dualstack_ipv6=both)
     except OSError as error:
         raise MisconfigurationException(
-            f"Cannot listen on port {cluster.port}: {error.strerror}. Set MASTER_PORT to a free port on all machines."
+            f"Cannot listen on port {cluster.port}: {error.strerror}. "
+            "Set MASTER_PORT, or `--main-port` of `lite run`, to a free port on all machines."
         ) from None
 
 
