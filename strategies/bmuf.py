@@ -4,11 +4,13 @@ import math
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lite.collectives.packing import to_bytes
 from lite.errors import CollectiveError, MisconfigurationException, check_count, invalid_choice
@@ -55,6 +57,23 @@ class BMUFStrategy(Strategy):
         self._handles: list[weakref.ref[BMUFModel | BMUFOptimizer]] = []
         self._buffer_names: set[str] = set()
 
+    def running(self) -> AbstractContextManager[Any]:
+        return register_optimizer_step_pre_hook(self._refuse_unmerged)
+
+    def _refuse_unmerged(self, optimizer: Optimizer, *_: Any) -> None:
+        """Runs before the step of any optimizer. Only those that are set up count blocks."""
+        known = self._optimizers()
+        if self.job.cluster.world_size == 1 or any(handle.optimizer is optimizer for handle in known):
+            return
+        unmerged = {id(it) for group in optimizer.param_groups for it in group["params"]}
+        unmerged -= {id(it) for handle in known for it in handle.parameters()}
+        models = (handle for reference in self._handles if isinstance(handle := reference(), BMUFModel))
+        if any(id(parameter) in unmerged for model in models for parameter in model.module.parameters()):
+            raise MisconfigurationException(
+                f"This {type(optimizer).__name__} is not set up, so BMUF would never merge its weights. Pass it to "
+                "`setup`, and step the one that comes back."
+            )
+
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         model = BMUFModel(self.place(module, move_to_device), self.job)
         check_same_model(model.module, self.job)
@@ -78,11 +97,16 @@ class BMUFStrategy(Strategy):
         live = {number: handle for number, reference in enumerate(self._handles) if (handle := reference())}
         # The garbage collector frees a dropped model at a different moment on each rank.
         everywhere = set.intersection(*self.job.channel.meet("synchronize", set(live)))
-        for handle in (live[number] for number in sorted(everywhere)):
+        handles = [live[number] for number in sorted(everywhere)]
+        for handle in handles:
             if isinstance(handle, BMUFOptimizer):
                 handle.end_block()
-            else:
+        for handle in handles:
+            if isinstance(handle, BMUFModel):
                 self._share_buffers(handle)
+                # Weights that were loaded without their optimizer are each rank's own, and belong to no block.
+                parameters = dict(handle.module.named_parameters())
+                copy_from_rank_zero(_differing("synchronize", parameters, self.job).values())
 
     def _optimizers(self) -> list["BMUFOptimizer"]:
         return [handle for reference in self._handles if isinstance(handle := reference(), BMUFOptimizer)]
@@ -247,7 +271,7 @@ class BMUFOptimizer(OptimizerHandle):
             copy_from_rank_zero(tensors.values())
 
 
-def _differing(call: str, tensors: dict[Key, Tensor], job: Job) -> dict[Key, Tensor]:
+def _differing(call: str, tensors: Mapping[Key, Tensor], job: Job) -> dict[Key, Tensor]:
     """The tensors that are not the same on all ranks. Only checksums travel."""
     if not tensors or job.channel.size == 1:
         return {}

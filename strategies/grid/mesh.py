@@ -64,7 +64,7 @@ class Grid:
 
     def sum(self, share: Tensor, axes: str | Sequence[str] = SPATIAL) -> Tensor:
         """The sum of the tiles' shares, on every rank that holds one."""
-        self._joined = True
+        self._joined |= share.ndim > 0  # a single number without a gradient is a count, or is summed for a log
         for group in self._along(axes):
             share = all_sum(share, group)
         return share
@@ -116,6 +116,12 @@ def check_layer(owner: object, layer: object, kind: Any, grid: object) -> None:
         raise MisconfigurationException(
             f"`{name}` needs a layer whose weight is a plain parameter. Run a lazy layer once first, and apply "
             "parametrizations such as weight norm to the tiled layer."
+        )
+    overrides = any(getattr(type(layer), it, 0) is not getattr(kind, it, 0) for it in ("forward", "_conv_forward"))
+    if overrides or layer._forward_hooks or layer._forward_pre_hooks:
+        raise MisconfigurationException(
+            f"`{name}` computes a plain {kind.__name__}, and would drop this {type(layer).__name__}'s own forward or "
+            "hooks. Tile a plain layer, and add the rest around it."
         )
 
 

@@ -117,6 +117,7 @@ def _sources(parts: Iterable[nn.Module | Tensor]) -> list[tuple[int, str]]:
         for layer in item.modules() if isinstance(item, nn.Module) else [item]:
             if isinstance(layer, RemotePart):
                 sources.append((layer.rank, layer.key))
+                service.accounted_parts.add(layer.key)
             else:
                 own = list(layer.parameters(recurse=False)) if isinstance(layer, nn.Module) else [layer]
                 sources.append((service.job.cluster.global_rank, service.host(own)))

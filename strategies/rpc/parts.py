@@ -3,8 +3,9 @@
 import pickle
 import threading
 import time
+import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
@@ -28,6 +29,8 @@ class Step:
     def __init__(self, context: int) -> None:
         self.context, self.has_gradients = context, False
         self.calls: list[tuple[int, list[Tensor], Future[Any]]] = []  # rank, inputs that need a gradient, result
+        self.parts: dict[str, int] = {}  # the rank of each part that was called
+        self._after_unrecorded_call, _thread.unrecorded = getattr(_thread, "unrecorded", False), False
 
     @staticmethod
     def current() -> "Step | None":
@@ -48,6 +51,22 @@ class Step:
             yield
         finally:
             _thread.step = None
+
+    def check_parts_train(self) -> None:
+        if self._after_unrecorded_call and not self.calls:
+            raise MisconfigurationException(
+                "A part was called before this `with lite.strategy.step():` and none inside it, so no part would get "
+                "gradients. Move the forward into the step, or make it under `torch.no_grad()`."
+            )
+        accounted = Service.require("backward").accounted_parts
+        for key in self.parts.keys() - accounted:
+            accounted.add(key)
+            if ask("backward", self.parts[key], _is_trainable, key).wait():
+                warnings.warn(
+                    f"A part on rank {self.parts[key]} gets gradients, but is in none of this rank's optimizers. "
+                    "`model.parameters()` leaves parts out: write `lite.strategy.optimizer(cls, [model], ...)`.",
+                    stacklevel=5,
+                )
 
     def trace(self, roots: Sequence[Tensor], subject: str) -> set[Any]:
         """The local graph behind `roots`. Distributed autograd needs every recorded call to be in it."""
@@ -78,10 +97,12 @@ class RemotePart(nn.Module):
         """Start the call and return at once. `wait()` on the result gives the output."""
         step = Step.current() if torch.is_grad_enabled() else None
         if step is None:
+            _thread.unrecorded = torch.is_grad_enabled() or getattr(_thread, "unrecorded", False)
             args, kwargs = map_leaves(lambda it: it.detach() if isinstance(it, Tensor) else it, (args, kwargs))
         result = ask("forward", self.rank, _forward, self.key, step and step.context, args, kwargs)
         if step is not None:
             step.calls.append((self.rank, _tracked((args, kwargs)), result))
+            step.parts[self.key] = self.rank
         return result
 
     def train(self, mode: bool = True) -> Self:
@@ -91,6 +112,16 @@ class RemotePart(nn.Module):
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         ask("requires_grad_", self.rank, _call_method, self.key, "requires_grad_", requires_grad).wait()
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        try:
+            pickle.dumps(fn)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise MisconfigurationException(
+                f"`apply` sends its function to the part's rank: {error}. Define it at the top level of a module."
+            ) from error
+        ask("apply", self.rank, _call_method, self.key, "apply", fn).wait()
         return self
 
     def extra_repr(self) -> str:
@@ -166,8 +197,12 @@ def _tracked(data: Any) -> list[Tensor]:
     return [leaf for _, leaf in walk(data) if isinstance(leaf, Tensor) and leaf.requires_grad]
 
 
-def _call_method(key: str, name: str, argument: bool) -> None:
+def _call_method(key: str, name: str, argument: Any) -> None:
     getattr(Service.hosted(key), name)(argument)
+
+
+def _is_trainable(key: str) -> bool:
+    return any(parameter.requires_grad for parameter in Service.hosted(key).parameters())
 
 
 def _state(key: str) -> Any:

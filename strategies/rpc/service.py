@@ -44,6 +44,8 @@ class Service:
         self.job = job
         #: Set once this rank's own code has ended.
         self.returned = threading.Event()
+        #: The keys of the parts that an optimizer of this rank holds, or that need no warning any more.
+        self.accounted_parts: set[str] = set()
         self._hosted: dict[str, Any] = {}
         self._signal, self._closing = 0, False
         self._handlers: dict[int, Any] = {}

@@ -84,6 +84,7 @@ class RPCStrategy(Strategy):
                 "`backward` can run once in each `with lite.strategy.step():`. Add the losses up, or start a new step."
             )
         step.trace([loss], "The loss")
+        step.check_parts_train()
         with explained("backward"):
             dist_autograd.backward(step.context, [loss])  # type: ignore[attr-defined]
         step.has_gradients = True

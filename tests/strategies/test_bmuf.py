@@ -308,3 +308,26 @@ def test_the_example_matches_ddp_with_a_tenth_of_the_bytes():
     payload = 2 * 4 * (65 * 256 + 257 * 10)  # in a ring of two, each rank sends the weights' size once
     assert 300 * payload < ddp_bytes < 1.1 * 300 * payload
     assert 15 * payload < sent <= ddp_bytes / 10
+
+
+def test_an_optimizer_that_is_not_set_up_is_refused():
+    def run(lite):
+        model = lite.setup(nn.Linear(1, 1))
+        optim.SGD(model.parameters()).step()
+
+    with pytest.raises(MisconfigurationException, match="would never merge"):
+        on_ranks(run, strategy="bmuf")
+
+
+def test_synchronize_after_loading_only_the_model_from_inside_a_block(tmp_path):
+    def run(lite):
+        model, optimizer = scenarios.prepare(lite)
+        saved = scenarios.train(lite, model, optimizer, epochs=1)
+        lite.save({"model": model, "optimizer": optimizer}, tmp_path / "c")
+        lite.load(tmp_path / "c", {"model": model})
+        lite.strategy.synchronize()
+        return saved, lite.full_state_dict(model)
+
+    (first, _), (own, synchronized) = on_ranks(run, strategy="bmuf")
+    assert not torch.equal(first["head.weight"], own["head.weight"])
+    assert_close(synchronized, first)

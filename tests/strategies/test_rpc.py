@@ -449,3 +449,24 @@ def test_other_launchers(launcher, tmp_path):
     script = write_script(tmp_path, SCRIPT)
     output = run_python(*([script, "spawn"] if launcher == "spawn" else [*torchrun, script, "popen"])).stdout
     assert output.count("weight 0.75") == (1 if launcher == "spawn" else 2), output
+
+
+def zero_biases(module):
+    if isinstance(module, nn.Linear):
+        nn.init.zeros_(module.bias)
+
+
+def test_parts_are_not_passed_over_in_silence():
+    def run(lite):
+        if lite.global_rank:
+            return
+        model, _ = chain(lite)
+        assert not model.apply(zero_biases).state_dict()["0.0.bias"].any()
+        optimizer = lite.strategy.optimizer(optim.SGD, model.parameters(), lr=0.1)
+        with pytest.warns(UserWarning, match="in none of this rank's optimizers"):
+            remote_step(lite, model, optimizer, 0)
+        loss = mse(model, 1)
+        with lite.strategy.step(), pytest.raises(MisconfigurationException, match="Move the forward into the step"):
+            lite.backward(loss)
+
+    forked("rpc", 3).launch(run)

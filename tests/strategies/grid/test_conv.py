@@ -1,4 +1,3 @@
-import copy
 import functools
 
 import pytest
@@ -49,7 +48,9 @@ def results(h, w):
     def compare(lite):
         grid, errors = lite.strategy.grid, {}
         for name, (conv, expected) in references.items():
-            tiled = TiledConv2d(copy.deepcopy(conv), grid, periodic="w" if name == "periodic in w" else ())
+            plain = nn.Conv2d(4, 6, **CASES[name][1])
+            plain.load_state_dict(conv.state_dict())
+            tiled = TiledConv2d(plain, grid, periodic="w" if name == "periodic in w" else ())
             errors[name] = tiled_errors(lite, tiled, expected)
         errors["too small"] = complaint(lambda: TiledConv2d(nn.Conv2d(1, 1, 4), grid)(grid.split(torch.ones(1, 4, 4))))
         return errors
@@ -78,6 +79,7 @@ def test_it_keeps_the_parameters_and_their_names():
         (lambda: TiledConv2d(nn.Conv2d(1, 1, 3), None), "lite.strategy.grid"),
         (lambda: TiledConv2d(nn.LazyConv2d(1, 3), Grid()), "plain parameter"),
         (lambda: TiledConv2d(nn.utils.parametrizations.weight_norm(nn.Conv2d(1, 1, 3)), Grid()), "plain parameter"),
+        (lambda: TiledConv2d(type("Own", (nn.Conv2d,), {"forward": abs})(1, 1, 3), Grid()), "own forward"),
         (lambda: TiledConv2d(nn.Conv2d(1, 1, 3), Grid(), periodic="x"), "periodic='x'"),
     ],
 )

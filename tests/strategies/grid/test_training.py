@@ -119,6 +119,17 @@ def test_shares_that_happen_to_be_equal_stay_shares():
     assert on_grid(gradients, h=2, w=1) == [[3.0, 6.0]] * 2
 
 
+def test_summing_a_share_for_the_log_leaves_it_a_share():
+    def gradient(lite):
+        grid, model = lite.strategy.grid, lite.setup(nn.Linear(1, 1, bias=False))
+        share = model(grid.split(torch.full((2, 1), 3.0), h=0, w=None)).sum()
+        grid.sum(share.detach())
+        lite.backward(share)
+        return model.weight.grad.item()
+
+    assert on_grid(gradient, h=2, w=1) == [6, 6]
+
+
 def test_losses_with_wrong_gradients_are_refused():
     def mistakes(lite):
         grid, (net, _) = lite.strategy.grid, prepare(lite, "share")
