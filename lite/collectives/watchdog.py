@@ -25,7 +25,17 @@ REPORT_AFTER = 60.0
 _DEADLOCK_AFTER = 4.0
 _CONFIRM_EVERY = 2.0
 _TICK = 0.25
-_LIBRARIES = ("lite", "torch", "deepspeed", "fairscale", "contextlib", "multiprocessing", "threading", "tqdm")
+_LIBRARIES = (
+    "lite",
+    "torch",
+    "deepspeed",
+    "fairscale",
+    "contextlib",
+    "multiprocessing",
+    "threading",
+    "tqdm",
+    "typing_extensions",
+)
 Status = dict[str, Any]
 
 

@@ -1,6 +1,7 @@
 """From Lite's arguments and the user's JSON to the engine's config."""
 
 import copy
+import difflib
 import json
 import os
 from collections.abc import Mapping
@@ -38,6 +39,8 @@ _KEYS = {name: f"{ZERO}.{name}" for name in _ZERO_NAMES} | {
     "zero_allow_untested_optimizer": "zero_allow_untested_optimizer",
 }
 _OFFLOAD_KEYWORDS = ("offload_optimizer_device", "offload_params_device", "pin_memory")
+#: The engine ignores a top-level key that it does not know, so a slip in one of these would go unnoticed.
+_DECISIVE = (ZERO, _MICRO_BATCH, "train_batch_size", "gradient_clipping", "gradient_accumulation_steps", "optimizer")
 _OWN_ENGINE = "needs a script written for DeepSpeed itself"
 _APPROXIMATE = "changes the result"
 #: Keys that take one value only (or are left out), and why.
@@ -123,6 +126,11 @@ def merge(given: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     for name in keywords.keys() - known:
         raise invalid_choice("DeepSpeedStrategy keyword", name, known)
     config, options = _read({} if given is None else given), _without_auto(keywords)
+    for key in config.keys() - _DECISIVE:
+        for meant in difflib.get_close_matches(str(key).lower(), _DECISIVE, n=1, cutoff=0.88):
+            raise _refused(key, config[key], f"would be ignored. Did you mean `{meant}`? If not, remove it")
+        if str(key).removeprefix("stage3_") in (*_ZERO_NAMES, "offload_optimizer", "offload_param"):
+            raise _refused(key, config[key], f"would be ignored. Move it into `{ZERO}`")
     zero = _section(config, ZERO)
     for name in _ZERO_NAMES:  # the engine takes two spellings
         if f"stage3_{name}" in zero:

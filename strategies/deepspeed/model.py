@@ -15,7 +15,8 @@ from lite.handles import Entry, ModelHandle, plain_name
 from lite.job import Job
 from lite.pieces import whole
 
-from .parameters import hide_shapes, is_partitioned, load_partitions, piece_of, show_shapes
+from ..gathering import GatherOrder, refuse_renormalizing
+from .parameters import hide_shapes, is_partitioned, load_partitions, needs_gather, piece_of, show_shapes
 from .partitions import GroupPartitions, ParameterPartitions, Partitions, refresh_masters
 from .runtime import starting
 
@@ -66,7 +67,10 @@ class DeepSpeedModel(ModelHandle):
         if self.partitions is not None and self.partitions.unsettled and torch._C._current_graph_task_id() == -1:
             self.after_backward()  # the script called `loss.backward()` itself
         # The engine's hooks sit on its module. Its own `forward` only adds a backward protocol, and turns autocast off.
-        return self.engine.module(function, *args, **kwargs)
+        return self._run(self.engine.module, function, *args, **kwargs)
+
+    def _run(self, root: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return root(*args, **kwargs)
 
     def after_backward(self) -> None:
         if self.partitions is None or not self.partitions.unsettled:
@@ -130,10 +134,13 @@ class PartitionedModel(DeepSpeedModel):
 
     def __init__(self, module: nn.Module, job: Job, config: dict[str, Any]) -> None:
         super().__init__(module, job, config)
+        refuse_renormalizing(module)
         with starting(job) as deepspeed:
             deepspeed.zero.Init(module=module, config_dict_or_path=copy.deepcopy(config))
         self._start(None)
         show_shapes(module.parameters())
+        layers = {layer: plain_name(path) for path, layer in module.named_modules() if layer._parameters}
+        self._order = GatherOrder(layers, job, needs_gather)
 
     def train_with(self, optimizer: Optimizer) -> Partitions:
         self._release()
@@ -147,6 +154,9 @@ class PartitionedModel(DeepSpeedModel):
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.require_engine()
         return super().call(function, args, kwargs)
+
+    def _run(self, root: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self._order.call(root, *args, **kwargs)
 
     def _release(self) -> None:
         """Drop the gathered copies, and wait for those that are being fetched ahead."""

@@ -20,6 +20,11 @@ def is_absent(parameter: Any) -> bool:
     return is_partitioned(parameter) and parameter.ds_status.name == "NOT_AVAILABLE"
 
 
+def needs_gather(layer: nn.Module) -> bool:
+    own: Iterable[Any] = layer._parameters.values()
+    return any(is_partitioned(it) and it.ds_status.name != "AVAILABLE" for it in own)
+
+
 def full_shape(parameter: Any) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 

@@ -19,6 +19,7 @@ from lite.job import Job
 from lite.nested import walk
 from lite.pieces import Piece, Stored, take
 
+from ..gathering import GatherOrder
 from ..replicas import average_gradients
 from ..sharding import SavedBuffers, check_same_use
 from .building import release_freed_memory
@@ -82,7 +83,9 @@ class FSDPModel(ModelHandle):
         names = {parameter: plain_name(name) for name, parameter in module.named_parameters()}
         self._names = [names[slot.sharded_param] for slot in self._slots]
         self._whole = {name: parameter for parameter, name in names.items() if not isinstance(parameter, DTensor)}
-        self._guard_direct_calls()
+        paths = {layer: plain_name(path) for path, layer in module.named_modules()}
+        self._guard_direct_calls(paths)
+        self._order = GatherOrder({unit: paths.get(unit, "") for unit in units}, job, gathers=lambda unit: True)
         # The root stays gathered and `finish_sync` collects its gradients, so it can do without that hook.
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPEntry\) returned a view")
         self.root._get_fsdp_state()._lazy_init()  # or the first block to be called would take itself for the root
@@ -94,7 +97,7 @@ class FSDPModel(ModelHandle):
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            output = self.root(function, *args, **kwargs)
+            output = self._order.call(self.root, function, *args, **kwargs)
         except RuntimeError as error:
             if MIXED not in str(error):
                 raise
@@ -223,8 +226,7 @@ class FSDPModel(ModelHandle):
             for unit in self._units:
                 unit.set_requires_gradient_sync(syncing, recurse=False)
 
-    def _guard_direct_calls(self) -> None:
-        paths = {layer: plain_name(path) for path, layer in self.module.named_modules()}
+    def _guard_direct_calls(self, paths: Mapping[nn.Module, str]) -> None:
         for layer, name in {it._module_info.module: it._module_info.param_name for it in self._root_slots}.items():
             if layer in paths:
                 layer.register_forward_pre_hook(partial(_require_gathered, paths[layer], name))

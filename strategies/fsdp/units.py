@@ -19,6 +19,7 @@ from lite.handles import Entry
 from lite.nested import map_leaves
 from lite.precision import PrecisionPlugin
 
+from ..gathering import refuse_renormalizing
 from ..sharding import refusal, refuse_sparse
 from .building import release_freed_memory
 
@@ -27,6 +28,7 @@ _REPLACED = "_lite_replaced_by_shard"
 
 def check_shardable(module: nn.Module) -> None:
     refuse_sparse(module, "fsdp")
+    refuse_renormalizing(module)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if isinstance(tensor, DTensor) or hasattr(tensor, _REPLACED):
             raise refusal("fsdp", f"shard {name} a second time, for another model. Set both up as one module")

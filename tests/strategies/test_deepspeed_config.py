@@ -109,6 +109,8 @@ def test_a_file_that_does_not_parse(content, message, tmp_path):
         ({}, {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}}, 32, "scheduler"),
         ({}, {"zero_optimization": 3}, 32, "must be a section"),
         ({}, {"zero_optimization": {"overlap_com": True}}, 32, "overlap_com"),
+        ({}, {"zero_optimisation": {"stage": 3}}, 32, "Did you mean `zero_optimization`"),
+        ({}, {"stage": 3}, 32, "Move it into `zero_optimization`"),
         ({"stage": 0}, None, 32, "'ddp'"),
         ({"stage": 2, "offload_parameters": True}, None, 32, "stage=3"),
         ({"offload_optimizer": True, "offload_optimizer_device": "nvme"}, None, 32, "nvme"),

@@ -4,6 +4,8 @@ import copy
 import pickle
 
 import pytest
+import torch
+from torch import nn
 
 from lite import CollectiveError, MisconfigurationException
 from tests.conformance.scenarios import prepare
@@ -40,3 +42,44 @@ def test_a_copy_of_the_optimizer_is_refused_since_it_would_lack_state(strategy):
                 duplicate(optimizer)
 
     on_ranks(run, strategy=strategy)
+
+
+gathering = pytest.mark.parametrize("strategy", ["fsdp", "deepspeed_stage_3"])
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, x, chosen):
+        return self.experts[chosen](x)
+
+
+@gathering
+def test_ranks_that_evaluate_different_layers_get_an_error(strategy):
+    @torch.no_grad()
+    def run(lite):
+        lite.setup(Experts())(torch.ones(4), lite.global_rank)
+
+    with pytest.raises(CollectiveError, match=r"(?s)different layers.*experts\.0.*experts\.1"):
+        on_ranks(run, strategy=strategy)
+
+
+@gathering
+def test_evaluating_on_one_rank_alone_is_named(strategy):
+    @torch.no_grad()
+    def run(lite):
+        model = lite.setup(Experts())
+        if lite.is_global_zero:
+            model(torch.ones(4), 0)
+        lite.barrier()
+
+    with pytest.raises(CollectiveError, match=r"(?s)rank 0: .*forward.*rank 1: barrier"):
+        on_ranks(run, strategy=strategy)
+
+
+@gathering
+def test_an_embedding_that_renormalizes_is_refused(strategy):
+    with pytest.raises(MisconfigurationException, match="max_norm"):
+        on_ranks(lambda lite: lite.setup(nn.Embedding(4, 4, max_norm=1)), strategy=strategy)
