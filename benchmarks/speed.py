@@ -32,7 +32,7 @@ def on_ranks(accelerator, devices, function, *args, strategy="ddp", **kwargs):
 def cases(accelerator):
     devices = min(2, torch.cuda.device_count()) if accelerator == "cuda" else 2
     pair, per_round = partial(on_ranks, accelerator, devices), 10 if accelerator == "cuda" else 3
-    found = {"one process": partial(steps.one_process, accelerator)}
+    found = {"one process": partial(steps.one_process, accelerator, rounds=40 if accelerator == "cuda" else 150)}
     found |= {f"ddp {work}": partial(pair, steps.ddp, work, steps=per_round) for work in ("linear", "transformer")}
     for name in ("deepspeed_stage_2", "deepspeed_stage_3", "ddp_sharded", "fsdp"):
         found[f"engine {name}"] = partial(pair, steps.engine, name, strategy=name)

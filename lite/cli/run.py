@@ -114,6 +114,7 @@ def _report(failures: dict[int, Any]) -> int:
     code, message = failures[rank].exitcode, failures[rank].message
     if isinstance(message, dict):
         print(f"Rank {rank} failed:\n{message['extraInfo']['py_callstack'].rstrip()}", file=sys.stderr)
+        code = 1 if code == -signal.SIGTERM else code  # the agent's, while the rank was already on its way out
     else:
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
         print(f"lite: rank {rank} {how}", file=sys.stderr)
