@@ -18,7 +18,7 @@ from lite.handles import Entry, ModelHandle, OptimizerHandle, graph_nodes, plain
 from lite.job import Job
 from lite.strategy import Strategy
 
-from .replicas import LooseParameters, average_gradients, broadcast_state, check_same_model
+from .replicas import LooseParameters, as_shares, average_gradients, broadcast_state, check_same_model
 from .witness import Witness
 
 #: The attribute in which a model names the tensors that DDP is to leave alone.
@@ -55,12 +55,14 @@ class DDPStrategy(Strategy):
         module, job = self.place(module, move_to_device), self.job
         check_same_model(module, job)
         # A parameter can be in one engine only, so one that is shared with an earlier model stays in that model's.
-        taken = {key for reference in self._models if (earlier := reference()) for key in earlier.trained}
+        own = set(map(id, module.parameters()))
+        owners = [earlier for reference in self._models if (earlier := reference()) and own & earlier.trained.keys()]
+        taken = {key for owner in owners for key in owner.trained}
         shared = [name for name, it in module.named_parameters(remove_duplicate=False) if id(it) in taken]
         ignored = [*getattr(module, IGNORED, ()), *shared]
         if not any(it.requires_grad and name not in shared for name, it in module.named_parameters()):
             broadcast_state(module, ignored)
-            return ModelHandle(module, job)
+            return _keeping(owners, ModelHandle(module, job))
         entry = Entry(module, job)
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(entry, [f"module.{it}" for it in ignored])
         options: dict[str, Any] = {"gradient_as_bucket_view": True} | self.ddp_kwargs
@@ -73,7 +75,7 @@ class DDPStrategy(Strategy):
             engine.register_comm_hook((memory, self.sharing_ranks / engine.process_group.size()), _sum_bucket)
         if job.cluster.world_size > 2 and self.comm_hook is None and self._memory is None:
             model.fix_bucket_layout()
-        return model
+        return _keeping(owners, model)
 
     def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
         return ReplicatedOptimizer(optimizer, self.job)
@@ -111,10 +113,12 @@ class DDPModel(ModelHandle):
         self.engine = engine
         #: By id, the parameters that trained at setup. DDP knows no others.
         self.trained = {id(it): it for it in module.parameters() if it.requires_grad and id(it) not in taken}
+        self._frozen = {plain_name(name): it for name, it in module.named_parameters() if not it.requires_grad}
         self._exchanged = [it for it in engine._module_parameters if it.requires_grad]
         self._witness = Witness(self._exchanged if engine.find_unused_parameters else self._exchanged[:1])
         self._prepared = False  # whether the next backward will be exchanged
         self._local = False  # whether there are gradients that have not been
+        self._partial = False  # whether this backward is for part of the model, which the engine would wait on
         self._buffers_stale = False
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -131,14 +135,31 @@ class DDPModel(ModelHandle):
         self._witness.before_forward()
 
     def before_backward(self, loss: Tensor) -> None:
-        unsure = self._local or not self._prepared or self.engine.find_unused_parameters
-        if unsure and not any(id(getattr(node, "variable", None)) in self.trained for node in graph_nodes(loss)):
-            return
+        searches, reached = self.engine.find_unused_parameters, set[int]()
+        if self._local or not self._prepared or searches:
+            reached = self.trained.keys() & {id(getattr(node, "variable", None)) for node in graph_nodes(loss)}
+            if not reached:
+                return
+        if not self._local:
+            # Without bucket views, the engine leaves alone the gradient of a parameter that no rank has used.
+            skips = searches and self.syncs and not self.engine.gradient_as_bucket_view
+            as_shares((it for it in self._exchanged if not skips or id(it) in reached), self.job)
         # A compiled wrapper or a submodule was called, or the search for unused parameters needs the real loss.
-        if self.syncs and (not self._prepared or self.engine.find_unused_parameters):
-            self._prepare()
-            self.engine(lambda: loss)
+        if self.syncs and (not self._prepared or searches):
+            self._partial = not searches and len(reached) < len(self.trained)
+            if not self._partial:
+                self._prepare()
+                self.engine(lambda: loss)
         self._local, self._prepared = not self._prepared, False
+
+    def after_backward(self) -> None:
+        if self._partial:
+            self._average()
+            self._buffers_stale = True
+
+    def _average(self) -> None:
+        self._local = self._partial = False
+        average_gradients({f"parameter {n}": it for n, it in enumerate(self._exchanged)}, self.job)
 
     def finish_sync(self) -> None:
         try:
@@ -152,8 +173,8 @@ class DDPModel(ModelHandle):
                 "those parameters before `setup`."
             ) from None
         if self._witness.bypassed() or self._local:  # or the model took no part in the last backward of its window
-            self._local = False
-            average_gradients({f"parameter {n}": it for n, it in enumerate(self._exchanged)}, self.job)
+            self._average()
+        average_gradients(self._frozen, self.job)  # some may have been thawed
         if self._buffers_stale:
             self._buffers_stale, self.engine.require_forward_param_sync = False, True
             if self.engine.will_sync_module_buffers():
@@ -195,6 +216,12 @@ class ReplicatedOptimizer(OptimizerHandle):
     def finish_sync(self) -> None:
         super().finish_sync()
         self._loose.average()
+
+
+def _keeping(owners: list[DDPModel], model: ModelHandle) -> ModelHandle:
+    """The engines that exchange some of a model's gradients must live as long as it does."""
+    weakref.finalize(model, owners.clear)
+    return model
 
 
 def _lacks_gradient(parameter: Tensor) -> bool:

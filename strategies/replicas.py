@@ -50,6 +50,14 @@ def average_gradients(parameters: dict[str, Any], job: Job) -> None:
             changed[name]._lite_averaged_at = changed[name]._version
 
 
+def as_shares(parameters: Iterable[Tensor], job: Job) -> None:
+    """Where ranks share samples their gradients are summed, so one that is a sum already must not count again."""
+    sharing = job.cluster.world_size // job.shard_count
+    for parameter in parameters if sharing > 1 else ():
+        if parameter.grad is not None:
+            parameter.grad.detach().div_(sharing)
+
+
 def check_same_model(module: nn.Module, job: Job) -> None:
     """An engine that is given different models aborts or hangs."""
     if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):

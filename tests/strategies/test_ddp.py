@@ -219,9 +219,30 @@ def two_models_on_one_backbone(lite):
     return nets.state_dict()
 
 
+def one_head_after_the_other(lite):
+    """The first model is dropped, and no optimizer is set up."""
+    torch.manual_seed(0)
+    backbone = nn.Linear(5, 3)
+    for _ in range(2):
+        model = lite.setup(nn.Sequential(backbone, nn.Linear(3, 2)))
+        weights = train(lite, model, sgd(model))
+    return weights
+
+
+def heads_in_turn(lite):
+    torch.manual_seed(0)
+    backbone = nn.Linear(5, 3)
+    nets = nn.ModuleList(nn.Sequential(backbone, nn.Linear(3, 2)) for _ in range(2))
+    for model, optimizer in [lite.setup(net, sgd(net)) for net in nets] * 2:
+        train(lite, model, optimizer, epochs=1)
+    return nets.state_dict()
+
+
 @pytest.mark.parametrize(
     "script",
     [
+        one_head_after_the_other,
+        heads_in_turn,
         layer_added_later,
         thawed_entirely,
         cast_and_cast_back,

@@ -130,6 +130,19 @@ def test_summing_a_share_for_the_log_leaves_it_a_share():
     assert on_grid(gradient, h=2, w=1) == [6, 6]
 
 
+@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True, "gradient_as_bucket_view": False}])
+def test_gradients_add_up_over_backward_passes(options):
+    def gradients(lite):
+        model, found = lite.setup(nn.Linear(1, 1, bias=False)), []
+        for paused in (False, False, True, False):
+            with lite.no_backward_sync(model, enabled=paused):
+                lite.backward(model(lite.strategy.grid.split(torch.tensor([[1.0], [2.0]]), h=0, w=None)).sum())
+            found += [] if paused else [model.weight.grad.item()]
+        return found
+
+    assert on_ranks(gradients, strategy=GridStrategy(h=2, **options)) == [[3, 6, 12]] * 2
+
+
 def test_losses_with_wrong_gradients_are_refused():
     def mistakes(lite):
         grid, (net, _) = lite.strategy.grid, prepare(lite, "share")
