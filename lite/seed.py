@@ -2,6 +2,7 @@
 
 import os
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -102,9 +103,17 @@ class CommonGenerators:
         try:
             yield
         finally:
-            self.state = random_state()
+            before, self.state = self.state, random_state()
+            # The two may be one sequence at different places, and would then hand out the same numbers twice.
+            if drawn := [name for name in own if not _same_state(before[name], self.state[name])]:
+                with borrowed_generators(zlib.crc32(b"".join(_as_bytes(it[drawn[0]]) for it in (own, self.state)))):
+                    own |= {name: it for name, it in random_state().items() if name in drawn}
             if own:
                 set_random_state(self.state | own)
+
+
+def _as_bytes(state: Any) -> bytes:
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(state).encode()
 
 
 def _same_state(one: Any, other: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -45,10 +46,10 @@ class GatherOrder:
             self._names = None
         rows = self._job.channel.meet(f"the end of {_CALL}", names) if names else [names]
         if any(row != names for row in rows):
-            first = next((at for at, column in enumerate(zip(*rows, strict=False)) if len(set(column)) > 1), -1)
+            column = next(it for it in zip_longest(*rows, fillvalue="no more") if len(set(it)) > 1)
             raise CollectiveError(
                 "The ranks ran different layers of a sharded model, which mixes up their weights:"
-                f"{self._job.channel.table([row[first] for row in rows])}\n"
+                f"{self._job.channel.table(list(column))}\n"
                 "Take the same path through the model on every rank, or use `strategy='ddp'`."
             )
         return output

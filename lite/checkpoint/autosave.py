@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from lite.checkpoint.capture import capture
@@ -72,7 +73,9 @@ class AutoSaver:
 
     def _check(self) -> None:
         """Fail now, rather than at the first save or at the resume."""
-        content, channel = capture(self._state, self._checkpoints.training, sharded=False)[0], self._job.loop_channel
+        content, channel = None, self._job.loop_channel
+        with suppress(AttributeError):  # an object may have no state before its first update
+            content = capture(self._state, self._checkpoints.training, sharded=False)[0]
 
         def check() -> None:
             check_writable(self._folder)

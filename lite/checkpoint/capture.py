@@ -111,7 +111,9 @@ def capture(state: Any, training: Training, sharded: bool) -> tuple[Any, dict[st
         )
     if (channel := training.job.loop_channel).size > 1:
         own = {path: _checksum(saved) for path, saved in unsynced.items()}
-        first = channel.meet("save", own)[0]
+        first, *others = channel.meet("save", own)
+        for path in (path for path in first if any(row.get(path) != first[path] for row in others)):
+            training.job.say_once(f"state{path} differs between the ranks, and each will get its own back.")
         private |= {path: {OWN_STATE: saved} for path, saved in unsynced.items() if first.get(path) != own[path]}
     return content, private or None
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from lite.checkpoint.capture import (
     KEY,
+    OWN_STATE,
     VERSION,
     capture,
     filtered,
@@ -25,7 +26,7 @@ from lite.checkpoint.staging import Staging
 from lite.collectives.watchdog import group_timeout
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle
-from lite.nested import map_leaves, walk
+from lite.nested import map_leaves, show_path, walk
 from lite.pieces import Piece, assemble, owners, whole
 from lite.seed import random_state, set_random_state
 from lite.training import Training
@@ -149,6 +150,9 @@ class Checkpoints:
         job, channel = self.job, self.job.loop_channel
         content, private = capture(state, self.training, sharded)
         content = content if filters is None else filtered(content, filters)
+        for key in filters or ():
+            if OWN_STATE in (own := (private or {}).get(show_path((key,)), {})):
+                own[OWN_STATE] = filtered({key: own[OWN_STATE]}, {key: filters[key]})[key]
         if not any(channel.meet("save", private is not None)):
             return content
         logs = channel.together("save", self._logs.state_dict)

@@ -33,21 +33,22 @@ def gather_results(results: Any, current: Pass, job: Job, alone: bool) -> Any:
     errors = []
     for layout in layouts:  # a loader that does not batch may yield single samples, or ready-made batches
         try:
-            return _Merger(ranks, layout, all_fillers, current.interleaved, limit, scope).merge(list(values), ())
+            return _Merger(ranks, layout, all_fillers, current, limit, scope).merge(list(values), ())
         except MisconfigurationException as error:
             errors.append(error)
     raise errors[0]
 
 
 class _Merger:
-    def __init__(self, ranks: Any, sizes: Any, fillers: Any, interleaved: bool, limit: int | None, scope: str) -> None:
-        self.ranks, self.scope = ranks, scope
+    def __init__(self, ranks: Any, sizes: Any, fillers: Any, current: Pass, limit: int | None, scope: str) -> None:
+        self.ranks, self.scope, self.known = ranks, scope, current.result_forms
         self.seen = [sum(row) for row in sizes]
         # Fillers come last, so a rank's real results are its first ones.
         real = [
             [n * (not filler) for n, filler in zip(*rows, strict=True)] for rows in zip(sizes, fillers, strict=True)
         ]
         self.real = [sum(row) for row in real]
+        interleaved = current.interleaved
         turns = [np.arange(sum(row)) if interleaved else np.repeat(np.arange(len(row)), row) for row in real]
         self.order = np.argsort(np.concatenate(turns), kind="stable")[:limit]
 
@@ -56,18 +57,8 @@ class _Merger:
         filled = [value for value, count in zip(values, self.real, strict=True) if count] or values
         model, pairs = filled[0], children(filled[0])
         if isinstance(model, (list, tuple)):
-            per_sample = self._fits(values)
-            rows = per_sample and isinstance(model, list) and all(isinstance(item, (list, tuple)) for item in model)
-            if not rows and all(isinstance(item, _ARRAYS) or children(item) is not None for item in model) and model:
-                try:  # columns, like a collated batch, if each of them has the right length
-                    columns = self._by_key(values, filled, path)
-                except (MisconfigurationException, CollectiveError):
-                    if not per_sample:
-                        raise
-                else:
-                    if per_sample:
-                        _refuse_square(model, path)
-                    return columns
+            if (columns := self._columns(values, filled, path)) is not None:
+                return columns
             items = [item for value in self._trimmed(values, path) for item in value]
             return (tuple if isinstance(model, tuple) else list)(items[index] for index in self.order)
         if isinstance(model, _ARRAYS) and model.ndim:
@@ -80,6 +71,32 @@ class _Merger:
             f"`loader.gather` needs one result per sample, but results{show_path(path)} is a single value. "
             "Use `all_reduce` or `all_gather` for one value per rank."
         )
+
+    def _columns(self, values: list[Any], filled: list[Any], path: tuple[Any, ...]) -> Any:
+        """A sequence merged as a collated batch, or None if its items are samples.
+
+        With n items of length n it could be either. Then the pass's earlier batches decide, if they can.
+        """
+        model, per_sample = filled[0], self._fits(values)
+        if not (model and all(isinstance(item, _ARRAYS) or children(item) is not None for item in model)):
+            return None
+        as_columns = (path, type(model[0]), "columns", len(model))
+        as_samples = (path, type(model[0]), "samples", _length(model[0]))
+        try:
+            columns = self._by_key(values, filled, path)
+        except (MisconfigurationException, CollectiveError):
+            if not per_sample:
+                raise
+            self.known.add(as_samples)
+            return None
+        if not per_sample:
+            self.known.add(as_columns)
+        elif as_columns not in self.known:
+            rows = isinstance(model, list) and all(isinstance(item, (list, tuple)) for item in model)
+            if rows or as_samples in self.known:
+                return None
+            _refuse_square(model, path)
+        return columns
 
     def _by_key(self, values: list[Any], filled: list[Any], path: tuple[Any, ...]) -> Any:
         keys = [[key for key, _ in children(value) or ()] for value in filled]

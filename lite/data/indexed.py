@@ -163,7 +163,8 @@ class IndexedFeed:
         self.mode, self.dealer.deals = "split", False
         self.job.say_once(
             "the ranks have different samples, so the data is taken as already split. Pass `shard=False` to "
-            "`setup_dataloaders`, and `len(loader)` is right before the first epoch too."
+            "`setup_dataloaders`, and `len(loader)` is right before the first epoch too. If the data is not split, "
+            "pass `shard=True`."
         )
 
     def _follow_batch_size(self) -> None:

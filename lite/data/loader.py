@@ -85,8 +85,10 @@ class LiteDataLoader:
         finally:
             current.leave()
             self._job.open_passes.remove(current)
-            if self._pass is current and current.unfinished and outer is not None and outer.in_loop:
-                self._pass = outer  # that was a peek from inside another loop
+            # A peek from inside another loop gives way to it. An iterator that was kept after a peek is no such loop.
+            nested = outer is not None and outer.in_loop and (outer.handed > 1 or current.handed == 1)
+            if nested and self._pass is current and current.unfinished:
+                self._pass = outer
 
     def gather(self, results: Any) -> Any:
         """All ranks' per-sample results in the global order, each once: this batch's in the loop, else the pass's."""

@@ -36,6 +36,8 @@ class Pass:
         #: The first step at which this rank has only a filler.
         self.dry_from: int | None = None
         self.filler_size = 0
+        #: How `gather` has read the sequences among the results so far.
+        self.result_forms: set[Any] = set()
         self._sizes = array("q")
 
     def is_filler(self, step: int) -> bool:

@@ -27,6 +27,7 @@ from lite.nested import walk
 CALL = "iter(loader)"
 _IN_MEMORY = (list, tuple, range, Tensor, np.ndarray, TensorDataset)
 _GLIMPSES = 8
+_COMPARED_WHOLE = 200_000
 
 
 def knows_ranks(source: Any) -> bool:
@@ -57,7 +58,16 @@ def datasets_differ(dataset: Any, job: Job) -> bool:
     length = len(dataset) if isinstance(dataset, Sized) else None
     replies = job.channel.meet(CALL, (length, mark, _glimpse(dataset)))
     if len({reply[:2] for reply in replies}) == 1:
-        return not all(_alike(glimpse, replies[0][2]) for *_, glimpse in replies)
+        if all(_alike(glimpse, replies[0][2]) for *_, glimpse in replies):
+            return False
+        if len(dataset) <= _COMPARED_WHOLE:
+            content = zlib.crc32(np.sort(_glimpse(dataset, count=len(dataset) + 1)).tobytes())
+            if len(set(job.channel.meet(CALL, content))) == 1:
+                raise MisconfigurationException(
+                    "The ranks hold the same samples in different orders. Seed all ranks alike before shuffling them, "
+                    "or leave that to `DataLoader(shuffle=True)`."
+                )
+        return True
     if all(mark is not None for _, mark, _ in replies):
         shares = dict(job.channel.meet(CALL, (job.shard_index, np.unique(np.asarray(indices)))))
         joined = np.concatenate(list(shares.values()))
@@ -87,12 +97,12 @@ def _key(index: Any) -> int | str:
         return repr(index)
 
 
-def _glimpse(dataset: Any) -> list[float]:
+def _glimpse(dataset: Any, count: int = _GLIMPSES) -> list[float]:
     """A few samples in brief. Only a plain container is read: a dataset's own code may be slow or random."""
     if type(dataset) not in _IN_MEMORY:
         return []
     glimpse = []
-    for index in range(0, len(dataset), len(dataset) // _GLIMPSES + 1):
+    for index in range(0, len(dataset), len(dataset) // count + 1):
         for _, leaf in walk(dataset[index]):
             if isinstance(leaf, str):
                 glimpse.append(float(zlib.crc32(leaf.encode(errors="replace"))))

@@ -129,7 +129,9 @@ class FolderLogger(Logger):
 
 
 def scalar(name: str, value: Any) -> Any:
-    """A tensor or array of one element as a Python number, also inside a dict."""
+    """A tensor, array or list of one element as a Python number, also inside a dict."""
+    if isinstance(value, list) and len(value) == 1:  # as from `get_last_lr`
+        return scalar(name, value[0])
     if not hasattr(value, "item") or not hasattr(value, "shape"):
         return {key: scalar(f"{name}/{key}", it) for key, it in value.items()} if isinstance(value, dict) else value
     if any(size != 1 for size in value.shape):

@@ -85,7 +85,7 @@ class FSDPModel(ModelHandle):
         self._whole = {name: parameter for parameter, name in names.items() if not isinstance(parameter, DTensor)}
         paths = {layer: plain_name(path) for path, layer in module.named_modules()}
         self._guard_direct_calls(paths)
-        self._order = GatherOrder({unit: paths.get(unit, "") for unit in units}, job, gathers=lambda unit: True)
+        self._order = GatherOrder({unit: paths.get(unit, "") for unit in units}, job, _needs_gather)
         # The root stays gathered and `finish_sync` collects its gradients, so it can do without that hook.
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPEntry\) returned a view")
         self.root._get_fsdp_state()._lazy_init()  # or the first block to be called would take itself for the root
@@ -236,6 +236,11 @@ def _slots(unit: Any) -> list[Any]:
     """FSDP's records of a unit's parameters. Nothing public leads to the gathered ones."""
     group = unit._get_fsdp_state()._fsdp_param_group
     return [] if group is None else list(group.fsdp_params)
+
+
+def _needs_gather(unit: Any) -> bool:
+    group = unit._get_fsdp_state()._fsdp_param_group
+    return group is not None and not group.is_unsharded
 
 
 def _require_gathered(path: str, name: str, layer: nn.Module, args: Any) -> None:

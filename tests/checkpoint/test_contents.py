@@ -104,3 +104,13 @@ def test_odd_paths(tmp_path):
     for path, cause in ((f"{tmp_path}/new/", "is a folder"), ("memory://r[1]/a", "pattern"), ("foo://a", "foo")):
         with pytest.raises((OSError, MisconfigurationException), match=cause):
             lite.save({"step": 1}, path)
+
+
+def test_a_filter_reaches_each_ranks_own_state(tmp_path, capfd):
+    def run(lite):
+        state = {"own": Holder(torch.full((100_000,), lite.global_rank))}
+        lite.save(state, tmp_path / "c", filter={"own": lambda name, value: False})
+
+    on_ranks(run)
+    assert (tmp_path / "c").stat().st_size < 100_000
+    assert "state['own'] differs between the ranks" in capfd.readouterr().err

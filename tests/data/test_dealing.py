@@ -22,7 +22,7 @@ from torch.utils.data import (
 
 from lite import LightningLite, MisconfigurationException, seed_everything
 from lite.data import dealer
-from tests.support import forked, on_ranks
+from tests.support import forked, on_ranks, wait_until
 
 
 class ShuffledInPlace(Sampler):
@@ -333,9 +333,11 @@ def test_workers_end_when_a_plain_loaders_would(devices):
                 next(iter(loader))
                 counts.append(len(multiprocessing.active_children()) - before)
             del loader
-            return [*counts, len(multiprocessing.active_children()) - before]
+            # The watchdog's thread may hold a frame, and with it the loader, for an instant.
+            wait_until(lambda: len(multiprocessing.active_children()) == before, 30)
+            return counts
         finally:
             gc.enable()
 
     before = len(multiprocessing.active_children()) if devices == 1 else 0
-    assert on_ranks(run, devices=devices) == [[0, 1, 0]] * devices
+    assert on_ranks(run, devices=devices) == [[0, 1]] * devices

@@ -1,6 +1,7 @@
 """What scripts do to a loader besides iterating it once."""
 
 import time
+from itertools import islice
 
 import pytest
 import torch
@@ -77,3 +78,20 @@ def test_results_that_are_as_long_as_the_batch():
 def test_shard_is_a_bool():
     with pytest.raises(MisconfigurationException, match="True, False or None"):
         LightningLite("cpu").setup_dataloaders(DataLoader(range(4)), shard="false")
+
+
+def test_a_kept_peek_is_no_loop():
+    loader = LightningLite("cpu").setup_dataloaders(DataLoader(range(9), 2))
+    peek = iter(loader)
+    next(peek)
+    assert loader.gather(torch.cat(list(islice(loader, 3)))).tolist() == list(range(6))
+    assert loader.state_dict()["position"]["units"] == 6
+
+
+@pytest.mark.parametrize(("count", "form"), [(2, torch.Tensor.tolist), (3, torch.clone)])
+def test_a_short_last_batch_is_gathered_as_the_earlier_ones(count, form):
+    def run(lite):
+        loader = lite.setup_dataloaders(DataLoader(range(8 + 2 * count), 4))
+        return [[list(map(int, it)) for it in loader.gather([form(ids)] * count)] for ids in loader][-1]
+
+    assert on_ranks(run) == [[list(range(8, 8 + 2 * count))] * count] * 2

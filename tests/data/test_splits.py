@@ -14,7 +14,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lite import seed_everything
+from lite import MisconfigurationException, seed_everything
 from tests.support import on_ranks
 
 ALL = list(range(8))
@@ -98,3 +98,8 @@ def test_gather_drops_the_padding_of_a_distributed_sampler_in_any_form():
         return [seen(loader) for loader in lite.setup_dataloaders(subclassed, batched)]
 
     assert on_ranks(run) == [[[0, 1, 2, 3, 4]] * 2] * 2
+
+
+def test_a_list_that_each_rank_has_shuffled_in_its_own_way_is_refused():
+    with pytest.raises(MisconfigurationException, match="same samples in different orders"):
+        on_ranks(lambda lite: list(lite.setup_dataloaders(DataLoader(random.Random(lite.global_rank).sample(ALL, 8)))))

@@ -126,3 +126,17 @@ def test_one_rank_alone_reads_a_stream_that_is_left_alone():
         return torch.cat(list(loader)).tolist() if lite.is_global_zero else None
 
     assert on_ranks(run) == [[0, 1, 2], None]
+
+
+class Noise(IterableDataset):
+    def __iter__(self):
+        return (torch.randn(16) for _ in range(8))
+
+
+def test_the_loop_does_not_draw_the_numbers_of_its_own_batch():
+    def run(lite):
+        seed_everything(0)
+        loader = lite.setup_dataloaders(DataLoader(Noise(), batch_size=None), shard=True)
+        return [torch.equal(batch, torch.randn_like(batch)) for batch in loader]
+
+    assert on_ranks(run) == [[False] * 4] * 2

@@ -164,7 +164,7 @@ def test_dates_times_and_amounts_stay_text(name, tmp_path):
 
 def test_a_metric_named_step(tmp_path):
     logger = CSVLogger(tmp_path)
-    logger.log_metrics({"step": 7, "loss": 1, "nothing": None})
+    logger.log_metrics({"step": 7, "loss": [1], "nothing": None})
     logger.log_metrics({"step": 0.5}, step=8)
     logger.save()
     assert read(logger.log_dir) == [("loss", 7, 1), ("step (logged)", 8, 0.5)]

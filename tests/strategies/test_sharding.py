@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from lite import CollectiveError, MisconfigurationException
-from tests.conformance.scenarios import prepare
+from lite.strategies import FSDPStrategy
+from tests.conformance.scenarios import Net, prepare
 from tests.strategies import sharding_cases as cases
 from tests.support import assert_close, on_ranks
 
@@ -83,3 +84,15 @@ def test_evaluating_on_one_rank_alone_is_named(strategy):
 def test_an_embedding_that_renormalizes_is_refused(strategy):
     with pytest.raises(MisconfigurationException, match="max_norm"):
         on_ranks(lambda lite: lite.setup(nn.Embedding(4, 4, max_norm=1)), strategy=strategy)
+
+
+def test_units_that_stay_gathered_may_run_more_often_on_one_rank():
+    class Repeating(Net):
+        @torch.no_grad()
+        def repeat(self, times):
+            return [self(torch.ones(5)) for _ in range(times)][-1]
+
+    def run(lite):
+        return prepare(lite, model=Repeating)[0].repeat(1 + lite.global_rank)
+
+    assert_close(*on_ranks(run, strategy=FSDPStrategy(sharding_strategy="SHARD_GRAD_OP")))
