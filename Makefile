@@ -17,7 +17,9 @@ $(VENV)/bench-ready: $(VENV)/ready
 	$(PIP) -e '.[bench]'
 	touch $@
 
+# Hundreds of processes import Lite, and the environment may forbid them to cache its bytecode.
 test: lint
+	$(BIN)/python -m compileall -q lite strategies
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal -q
 
 # Apart from the others, because a process that has started CUDA cannot fork.

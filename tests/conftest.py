@@ -1,5 +1,6 @@
 import os
 
+import fsspec  # noqa: F401  # or every forked rank would import it for its first save
 import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
