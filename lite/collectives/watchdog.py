@@ -148,7 +148,7 @@ class Watchdog:
                 self._own, self._since, reported = status, now, False
                 continue
             waited = now - self._since
-            if waited >= min(_CONFIRM_EVERY, self.timeout / 4) and not self._really_waits(now):
+            if waited >= min(_CONFIRM_EVERY, REPORT_AFTER, self.timeout / 4) and not self._really_waits(now):
                 continue
             # A rank that has finished waits for as long as the others are alive: they may have work of their own.
             patient = status["call"] == FINISHED and self._all_alive(now)
