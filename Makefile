@@ -6,11 +6,13 @@ PIP := $(BIN)/pip install --quiet -c constraints.txt
 .PHONY: test gpu-test lint demo bench bench-memory crash-test grid-test oldest-test
 
 # torch goes first, so that nothing else chooses its version. torch-harmonics asks for a newer torch than it needs.
+# pip would compile on one core. Like pip, this passes over the files that do not compile.
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) torch
-	$(PIP) -e '.[dev]'
-	$(PIP) --no-deps torch-harmonics
+	$(PIP) --no-compile torch
+	$(PIP) --no-compile -e '.[dev]'
+	$(PIP) --no-compile --no-deps torch-harmonics
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib || true
 	touch $@
 
 $(VENV)/bench-ready: $(VENV)/ready

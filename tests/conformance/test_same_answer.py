@@ -1,6 +1,7 @@
 """Same script, same answer. A strategy joins by adding its name to `TOLERANCES`."""
 
 import functools
+import gc
 import itertools
 
 import pytest
@@ -47,16 +48,31 @@ def test_data_parallel_chunks(name, devices):
     assert_close(result, reference(name), 1e-6)
 
 
+@functools.cache
+def results(strategy, devices):
+    """One job runs all the scenarios, since starting it takes longer than most of them."""
+
+    def run(lite):
+        found = {}
+        for name, script in SCENARIOS.items():
+            if not strategy.startswith(REFUSED.get(name, ())):
+                found[name] = script(lite)
+                gc.collect()  # its models must not count as the next one's
+        return found
+
+    return on_ranks(run, strategy=strategy, devices=devices)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
 @pytest.mark.parametrize("devices", [2, 3])
 @pytest.mark.parametrize("strategy", TOLERANCES)
-@pytest.mark.parametrize("name", SCENARIOS)
 def test_several_processes_match_one(name, strategy, devices):
     if strategy.startswith(REFUSED.get(name, ())):
         with pytest.raises(MisconfigurationException, match="ddp"):
             on_ranks(SCENARIOS[name], strategy=strategy, devices=devices)
         return
-    for result in on_ranks(SCENARIOS[name], strategy=strategy, devices=devices):
-        assert_close(result, reference(name), TOLERANCES[strategy])
+    for result in results(strategy, devices):
+        assert_close(result[name], reference(name), TOLERANCES[strategy])
 
 
 @pytest.mark.parametrize("strategy", TOLERANCES)
