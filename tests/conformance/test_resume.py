@@ -101,9 +101,8 @@ def test_the_file_opens_in_plain_pytorch(strategy, saved):
 def test_a_resume_is_bit_identical(strategy, devices, precision, tmp_path):
     plan = [(0, tmp_path / "fresh", False), (3, tmp_path / "middle", True), (4, tmp_path / "epoch-end", False)]
     options = {"strategy": strategy, "devices": devices, "precision": precision}
-    both = on_ranks(lambda lite: [run(lite, 7, save=it, model=with_dropout) for it in ((), plan)], **options)
-    straight, with_saves = zip(*both, strict=True)
-    assert_close(with_saves, straight)
+    straight = on_ranks(lambda lite: run(lite, 7, model=with_dropout), **options)
+    assert_close(on_ranks(lambda lite: run(lite, 7, save=plan, model=with_dropout), **options), straight)
     resumed = on_ranks(lambda lite: [run(lite, 7, path, model=with_dropout) for _, path, _ in plan], **options)
     assert_close(resumed, [[weights] * len(plan) for weights in straight])
 
