@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Adam, Adamax, AdamW, RAdam
 from torch.optim.lr_scheduler import LRScheduler
 
 from lite.checkpoint.capture import OWN_STATE, handle_of, is_live
@@ -19,6 +20,8 @@ from lite.training import Training
 from lite.wrappers import LiteDataLoader
 
 Path = tuple[Any, ...]
+# These have the same settings, so only their state tells Adamax from the others.
+_SECOND_MOMENT = {Adam: "exp_avg_sq", AdamW: "exp_avg_sq", RAdam: "exp_avg_sq", Adamax: "exp_inf"}
 
 
 class Restore:
@@ -146,7 +149,11 @@ def _optimizer_problem(handle: OptimizerHandle, saved: Mapping[str, Any]) -> str
         return f"its parameter groups have sizes {saved_sizes}, and the optimizer's have {sizes}"
     # Flags come and go with torch's versions, but another kind of optimizer has other numbers.
     numbers = {name for name, value in handle.optimizer.defaults.items() if type(value) in (int, float, tuple)}
-    if absent := sorted(numbers - saved["param_groups"][0].keys()):
+    absent = sorted(numbers - saved["param_groups"][0].keys())
+    moment = _SECOND_MOMENT.get(type(handle.optimizer))
+    if moment and any(state and moment not in state for state in saved["state"].values()):
+        absent.append(moment)
+    if absent:
         return f"it is from another kind of optimizer than {type(handle.optimizer).__name__}, without {absent}"
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     for index, shape in zip(indices, handle.shapes(), strict=True):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.optim import Adamax, AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
 from torchmetrics import SumMetric
 
@@ -75,6 +76,17 @@ def test_another_kind_of_scheduler_is_refused(tmp_path):
     lite.save({"scheduler": StepLR(optimizer, 3)}, tmp_path / "c")
     with pytest.raises(MisconfigurationException, match="another kind of scheduler"):
         lite.load(tmp_path / "c", {"scheduler": CosineAnnealingLR(optimizer, 10)})
+
+
+@pytest.mark.parametrize(("source", "target"), [(Adamax, AdamW), (AdamW, Adamax)])
+def test_another_optimizer_with_the_same_settings_is_refused(tmp_path, source, target):
+    lite, model = LightningLite("cpu"), nn.Linear(2, 1)
+    optimizer = source(model.parameters())
+    model(torch.ones(2)).backward()
+    optimizer.step()
+    lite.save({"optimizer": optimizer}, tmp_path / "c")
+    with pytest.raises(MisconfigurationException, match=f"another kind of optimizer than {target.__name__}"):
+        lite.load(tmp_path / "c", {"optimizer": target(model.parameters())})
 
 
 def test_a_sharded_save_keeps_the_users_files(tmp_path):
