@@ -12,6 +12,7 @@ from lite.devices import choose_accelerator, choose_devices, count_devices, pars
 from lite.errors import MisconfigurationException, check_count
 from lite.job import Job
 from lite.launch import ForkLauncher, Launcher, ScriptLauncher, SpawnLauncher, is_interactive
+from lite.launch.agent import leave_to_lite_run
 from lite.precision import PrecisionPlugin, choose_precision, precision_name
 from lite.strategy import Strategy, make_strategy
 
@@ -80,9 +81,11 @@ def _merged(name: str, value: Any, flags: dict[str, Any], meaning: Callable[[Any
     if _is_unset(value):
         return flags[name]
     if meaning(value) != meaning(flags[name]):
-        raise MisconfigurationException(
+        mistake = MisconfigurationException(
             f"`lite run --{name} {flags[name]}` contradicts `{name}={value!r}` in the script. Remove one of the two."
         )
+        leave_to_lite_run(mistake)
+        raise mistake
     return value
 
 

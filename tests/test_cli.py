@@ -86,6 +86,13 @@ def test_a_flag_that_contradicts_the_script(name, flag, same, other):
         LightningLite("cpu", **{name: other})
 
 
+def test_a_contradiction_that_every_rank_finds_gets_one_line(tmp_path):
+    script = write_script(tmp_path, SCRIPT.replace('accelerator="cpu"', '"cpu", devices=3'))
+    result = run_python("-m", "lite", "run", "--devices=2", script, check=False)
+    line = "lite: `lite run --devices 2` contradicts `devices=3` in the script. Remove one of the two.\n"
+    assert (result.returncode, result.stdout) == (2, line)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

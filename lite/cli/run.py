@@ -113,6 +113,8 @@ def _report(failures: dict[int, Any]) -> int:
     rank = min(failures, key=precedence)
     code, message = failures[rank].exitcode, failures[rank].message
     if isinstance(message, dict):
+        if not message["extraInfo"]["py_callstack"]:  # a mistake in the flags that only the script could see
+            raise MisconfigurationException(message["message"])
         print(f"Rank {rank} failed:\n{message['extraInfo']['py_callstack'].rstrip()}", file=sys.stderr)
         code = 1 if code == -signal.SIGTERM else code  # the agent's, while the rank was already on its way out
     else:

@@ -1,22 +1,20 @@
 """The launcher that starts nothing: this process is the whole job, or something else started the ranks."""
 
 import atexit
-import json
 import os
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from lite.cluster import COMMAND_LINE, OWN_LAUNCH, Cluster
+from lite.cluster import Cluster
 from lite.errors import MisconfigurationException
 from lite.job import Job
+from lite.launch.agent import record_failure, started_by_lite_run
 from lite.launch.connection import Connection
 from lite.processes import exit_now, kill_group, threads_per_rank, when_orphaned
 
@@ -42,7 +40,7 @@ class Launcher:
 
     def join(self) -> None:
         """Make this process a rank. A job of several processes lasts until the script ends."""
-        if COMMAND_LINE in os.environ and os.getpgid(0) == os.getpid() and OWN_LAUNCH not in os.environ:
+        if started_by_lite_run():
             when_orphaned(os.getppid(), lambda: kill_group(os.getpid()))  # torchrun's ranks would outlive a SIGKILL
         if not self.needs_group:
             self._use_device()
@@ -109,11 +107,8 @@ class Launcher:
         atexit.register(run_action)
 
     def _on_uncaught(self, error: BaseException) -> None:
-        """Called before the traceback is printed. torchrun shows the first failure that a rank has recorded."""
-        if "TORCHELASTIC_ERROR_FILE" in os.environ:
-            about = {"py_callstack": "".join(traceback.format_exception(error)), "timestamp": str(int(time.time()))}
-            record = {"message": {"message": f"{type(error).__name__}: {error}", "extraInfo": about}}
-            Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(json.dumps(record))
+        """Called before the traceback is printed."""
+        record_failure(error)
 
     def _leave(self) -> None:
         if Connection.current is not None:
