@@ -18,7 +18,7 @@ def started_by_lite_run() -> bool:
     return COMMAND_LINE in os.environ and os.getpgid(0) == os.getpid() and OWN_LAUNCH not in os.environ
 
 
-def record_failure(error: BaseException, with_traceback: bool = True) -> None:
+def tell_agent(error: BaseException, with_traceback: bool = True) -> None:
     """The agent shows the first failure that a rank has recorded."""
     if _ERROR_FILE in os.environ:
         trace = "".join(traceback.format_exception(error)) if with_traceback else ""
@@ -33,7 +33,7 @@ def leave_to_lite_run(mistake: Exception) -> None:
 
     def on_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
         if error is mistake:
-            record_failure(error, with_traceback=False)
+            tell_agent(error, with_traceback=False)
         else:
             previous_hook(kind, error, trace)
 

@@ -14,7 +14,7 @@ import torch
 from lite.cluster import Cluster
 from lite.errors import MisconfigurationException
 from lite.job import Job
-from lite.launch.agent import record_failure, started_by_lite_run
+from lite.launch.agent import started_by_lite_run, tell_agent
 from lite.launch.connection import Connection
 from lite.processes import exit_now, kill_group, threads_per_rank, when_orphaned
 
@@ -108,7 +108,7 @@ class Launcher:
 
     def _on_uncaught(self, error: BaseException) -> None:
         """Called before the traceback is printed."""
-        record_failure(error)
+        tell_agent(error)
 
     def _leave(self) -> None:
         if Connection.current is not None:
