@@ -54,7 +54,7 @@ OLDEST ?= .venv-oldest
 oldest-test:
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet torch==2.9.1 'torch_xla==2.9.*'
-	$(OLDEST)/bin/pip install --quiet -e '.[tensorboard]' hypothesis pytest pytest-timeout
+	$(OLDEST)/bin/pip install --quiet -e '.[tensorboard]' hypothesis pytest pytest-timeout torchmetrics
 	PJRT_DEVICE=CPU $(OLDEST)/bin/pytest -q tests/test_tpu.py
 	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest -q -k 'not deepspeed and not ddp_sharded' $(CORE_TESTS)
 
