@@ -16,6 +16,7 @@ import torch
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _THREADS_AT_IMPORT = torch.get_num_threads()
+_PID_AT_IMPORT = os.getpid()
 _forking = threading.local()
 
 
@@ -55,6 +56,20 @@ def environment(**values: str | None) -> Iterator[None]:
         yield
     finally:
         assign(before)
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Garbage collections in here pass over the objects that exist already."""
+    # A forked child's heap is frozen, and asking would walk all of it.
+    freezes = os.getpid() == _PID_AT_IMPORT and not gc.get_freeze_count()
+    if freezes:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if freezes:
+            gc.unfreeze()
 
 
 def flush_output() -> None:

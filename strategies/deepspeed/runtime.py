@@ -1,7 +1,6 @@
 """Importing DeepSpeed and starting its engine: quietly, on Lite's device and process group, with no compiler."""
 
 import ctypes
-import gc
 import importlib
 import logging
 import os
@@ -15,7 +14,7 @@ import torch.distributed as dist
 
 from lite.errors import MisconfigurationException, import_extra
 from lite.job import Job
-from lite.processes import environment
+from lite.processes import environment, frozen_heap
 
 #: What the engine imports on first use, which every forked rank would otherwise do again.
 _LATE_IMPORTS = (
@@ -57,16 +56,12 @@ def starting(job: Job) -> Iterator[Any]:
     level = deepspeed.logger.level
     if level == logging.WARNING:  # any other level is the user's choice
         deepspeed.logger.setLevel(logging.ERROR)
-    freezes = not gc.get_freeze_count()
-    if freezes:  # stage 3 runs a full collection, which takes most of a small model's start
-        gc.freeze()
     try:
         # The engine takes the local rank for the index of its device, which `devices=[2, 3]` makes untrue.
-        with environment(LOCAL_RANK=str(job.device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None):
+        # Stage 3 runs a full collection, which would take most of a small model's start.
+        with environment(LOCAL_RANK=str(job.device.index or 0), OMPI_COMM_WORLD_LOCAL_RANK=None), frozen_heap():
             yield deepspeed
     finally:
-        if freezes:
-            gc.unfreeze()
         if deepspeed.logger.level == logging.ERROR:
             deepspeed.logger.setLevel(level)
 
