@@ -2,8 +2,9 @@
 
 import os
 import random
+import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,7 +48,10 @@ def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
 
 def random_state(device: torch.device | None = None) -> dict[str, Any]:
     """The global generators' state, in types that `torch.load(weights_only=True)` accepts."""
-    state = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": numpy_state(np.random)}
+    (version, words, gauss), numpy = random.getstate(), numpy_state(np.random)
+    if numpy["bit_generator"] == "MT19937":
+        numpy["state"]["key"] = _packed(numpy["state"]["key"])
+    state = {"torch": torch.get_rng_state(), "python": (version, _packed(words), gauss), "numpy": numpy}
     if device is not None and device.type in ("cuda", "mps"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -55,10 +59,20 @@ def random_state(device: torch.device | None = None) -> dict[str, Any]:
 
 def set_random_state(state: dict[str, Any], device: torch.device | None = None) -> None:
     torch.set_rng_state(state["torch"])
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    (version, words, gauss), numpy = state["python"], state["numpy"]
+    random.setstate((version, _unpacked(words), gauss))
+    np.random.set_state(numpy | {"state": {name: _unpacked(it) for name, it in numpy["state"].items()}})
     if device is not None and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def _packed(words: Sequence[int]) -> bytes:
+    """A checkpoint holds several states per rank, and would walk each of their 1,250 numbers several times."""
+    return struct.pack(f"<{len(words)}I", *words)
+
+
+def _unpacked(value: Any) -> Any:
+    return struct.unpack(f"<{len(value) // 4}I", value) if isinstance(value, bytes) else value
 
 
 def numpy_state(generator: Any) -> dict[str, Any]:

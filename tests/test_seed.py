@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lite import LightningLite, MisconfigurationException, seed_everything
-from lite.seed import pl_worker_init_function
+from lite.nested import walk
+from lite.seed import pl_worker_init_function, random_state, set_random_state
 from tests.support import on_ranks
 
 
@@ -58,3 +59,17 @@ def test_each_worker_of_each_rank_differs_in_each_epoch_and_repeats_between_runs
     first, second = on_ranks(run)
     assert len({*first, *second}) == 24
     assert on_ranks(run) == [first, second]
+
+
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+def test_a_snapshot_is_few_values_and_brings_every_draw_back(bits, request):
+    def draws():
+        return random.gauss(0, 1), np.random.randn(), *draw()  # each leaves a normal value cached
+
+    request.addfinalizer(functools.partial(np.random.set_bit_generator, np.random.get_bit_generator()))
+    np.random.set_bit_generator(bits(0))
+    draws()
+    state, expected = random_state(), draws()
+    set_random_state(state)
+    assert draws() == expected
+    assert len(list(walk(state))) < 20
