@@ -19,6 +19,8 @@ def own_environment():
 
 
 def pytest_collection_modifyitems(items):
+    # Workers steal from the end of the list, and each theft would run this file's slow fixture again.
+    items.sort(key=lambda item: item.path.name != "test_fabric.py")
     if not torch.cuda.device_count():
         for item in items:
             if "gpu" in item.keywords:
