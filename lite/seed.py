@@ -48,9 +48,12 @@ def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
 
 def random_state(device: torch.device | None = None) -> dict[str, Any]:
     """The global generators' state, in types that `torch.load(weights_only=True)` accepts."""
-    (version, words, gauss), numpy = random.getstate(), numpy_state(np.random)
-    if numpy["bit_generator"] == "MT19937":
-        numpy["state"]["key"] = _packed(numpy["state"]["key"])
+    version, words, gauss = random.getstate()
+    numpy: Any = np.random.get_state(legacy=False)
+    if numpy["bit_generator"] == "MT19937":  # streams come here for each batch, so the key goes straight to bytes
+        numpy["state"]["key"] = numpy["state"]["key"].astype("<u4").tobytes()
+    else:
+        numpy = numpy_state(np.random)
     state = {"torch": torch.get_rng_state(), "python": (version, _packed(words), gauss), "numpy": numpy}
     if device is not None and device.type in ("cuda", "mps"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
