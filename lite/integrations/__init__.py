@@ -1,0 +1,1 @@
+"""What Lite knows about other libraries, a file each. Lite never imports one that the script has not imported."""
