@@ -60,7 +60,7 @@ def measure(lite, build, name, args):
     train(lite, build, name, width=8, layers=2, steps=1)  # the idle process has the engine's code loaded
     idle = restart_peak(lite.device)
     side = train(lite, build, name, args.width, args.layers, args.steps)
-    used = lite.all_reduce(torch.tensor(peak(lite.device) - idle), reduce_op="max").item()
+    used = lite.all_gather(peak(lite.device) - idle).max().item()
     norms = [torch.linalg.vector_norm(weight, 1, dtype=torch.float64).item() for weight in side.weights().values()]
     return used, sum(norms)
 

@@ -125,7 +125,7 @@ def measure(lite, sizes, args):
         check_same_weights({"by hand": their_weights, "Lite": our_weights}, 1e-3)
 
     in_one_process = 3 * sum(weight.numel() for weight in ours.parameters())  # AdamW keeps two numbers per weight
-    largest = lite.all_reduce(torch.tensor(elements_held(ours, our_optimizer)), reduce_op="max").item()
+    largest = lite.all_gather(elements_held(ours, our_optimizer)).max().item()
     return summary(times, "by hand", args.steps), largest / in_one_process
 
 

@@ -51,7 +51,7 @@ def train(lite, epochs, seed):
     train_set, test_set = digits()
     model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10))
     model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), lr=0.3))
-    loader = lite.setup_dataloaders(DataLoader(train_set, GLOBAL_BATCH // lite.world_size, shuffle=True))
+    loader = lite.setup_dataloaders(DataLoader(train_set, GLOBAL_BATCH // lite.data_parallel_size, shuffle=True))
     for _ in range(epochs):
         for x, y in loader:
             lite.backward(F.cross_entropy(model(x), y))

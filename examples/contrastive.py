@@ -37,7 +37,7 @@ def train(lite, epochs):
     lite.seed_everything(0)
     model = Encoder()
     model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9))
-    loader = lite.setup_dataloaders(DataLoader(make_images(), GLOBAL_BATCH // lite.world_size, shuffle=True))
+    loader = lite.setup_dataloaders(DataLoader(make_images(), GLOBAL_BATCH // lite.data_parallel_size, shuffle=True))
     while loader.epoch < epochs:
         for images in loader:
             left, right = model(images)

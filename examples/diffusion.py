@@ -72,7 +72,9 @@ def train(lite, epochs, images):
     lite.seed_everything(0)
     model = Denoiser()
     model, optimizer = lite.setup(model, torch.optim.AdamW(model.parameters(), lr=5e-3))
-    loader = lite.setup_dataloaders(DataLoader(ShiftedDigits(images), GLOBAL_BATCH // lite.world_size, shuffle=True))
+    loader = lite.setup_dataloaders(
+        DataLoader(ShiftedDigits(images), GLOBAL_BATCH // lite.data_parallel_size, shuffle=True)
+    )
     signal_by_level = lite.to_device(SIGNAL)
     while loader.epoch < epochs:
         total = 0.0

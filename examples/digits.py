@@ -41,7 +41,7 @@ class Train(LightningLite):
         model, optimizer = self.setup(model, torch.optim.AdamW(model.parameters(), lr=5e-3))
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
         train_set, test_set = make_datasets()
-        batch = max(1, GLOBAL_BATCH // self.world_size)
+        batch = max(1, GLOBAL_BATCH // self.data_parallel_size)
         train = self.setup_dataloaders(DataLoader(train_set, batch, shuffle=True))
         test = self.setup_dataloaders(DataLoader(test_set, batch))
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from operator import methodcaller
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -17,8 +18,9 @@ from torch.utils.data import DataLoader
 
 from lite.check import checked_run, path_to_read
 from lite.checkpoint import AutoSaver, Checkpoints
+from lite.collectives.ops import is_vote
 from lite.errors import MisconfigurationException, MisconfigurationTypeError, check_count
-from lite.fabric.habits import note_if_result_is_dropped
+from lite.fabric.habits import refuse_dropped_result
 from lite.fabric.lightning_module import link_module, link_optimizers
 from lite.fabric.members import LiteMembers
 from lite.loggers.progress import Progress, print_beside_bars
@@ -27,6 +29,7 @@ from lite.loggers.workload import Workload
 from lite.nested import keep_dtype, move
 from lite.precision import PrecisionPlugin
 from lite.runtime.devices import Devices
+from lite.runtime.once_per_shard import once_per_shard
 from lite.seed import seed_everything
 from lite.startup.resolve import Arguments, resolve
 from lite.startup.runner import Runner
@@ -174,6 +177,16 @@ class LightningLite(LiteMembers):
     def world_size(self) -> int:
         """The number of processes on all machines."""
         return self._lite_job.cluster.world_size
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """Which share of the data this rank gets, from 0. Tensor, pipeline and grid ranks get the same one."""
+        return self._lite_job.mesh.data_index if self._lite_job.in_step else 0
+
+    @property
+    def data_parallel_size(self) -> int:
+        """The number of shares into which the data is split. Divide a global batch size by this."""
+        return self._lite_job.mesh.data_count if self._lite_job.in_step else 1
 
     @property
     def is_global_zero(self) -> bool:
@@ -479,23 +492,30 @@ class LightningLite(LiteMembers):
         Args:
             data: Tensors and lists, in any nesting of dicts and tuples.
             dim: The dimension along which tensors are joined.
-            group: A process group that this rank belongs to. The default is all ranks.
+            group: A process group that this rank belongs to. By default each share of the data counts once.
             sync_grads: Whether gradients flow back to each rank's own part.
         """
         self._lite_training.accumulation.loops.note_exchange()
-        return self._lite_job.collectives(group).all_concat(data, dim, sync_grads)
+        concat = methodcaller("all_concat", data, dim, sync_grads)
+        return once_per_shard(self._lite_job, "all_concat", concat, group, needs_gradients=sync_grads)
 
     def all_reduce(self, data: Any, group: ProcessGroup | None = None, reduce_op: Any = "mean") -> Any:
         """Reduce each leaf over the ranks, into new tensors.
 
         Args:
             data: Tensors and numbers in any nesting, of the same structure and shapes on all ranks.
-            group: A process group that this rank belongs to. The default is all ranks.
+            group: A process group that this rank belongs to. By default each share of the data counts once.
             reduce_op: 'mean', 'sum', 'min', 'max', 'product', or torch's `ReduceOp`.
         """
-        note_if_result_is_dropped(sys._getframe(1), self._lite_job)
+        job = self._lite_job
         self._lite_training.accumulation.loops.note_exchange()
-        return self._lite_job.collectives(group).all_reduce(data, reduce_op)
+        if group is None and job.mesh.model_axes and is_vote(data, reduce_op):
+            group = torch.distributed.group.WORLD
+        reduce = methodcaller("all_reduce", data, reduce_op)
+        result = once_per_shard(job, "all_reduce", reduce, group, needs_gradients=False)
+        if job.cluster.world_size > 1:
+            refuse_dropped_result(sys._getframe(1), data)
+        return result
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         """Return rank `src`'s object on every rank.

@@ -55,19 +55,26 @@ class _Casting(PrecisionPlugin):
         self.device_type = device_type
         self.dtype = _DTYPES[precision.partition("-")[0]]
 
-    def convert_input(self, data: Any) -> Any:
-        return cast_floats(data, self.dtype)
-
     def convert_output(self, data: Any) -> Any:
         return cast_floats(data, _default_dtype(), keep=torch.float64)
 
 
 class _Mixed(_Casting):
-    """Weights stay as they are; autocast picks each operation's dtype."""
+    """Autocast picks each operation's dtype. Inputs stay as they are, and weights train in float32."""
 
     def __init__(self, precision: str, device_type: str) -> None:
         super().__init__(precision, device_type)
         self.scales_loss = self.dtype == torch.float16
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        """An update is often smaller than half precision's last bit, so the weight would never move."""
+        layers = [layer for layer in module.modules() if any(map(_trains_in_half, layer.parameters(recurse=False)))]
+        for layer in layers:
+            for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
+                # A norm's kernel wants its scale, bias and running statistics in one dtype.
+                if is_half(tensor) and (tensor.requires_grad or tensor.ndim <= 1):
+                    _convert(tensor, torch.float32)
+        return module
 
     def forward_context(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device_type, self.dtype)
@@ -79,6 +86,9 @@ class _True(_Casting):
     def __init__(self, precision: str, device_type: str) -> None:
         super().__init__(precision, device_type)
         self.weight_dtype = self.dtype
+
+    def convert_input(self, data: Any) -> Any:
+        return cast_floats(data, self.dtype)
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         # Unlike `to`, these leave complex weights alone.
@@ -96,6 +106,22 @@ class _True(_Casting):
 
     def init_context(self) -> AbstractContextManager[Any]:
         return self.forward_context()
+
+
+def is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
+
+
+def _trains_in_half(parameter: Tensor) -> bool:
+    return parameter.requires_grad and is_half(parameter)
+
+
+def _convert(tensor: Tensor, dtype: torch.dtype) -> None:
+    """In place, since optimizers and tied layers hold the tensor itself."""
+    gradient = tensor.grad
+    tensor.data = tensor.data.to(dtype)
+    if gradient is not None:
+        tensor.grad = gradient.to(dtype)
 
 
 def _default_dtype() -> torch.dtype:
@@ -122,7 +148,16 @@ def choose_precision(precision: object, device_type: str) -> PrecisionPlugin:
 
 def input_dtype(plugin: PrecisionPlugin) -> torch.dtype | None:
     """The dtype that one of Lite's own plugins casts a model's inputs to."""
-    return plugin.dtype if isinstance(plugin, _Casting) else None
+    return plugin.dtype if isinstance(plugin, _True) else None
+
+
+def compute_dtype(plugin: PrecisionPlugin) -> torch.dtype:
+    """The dtype of matrix products, as far as Lite knows it."""
+    return plugin.dtype if isinstance(plugin, _Casting) else torch.float32
+
+
+def is_mixed(plugin: PrecisionPlugin) -> bool:
+    return isinstance(plugin, _Mixed)
 
 
 def call_with(plugin: PrecisionPlugin, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from lite import LightningLite
 from lite.runtime.processes import release_thread_pools
@@ -39,7 +40,7 @@ def on_ranks(function, *args, strategy="ddp", devices=2, **options):
     """Run `function(lite, *args)` on real processes, and return the ranks' results as a list."""
 
     def collect(lite):
-        return lite.all_concat([function(lite, *args)])
+        return lite.all_concat([function(lite, *args)], group=dist.group.WORLD)
 
     return forked(strategy, devices, **options).launch(collect)
 
@@ -103,7 +104,7 @@ class Cases:
                 del result
                 gc.collect()
                 lite.barrier(f"the end of {name}")
-                if any(lite.all_concat([len(lite._lite_training.models)])):
+                if any(lite.all_concat([len(lite._lite_training.models)], group=dist.group.WORLD)):
                     return  # a model that is still alive would count as the next case's
 
         outcomes = {}

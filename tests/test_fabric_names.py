@@ -208,17 +208,18 @@ def test_rank_zero_only_knows_the_rank_under_a_scheduler(monkeypatch):
     assert rank_zero_only.rank == 1
 
 
-def test_an_all_reduce_whose_result_is_dropped_gets_a_note(capfd):
+def test_an_all_reduce_whose_result_is_dropped_is_refused():
     def run(fabric):
         loss = torch.tensor(float(fabric.global_rank))
-        mean = fabric.all_reduce(loss)
         for _ in range(20):  # Python rewrites the instructions of a loop that runs often
-            fabric.all_reduce(loss)
-        return mean.item()
+            mean = fabric.all_reduce(loss)
+            with pytest.raises(MisconfigurationException) as caught:
+                fabric.all_reduce({"loss": loss})
+        return mean.item(), str(caught.value)
 
-    assert on_ranks(run) == [0.5, 0.5]
-    (note,) = capfd.readouterr().err.splitlines()
-    assert f"{__file__}:{run.__code__.co_firstlineno + 4} drops the result of `all_reduce`" in note
+    for mean, message in on_ranks(run):
+        assert mean == 0.5
+        assert f"{__file__}:{run.__code__.co_firstlineno + 5} drops the result of `all_reduce`" in message
 
 
 def test_throughput_over_all_ranks():

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -36,7 +38,7 @@ def test_dtypes(names, weights, inside, outside):
         lite = LightningLite("cpu", precision=name)
         model = lite.setup(Spy())
         result = model(torch.ones(1, 2), extras={"mask": torch.ones(1, dtype=torch.int64)})
-        assert (model.linear.weight.dtype, model.seen) == (weights, (inside, torch.int64, inside))
+        assert (model.linear.weight.dtype, model.seen) == (weights, (weights, torch.int64, inside))
         assert (result["output"].dtype, result["mask"].dtype) == (outside, torch.int64)
         with lite.autocast():
             assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == inside
@@ -208,8 +210,8 @@ class Clock(nn.Module):
 
 
 def test_times_that_bf16_would_merge_get_a_note_and_can_be_kept(capsys):
-    lite, times = LightningLite("cpu", precision="bf16"), torch.tensor([998.0, 999.0, 1001.0])
-    model = lite.setup(Clock())
+    lite, times = LightningLite("cpu", precision="bf16-true"), torch.tensor([998.0, 999.0, 1001.0])
+    model = lite.setup(Clock().bfloat16())
     model(torch.randn(3) * 50, times=torch.tensor([-1e9, 0.123, 255.0]))
     assert model(torch.ones(3), times=lite.keep_float32(times.clone())).tolist() == [998, 999, 1001]
     assert not capsys.readouterr().err
@@ -233,3 +235,63 @@ def test_frequencies_that_bf16_would_round_get_a_note_and_can_be_kept(strategy, 
         assert_close(frequencies, Clock().inv_freq)
     (note,) = [line for line in capfd.readouterr().err.splitlines() if "rounds" in line]
     assert "the buffer `inv_freq`, which" in note and "lite.keep_float32(model.get_buffer('inv_freq'))" in note
+
+
+class Waves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(1, 4)
+        self.norm = nn.BatchNorm1d(4)
+        self.frozen = nn.Linear(4, 1).requires_grad_(False)
+
+    def forward(self, coordinates):
+        return self.frozen(self.norm(self.linear((coordinates * 1000).sin())))
+
+
+@pytest.mark.parametrize("arrives_in", [SINGLE, BF16, HALF])
+@pytest.mark.parametrize(("strategy", "devices"), [("single_device", 1), ("ddp", 2), ("fsdp", 2)])
+def test_a_mixed_precision_trains_as_autocast_does_on_float32_weights(strategy, devices, arrives_in):
+    def train(model, optimizer, backward):
+        for _ in range(3):
+            optimizer.zero_grad()
+            backward(model(torch.linspace(0, 1, 1000)[:, None]).float().square().mean())
+            optimizer.step()
+
+    def run(lite):
+        net = copy.deepcopy(start)
+        model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=1e-3))
+        train(model, optimizer, lite.backward)
+        return lite.full_state_dict(model)
+
+    torch.manual_seed(0)
+    start = Waves().to(arrives_in)
+    plain = copy.deepcopy(start)
+    plain.linear.float(), plain.norm.float()
+    train(
+        torch.autocast("cpu", BF16)(plain.forward), torch.optim.SGD(plain.parameters(), lr=1e-3), torch.Tensor.backward
+    )
+    trained = on_ranks(run, strategy=strategy, devices=devices, precision="bf16")[0]
+    assert_close(trained, plain.state_dict(), 1e-6)
+
+
+def test_a_half_weight_that_is_unfrozen_later_is_refused():
+    lite, net = LightningLite("cpu", precision="bf16"), Waves().bfloat16()
+    model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters()))
+    net.frozen.requires_grad_()
+    lite.backward(model(torch.rand(4, 1)).sum())
+    with pytest.raises(MisconfigurationException, match=r"`frozen.weight` would train in torch.bfloat16.*float\(\)"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_3"])
+def test_a_true_precision_leaves_the_buffers_of_a_model_that_is_in_its_dtype(strategy):
+    def run(lite):
+        net = Clock().bfloat16()
+        net.inv_freq = Clock().inv_freq
+        net.head = nn.BatchNorm1d(3)
+        lite.setup(net, torch.optim.SGD(net.parameters()))
+        return net.inv_freq, net.head.running_mean.dtype
+
+    for frequencies, statistics in on_ranks(run, strategy=strategy, precision="bf16-true"):
+        assert_close(frequencies, Clock().inv_freq)
+        assert statistics == BF16

@@ -79,7 +79,7 @@ class Leaves:
         alike: dict[torch.dtype, list[int]] = {}
         for position, (_, kind, _, _, value) in enumerate(self.specs):
             if kind == "float":
-                alike.setdefault(torch.float32, []).append(position)
+                alike.setdefault(torch.float64, []).append(position)
             elif kind == "int" and -(2**63) <= value < 2**63:
                 alike.setdefault(torch.int32 if -(2**31) <= value < 2**31 else torch.int64, []).append(position)
             elif value is not None:

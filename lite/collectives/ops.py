@@ -19,9 +19,11 @@ from lite.collectives.leaves import NUMBER_KINDS, Leaves, RawSpec, Spec, Stack
 from lite.collectives.packing import exchange_bytes, from_bytes, short_digest, to_bytes
 from lite.collectives.totals import reduce_if_alike
 from lite.errors import CollectiveError, MisconfigurationException, invalid_choice
+from lite.nested import walk
 
 _INLINE_BYTES = 2048
 _MOST_LEAVES_SHOWN = 8
+_BOOLEANS = (torch.bool, np.dtype(bool))
 _OPS = {
     "sum": dist.ReduceOp.SUM,
     "mean": dist.ReduceOp.AVG,
@@ -164,8 +166,8 @@ class Collectives:
                 continue
             column = replies.about(position)
             if column[0].kind in NUMBER_KINDS:
-                numbers = self._numbers(column)
-                results[position] = self._finish(_reduce_locally(numbers, combine), numbers.dtype, op)
+                numbers = _numbers(column, torch.float64)
+                results[position] = self._finish_number(_reduce_locally(numbers, combine), numbers.dtype, op)
             elif any(spec.value is not None for spec in column):
                 raise MisconfigurationException(f"`all_reduce` needs numbers, but got {column[0]}.")
         return leaves.build(results)
@@ -189,7 +191,9 @@ class Collectives:
         totals += self._reduce([stack.tensor for stack in outside], combine)
         results = list(leaves.values)
         for stack, total in zip(inside + outside, totals, strict=True):
-            _unstack(self._finish(total, stack.tensor.dtype, op), stack.positions, results)
+            is_number = not isinstance(leaves.values[stack.positions[0]], Tensor)
+            finish = self._finish_number if is_number else self._finish
+            _unstack(finish(total, stack.tensor.dtype, op), stack.positions, results)
         return results
 
     def _inline_bytes(self, tensors: list[Tensor]) -> bytes | None:
@@ -282,18 +286,11 @@ class Collectives:
         """What `all_gather` makes of a leaf that is no tensor."""
         if column[0].kind not in NUMBER_KINDS:
             return [spec.value for spec in column]
-        numbers = self._numbers(column)
+        numbers = _numbers(column, torch.float64)
+        narrow = _numbers(column, torch.float32)
+        is_exact = torch.allclose(narrow.to(numbers.dtype), numbers, rtol=0, atol=0, equal_nan=True)
+        numbers = self._on_device(narrow if is_exact else numbers)
         return numbers[0] if self.group is None else numbers
-
-    def _numbers(self, column: list[Spec]) -> Tensor:
-        values = [spec.value for spec in column]
-        if any(spec.kind == "float" for spec in column):
-            dtype = torch.float32
-        elif all(-(2**31) <= value < 2**31 for value in values):
-            dtype = torch.int32
-        else:
-            dtype = torch.int64
-        return torch.tensor(values, dtype=dtype, device=self.device)
 
     def _tie(self, own: Tensor, whole: Tensor, start: int, dim: int) -> Tensor:
         """`whole`, with a backward to `own`, which is its part from `start` along `dim`."""
@@ -317,7 +314,35 @@ class Collectives:
             total = total / self.channel.size
         elif integral and op in ("sum", "product"):
             dtype = torch.int64  # as torch.sum does
-        return total.to(self.device, dtype)
+        return self._on_device(total.to(dtype))
+
+    def _finish_number(self, total: Tensor, input_dtype: torch.dtype, op: str) -> Tensor:
+        """The mean of Python's integers is as exact as Python's own."""
+        if op == "mean":
+            return self._finish(total.double(), torch.float64, op)
+        return self._finish(total, input_dtype, op)
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        lacks_dtype = self.device.type == "mps" and tensor.dtype == torch.float64
+        return (tensor.float() if lacks_dtype else tensor).to(self.device)
+
+
+def is_vote(data: Any, reduce_op: Any) -> bool:
+    """Whether this `all_reduce` asks if something holds on all ranks, or on any."""
+    are_booleans = all(isinstance(leaf, bool) or getattr(leaf, "dtype", None) in _BOOLEANS for _, leaf in walk(data))
+    return are_booleans and _op_name(reduce_op) in ("min", "max")
+
+
+def _numbers(column: list[Spec], float_dtype: torch.dtype) -> Tensor:
+    """The ranks' Python numbers, on the CPU."""
+    values = [spec.value for spec in column]
+    if any(spec.kind == "float" for spec in column):
+        dtype = float_dtype
+    elif all(-(2**31) <= value < 2**31 for value in values):
+        dtype = torch.int32
+    else:
+        dtype = torch.int64
+    return torch.tensor(values, dtype=dtype, device="cpu")
 
 
 def _are_small_and_on_cpu(tensors: list[Tensor]) -> bool:

@@ -3,16 +3,21 @@
 import dis
 import functools
 from types import CodeType, FrameType
+from typing import Any
 
-from lite.runtime.job import Job
+from torch import Tensor
+
+from lite.errors import MisconfigurationException
+from lite.nested import walk
 
 
-def note_if_result_is_dropped(caller: FrameType, job: Job) -> None:
-    """Fabric's `all_reduce` overwrites its argument, so scripts call it as a statement. Lite's returns new tensors."""
-    if job.cluster.world_size > 1 and _next_instruction(caller.f_code, caller.f_lasti) == "POP_TOP":
-        job.say_once(
-            f"{caller.f_code.co_filename}:{caller.f_lineno} drops the result of `all_reduce`, and its argument still "
-            "holds this rank's own value. Write `value = all_reduce(value)`."
+def refuse_dropped_result(caller: FrameType, data: Any) -> None:
+    """Fabric's `all_reduce` overwrites its tensors, so scripts call it as a statement. Lite's returns new ones."""
+    is_statement = _next_instruction(caller.f_code, caller.f_lasti) == "POP_TOP"
+    if is_statement and any(isinstance(leaf, Tensor) for _, leaf in walk(data)):
+        raise MisconfigurationException(
+            f"{caller.f_code.co_filename}:{caller.f_lineno} drops the result of `all_reduce`, and its argument would "
+            "still hold this rank's own value. Write `value = all_reduce(value)`."
         )
 
 

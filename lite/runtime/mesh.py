@@ -140,8 +140,20 @@ class Mesh:
 
     @cached_property
     def leads_data(self) -> bool:
-        """Whether this rank speaks for those that get the same samples, where each sample must count once."""
+        """True on one rank of each data-parallel shard."""
         return self.rank == self.same_data_ranks[0]
+
+    @cached_property
+    def model_axes(self) -> tuple[str, ...]:
+        """The tensor and pipeline axes: their ranks split the model, and get the same samples whole."""
+        return tuple(axis.name for axis in self.axes if axis.splits_weights and not axis.splits_data)
+
+    @cached_property
+    def counted_ranks(self) -> list[int]:
+        """One rank of each data-parallel shard that has the model's outputs: the last stage's first."""
+        stages = self.size("pipeline")
+        first_of_last_stage = self._lines(("pipeline",))[0][stages - 1]
+        return self.seen_from(int(first_of_last_stage)).ranks_along(*self.data_axes)
 
     # Weights
 

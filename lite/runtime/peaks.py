@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from lite.precision import input_dtype
+from lite.precision import compute_dtype
 from lite.runtime.job import Job
 
 
@@ -39,7 +39,7 @@ def peak_flops(job: Job) -> float | None:
     """For this rank's device in the job's precision. None where it is not known."""
     if job.device.type != "cuda":
         return None
-    return peak_by_name(torch.cuda.get_device_name(job.device), input_dtype(job.precision) or torch.float32)
+    return peak_by_name(torch.cuda.get_device_name(job.device), compute_dtype(job.precision))
 
 
 def peak_by_name(device_name: str, dtype: torch.dtype) -> float | None:

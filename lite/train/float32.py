@@ -1,7 +1,5 @@
-"""Tensors that half precision would ruin, such as times and frequencies: noticing them, and keeping them whole."""
+"""Tensors that half precision would ruin: trained weights, times and frequencies."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,8 +7,9 @@ from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table
 from lite.adapters.tensors import has_storage
+from lite.errors import MisconfigurationException
 from lite.nested import keeps_dtype, show_path, walk
-from lite.precision import input_dtype
+from lite.precision import input_dtype, is_half, is_mixed
 from lite.runtime.job import Job
 
 _FIRST_CALLS = 4
@@ -62,24 +61,26 @@ class InputWatch:
         return bool(((error >= 1) & values.isfinite() & ~is_mask).any())
 
 
-@contextmanager
-def float32_buffers_kept(module: nn.Module, job: Job) -> Iterator[None]:
-    """Surrounds the conversion of a model. Buffers from `keep_float32` get their values back; others get a note."""
+def convert_model(module: nn.Module, job: Job) -> nn.Module:
+    """Give a model the precision's dtypes. Under a true precision, buffers that were meant to be wider stay so."""
     dtype = job.precision.weight_dtype
     if dtype is None or dtype.itemsize >= 4:
-        yield
-        return
+        return job.precision.convert_module(module)
+    # Whoever has put a model into this dtype has left its other buffers as they are on purpose.
+    is_converted = any(weight.dtype == dtype for weight in module.parameters())
     kept = []
     rounded = []
     for path, layer in module.named_modules():
-        for name, buffer in layer.named_buffers(recurse=False):
-            if keeps_dtype(buffer):
-                kept.append((layer, name, buffer.detach().clone()))
-            elif not hasattr(layer, "track_running_stats") and _is_rounded(buffer) and _is_inexact(buffer, dtype):
+        weights_change = any(weight.is_floating_point() and weight.dtype != dtype for weight in layer.parameters(False))
+        for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False):
+            has_statistics = hasattr(layer, "track_running_stats")  # they must follow the layer's weights
+            if keeps_dtype(buffer) or (is_converted and not (has_statistics and weights_change)):
+                kept.append((layer, name, buffer))
+            elif not has_statistics and _is_rounded(buffer) and _is_inexact(buffer, dtype):
                 rounded.append(f"{path}.{name}".lstrip("."))
-    yield
+    converted = job.precision.convert_module(module)
     for layer, name, buffer in kept:
-        buffer_table(layer)[name] = buffer.to(getattr(layer, name).device)
+        buffer_table(layer)[name] = buffer
     if rounded:
         others = f", and {len(rounded) - 1} more" if len(rounded) > 1 else ""
         job.say_once(
@@ -87,6 +88,23 @@ def float32_buffers_kept(module: nn.Module, job: Job) -> Iterator[None]:
             f"frequencies or times. To keep it float32, call `lite.keep_float32(model.get_buffer({rounded[0]!r}))` "
             "before `setup`."
         )
+    return converted
+
+
+def frozen_half_weights(module: nn.Module, job: Job) -> dict[str, Tensor]:
+    """The weights that a mixed precision has left in half precision, because they did not train at `setup`."""
+    if not is_mixed(job.precision):
+        return {}
+    return {name: weight for name, weight in module.named_parameters() if is_half(weight)}
+
+
+def refuse_training_in_half(weights: dict[str, Tensor]) -> None:
+    for name, weight in weights.items():
+        if weight.requires_grad:
+            raise MisconfigurationException(
+                f"`{name}` would train in {weight.dtype}, which rounds most updates away. A mixed precision converts "
+                "only the weights that train at `setup`. Call `.float()` before `setup` on layers that you unfreeze."
+            )
 
 
 def _is_rounded(value: Any) -> bool:

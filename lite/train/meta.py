@@ -60,7 +60,7 @@ class MetaWeights:
             table = parameter_table(model.get_submodule(path))
             keys = {name: name.rpartition(".")[2] for name in names}
             for key in keys.values():
-                table[key] = _unset_like(table[key], table[key].dtype)
+                table[key] = _unset_like(table[key])
             for initialize in _initializers(model, path):
                 initialize()
             drawn = {name: table[key].detach() for name, key in keys.items()}
@@ -81,9 +81,7 @@ def leave_meta_device(module: nn.Module, job: Job) -> MetaWeights | None:
             continue
         if not (weight.is_floating_point() or weight.is_complex()):
             raise _no_values(name)
-        # In the precision's dtype already, since a conversion would touch every page.
-        dtype = job.precision.weight_dtype if weight.is_floating_point() else None
-        replacement = _unset_like(weight, dtype or weight.dtype)
+        replacement = _unset_like(weight)
         vars(replacement).update(vars(weight))
         torch.utils.swap_tensors(weight, replacement)  # optimizers and tied layers hold the parameter itself
     return MetaWeights(seed, unset_buffers)
@@ -157,8 +155,8 @@ def _tables_restored(model: nn.Module) -> Iterator[None]:
             table.update(content)
 
 
-def _unset_like(weight: Tensor, dtype: torch.dtype) -> nn.Parameter:
-    values = torch.empty(weight.shape, dtype=dtype, device="cpu")
+def _unset_like(weight: Tensor) -> nn.Parameter:
+    values = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
     mark(values)
     return nn.Parameter(values, weight.requires_grad)
 

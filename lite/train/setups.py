@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.handles import ModelHandle, OptimizerHandle, WindowPosition, plain_name, uncompiled
 from lite.runtime.job import Job
 from lite.strategy import Strategy
-from lite.train.float32 import InputWatch, float32_buffers_kept
+from lite.train.float32 import InputWatch, convert_model, frozen_half_weights
 from lite.train.initialization import SkippedInitializers, UnsetWeights, unset_error
 from lite.train.meta import MetaWeights, leave_meta_device
 from lite.train.registry import Registry
@@ -29,6 +29,8 @@ class ModelRecord:
     inputs: InputWatch | None = None
     #: Called when the script drops the model's first wrapper, most often together with the model.
     on_drop: Callable[[], None] | None = None
+    #: The weights that a mixed precision has left in half precision. They must stay frozen.
+    frozen_half: dict[str, Tensor] = field(default_factory=dict)
     #: Whether an optimizer has stepped it.
     trained: bool = False
     #: How often the script has loaded it, or called a method that may change its weights, since that step.
@@ -119,15 +121,16 @@ class Setups:
             self._note_dropped_wrapper()
         self.free_dropped_models()
         module = uncompiled(module)
-        # A script that places the model itself may keep weights on the meta device, as offloading does.
-        from_meta = leave_meta_device(module, self._job) if move_to_device and self._job.in_step else None
         originals = {plain_name(name): tensor for name, tensor in module.named_parameters(remove_duplicate=False)}
-        unset = from_meta or self.skipped_initializers.take(module, self._job)
-        with float32_buffers_kept(module, self._job):
-            model = self._strategy.setup_model(self._job.precision.convert_module(module), move_to_device)
+        converted = convert_model(module, self._job)  # on the meta device this touches no memory
+        # A script that places the model itself may keep weights on the meta device, as offloading does.
+        from_meta = leave_meta_device(converted, self._job) if move_to_device and self._job.in_step else None
+        unset = from_meta or self.skipped_initializers.take(converted, self._job)
+        model = self._strategy.setup_model(converted, move_to_device)
         model.window = self._window
         self._note_replacements(originals, model)
         vars(model)["_lite_record"] = ModelRecord(unset, InputWatch.for_job(self._job), self._note_dropped_wrapper)
+        self.record(model).frozen_half = frozen_half_weights(model.module, self._job)
         self.models.add(model)
         if self.has_engine:
             vars(module)["_lite_anchor"] = _Anchor(model)

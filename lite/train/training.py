@@ -16,6 +16,7 @@ from lite.precision import LossScale
 from lite.runtime.job import Job
 from lite.strategy import Strategy
 from lite.train.accumulate import Accumulation, without_nan
+from lite.train.float32 import refuse_training_in_half
 from lite.train.initialization import marked_weights, unset_error
 from lite.train.observer import Observer
 from lite.train.outside import listen
@@ -164,7 +165,7 @@ class Training:
 
     def _step(self, optimizer: OptimizerHandle, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         for model in optimizer.models:
-            self._refuse_unset_weights(model)
+            self._check_weights(model)
         if closure is not None:
             if self.loss_scale is not None:
                 self._make_gradients_true(optimizer)
@@ -189,10 +190,12 @@ class Training:
         if self.job.in_step:
             self.replicas.after_step(optimizer)
 
-    def _refuse_unset_weights(self, model: ModelHandle) -> None:
-        """The wrapper's first call initializes them. This is for a model that was reached in another way."""
+    def _check_weights(self, model: ModelHandle) -> None:
+        """Refuse a step on weights that it could not train."""
         record = self.setups.record(model)
-        if record.unset is not None:
+        if record.frozen_half:
+            refuse_training_in_half(record.frozen_half)
+        if record.unset is not None:  # the wrapper's first call initializes them, but a script can go around it
             names = sorted(map(plain_name, marked_weights(model)))
             if names:
                 raise unset_error(names)
@@ -250,7 +253,7 @@ class Training:
     def before_any_step(self, optimizer: Optimizer, closure: Any) -> Any:
         models = self._stepped_from_outside(optimizer)
         for model in models:
-            self._refuse_unset_weights(model)
+            self._check_weights(model)
             model.before_outside_step(optimizer)
             if self.loss_scale is not None and not self.loss_scale.judged and _has_gradients(optimizer):
                 raise MisconfigurationException(

@@ -150,7 +150,7 @@ def test_waits_in_subgroups_are_a_deadlock_only_if_they_form_a_circle(tmp_path):
     def run(lite):
         rank = lite.global_rank
         pairs = [dist.new_group(sorted([first, (first + 1) % 3])) for first in range(3)]
-        for reduce in (dist.all_reduce, lite.all_reduce):
+        for reduce in (dist.all_reduce, lambda data, group: lite.all_reduce(data, group)):
             if rank != 2:
                 time.sleep(A_LONG_WHILE * rank)
                 reduce(torch.ones(1), group=pairs[0])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from lite import AllGatherGrad, CollectiveError, LightningLite, MisconfigurationException
 from tests.support import assert_close, on_ranks, without_gloo_greeting
@@ -155,6 +156,50 @@ def test_all_reduce_of_tensors_that_ride_along_in_the_meeting_and_of_larger_ones
         "product": [2, float("inf"), 1, 2],
     }
     assert on_ranks(lambda lite: [run(lite, size) for size in (1, 5000)]) == [[expected] * 2] * 2
+
+
+@pytest.mark.parametrize("devices", [1, 2, 3])
+def test_python_numbers_are_not_rounded(devices):
+    def run(lite):
+        numbers = {"count": 2**24 + 1, "float": 2.0**24 + 1, "tiny": 2.0**-200}
+        for op in ("max", "mean"):
+            assert {name: value.item() for name, value in lite.all_reduce(numbers, reduce_op=op).items()} == numbers
+        assert {name: value.max().item() for name, value in lite.all_gather(numbers).items()} == numbers
+
+    on_ranks(run, devices=devices)
+
+
+@pytest.mark.parametrize("mesh", ["tensor=2", "pipeline=2", "pipeline=2,shard=2", "replicate=2,tensor=2"])
+def test_each_share_of_the_data_counts_once(mesh):
+    def run(lite):
+        net = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+        model = lite.setup(net) if "pipeline" in mesh else net
+        loader = lite.setup_dataloaders(DataLoader(torch.arange(6.0)[:, None], 3))
+        seen, total = [], 0
+
+        def step(batch):
+            nonlocal total
+            loss = model(batch).mean()
+            seen.extend(batch.flatten().tolist())  # only a pipeline's last stage gets here
+            total += batch.sum()
+            return loss
+
+        with torch.no_grad():
+            for window in lite.accumulate(loader):
+                lite.forward_backward(window, step)
+        assert sorted(lite.all_concat(seen)) == list(range(6))
+        assert lite.all_reduce({"total": total, "count": len(seen)}, reduce_op="sum") == {"total": 15, "count": 6}
+        assert lite.all_reduce(total) == 15 / lite.data_parallel_size
+        assert lite.all_concat([lite.data_parallel_rank]) == list(range(lite.world_size // 2))
+        assert lite.all_reduce(1, dist.group.WORLD, "sum") == lite.world_size
+        for voter in range(lite.world_size):
+            assert lite.all_reduce(lite.global_rank == voter, reduce_op="max")
+        assert "needs numbers" in message_of(lambda: lite.all_reduce("a"), MisconfigurationException)
+        own = torch.ones(1, requires_grad=True)
+        lite.all_concat(own, sync_grads=True).sum().backward()
+        assert own.grad == lite.data_parallel_size
+
+    on_ranks(run, strategy=f"mesh:{mesh}", devices=4 if "," in mesh else 2)
 
 
 def test_bad_arguments():
