@@ -147,7 +147,9 @@ class LiteDataLoader:
                     current.batches = mover.looking_ahead(current.batches)  # beneath all that counts batches
                 with self._loops.fetching():
                     self._begin(current)
-                yield from hand_out(current, mover)
+                items = hand_out(current, mover)
+                watch = self._job.ending.watch_pass
+                yield from items if watch is None else watch(self, items, current.in_step)
                 ran_out = not current.outdated
         finally:
             if mover is not None:

@@ -1,6 +1,7 @@
 """The record of one run, which handles, loaders and checkpoints share, and the three things in it that change."""
 
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,6 +55,9 @@ class Ending:
         self.cleanup = ExitStack()
         #: The signal on which the job has saved and is stopping, or 0.
         self.stop_signal = 0
+        #: Set by `autosave`, so that it can stop the job between two batches. A loader hands out each pass through
+        #: `watch_pass(loader, batches, on_all_ranks)`, and counts the pass as ended only once that has returned.
+        self.watch_pass: Callable[[Any, Iterator[Any], bool], Iterator[Any]] | None = None
 
     def begin_run(self) -> None:
         self.stop_signal = 0
