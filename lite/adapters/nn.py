@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.nn.modules import module as module_system
 from torch.utils.hooks import RemovableHandle
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import patched
 
 PRIVATE_NAMES: PrivateNames = (
     ("torch.nn.Module", "_parameters"),
@@ -83,16 +85,18 @@ def incompatible_keys(missing: list[str], unexpected: list[str]) -> Any:
     return module_system._IncompatibleKeys(missing, unexpected)
 
 
-def before_any_load(hook: Callable[[nn.Module], None]) -> None:
-    """Call `hook(module)` before every `load_state_dict`, for good. A module's own hook would go into its pickles."""
-    load = nn.Module.load_state_dict
+def before_any_load(hook: Callable[[nn.Module], None]) -> AbstractContextManager[None]:
+    """Call `hook(module)` before every `load_state_dict`. A module's own hook would go into its pickles."""
 
-    @functools.wraps(load)
-    def load_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        hook(self)
-        return load(self, *args, **kwargs)
+    def announcing(load: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(load)
+        def load_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            hook(self)
+            return load(self, *args, **kwargs)
 
-    nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign]
+        return load_state_dict
+
+    return patched(nn.Module, "load_state_dict", announcing)
 
 
 def after_any_load(hook: Callable[[nn.Module], None]) -> None:

@@ -1,6 +1,7 @@
 """The private side of `torch.optim.Optimizer`, and its global hooks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -33,10 +34,15 @@ _AROUND_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 _outside_hooks: list[RemovableHandle] = []
 
 
-def around_outside_steps(before: Callable[..., Any], after: Callable[..., Any]) -> None:
+@contextmanager
+def around_outside_steps(before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
     """Call both with `(optimizer, args, kwargs)` around every step: nothing else sees one that is not set up."""
-    _outside_hooks.append(register_optimizer_step_pre_hook(before))
-    _outside_hooks.append(register_optimizer_step_post_hook(after))
+    with register_optimizer_step_pre_hook(before) as first, register_optimizer_step_post_hook(after) as second:
+        _outside_hooks[:] = first, second
+        try:
+            yield
+        finally:
+            _outside_hooks.clear()
 
 
 def step(optimizer: Optimizer, kwargs: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lite.adapters.patches import Patches
 from lite.collectives.channel import Channel
 from lite.collectives.ops import Collectives
 from lite.errors import MisconfigurationException, MisconfigurationRuntimeError
@@ -98,6 +99,7 @@ class Job:
     #: Whether random draws and batch statistics are kept independent of the process count.
     reproducible: bool = False
     ending: Ending = field(default_factory=Ending)
+    patches: Patches = field(default_factory=Patches)
     notes: Notes = field(default_factory=Notes)
 
     @classmethod

@@ -110,6 +110,7 @@ class Runner:
         job = self.job
         replicas = self._training.replicas
         job.ending.begin_run()
+        job.patches.renew()
         self.running = True
         try:
             self._check_same_settings()
@@ -121,6 +122,7 @@ class Runner:
                 replicas.compare(report, Moment.END, FINISHED)
         finally:
             self.running = False
+            job.patches.release()
 
     def _share_folders(self) -> None:
         share_output_folder(self.job)

@@ -1,7 +1,7 @@
 """Seeing what a script does to a job's models without Lite: other optimizers' steps, torch's clipping, and loads."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -9,7 +9,9 @@ from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_no
 from torch.optim import Optimizer
 
 from lite.adapters.nn import before_any_load
-from lite.adapters.optim import around_outside_steps, wrap_clipping_function
+from lite.adapters.optim import around_outside_steps
+from lite.adapters.patches import patched_inside
+from lite.runtime.job import Job
 from lite.train.registry import Registry
 
 
@@ -24,23 +26,21 @@ class Listener(Protocol):
     def before_any_load(self, module: nn.Module) -> None: ...
 
 
-# torch's hooks are global, so one set serves all jobs of the process. They stay, since removing a hook when its job is
-# collected could change torch's table of hooks in the middle of a step.
+# torch's hooks are global, so one set serves all jobs of the process.
 _listeners: Registry[Listener] = Registry()
 
 
-def listen(listener: Listener, to_clipping: bool) -> None:
-    """Call the listener's methods for as long as it lives."""
-    _hook_steps()
-    _hook_loads()
+def listen(job: Job, listener: Listener, to_clipping: bool) -> None:
+    """Call the listener's methods while its job runs."""
+    job.patches.hold(_hook_steps)
+    job.patches.hold(_hook_loads)
     if to_clipping:
-        _hook_clipping()
+        job.patches.hold(_hook_clipping)
     if listener not in _listeners:
         _listeners.add(listener)
 
 
-@functools.cache
-def _hook_steps() -> None:
+def _hook_steps() -> AbstractContextManager[None]:
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         by_position = len(args) > 1  # the first is the optimizer itself
         given = closure = args[1] if by_position else kwargs.get("closure")
@@ -54,20 +54,19 @@ def _hook_steps() -> None:
         for listener in _listeners:
             listener.after_any_step(optimizer)
 
-    around_outside_steps(before, after)
+    return around_outside_steps(before, after)
 
 
-@functools.cache
-def _hook_loads() -> None:
+def _hook_loads() -> AbstractContextManager[None]:
     def before(module: nn.Module) -> None:
         for listener in _listeners:
             listener.before_any_load(module)
 
-    before_any_load(before)
+    return before_any_load(before)
 
 
-@functools.cache
-def _hook_clipping() -> None:
+@contextmanager
+def _hook_clipping() -> Iterator[None]:
     """`clip_grad_norm_` needs no wrapper, since it starts with `get_total_norm`."""
 
     def announce(gradients: list[Tensor]) -> None:
@@ -84,9 +83,12 @@ def _hook_clipping() -> None:
         announce([parameter.grad for parameter in listed if parameter.grad is not None])
         return original(parameters if isinstance(parameters, Tensor) else listed, *args, **kwargs)
 
-    wrap_clipping_function(get_total_norm, measuring)
-    wrap_clipping_function(clip_grads_with_norm_, clipping)
-    wrap_clipping_function(clip_grad_value_, clipping)
+    with (
+        patched_inside(get_total_norm, measuring),
+        patched_inside(clip_grads_with_norm_, clipping),
+        patched_inside(clip_grad_value_, clipping),
+    ):
+        yield
 
 
 def _as_list(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:

@@ -70,7 +70,7 @@ class Training:
         self.same_draws.after_setup()
         self.replicas.start_afresh()
         if self.setups.has_engine:
-            listen(self, to_clipping=self.loss_scale is not None)
+            listen(self.job, self, to_clipping=self.loss_scale is not None)
         return model
 
     def add_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
@@ -96,6 +96,7 @@ class Training:
     # Backward
 
     def backward(self, loss: Tensor, chosen: ModelHandle | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.job.patches.renew()  # the script may go on training after `launch` has returned
         self.setups.free_dropped_models()
         models = self.setups.models.alive()
         weight = self.accumulation.begin_backward(loss)
