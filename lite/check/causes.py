@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from lite.check.comparison import Comparison, Subject, Tolerances, identities, rank_pairs, sample_keys, tensor_gaps
-from lite.check.records import Counts, Loss, Step
+from lite.check.comparison import Comparison, Tolerances, identities, rank_pairs, sample_keys, tensor_gaps
+from lite.check.records import Counts, Loss, Step, Subject
 
 _SPLIT_TWICE = (
     "the data is split twice. `setup_dataloaders` gives each rank its share, and the script takes only a part of that. "
@@ -71,6 +71,11 @@ def _cause_in_samples(comparison: Comparison) -> str:
         return "all ranks get the same samples. Let `setup_dataloaders` split the data."
     if len(own) < own.total() and len(other) == other.total() and own.keys() == other.keys():
         return "a sampler repeats samples to fill the last batch. Leave the splitting to `setup_dataloaders`."
+    if actual.job.processes != shares and own.total() < other.total():
+        return (
+            f"a batch size or a number of batches that is divided by `world_size`. The {actual.job.processes} ranks "
+            f"split the data into only {shares} share(s). Divide by `lite.data_parallel_size`."
+        )
     if own.total() != other.total():
         return "how many samples make a step, or an epoch, depends on the process count."
     if sample_keys(actual) == sample_keys(expected):
@@ -116,10 +121,7 @@ def _cause_in_loss(comparison: Comparison, notes: list[str]) -> str:
         return "a loss that is multiplied by the process count. Give `backward` the mean over this rank's batch."
     tokens = _counted_tokens(actual, expected, min(closeness, gap.size / 10))
     if tokens is not None:
-        return (
-            f"a mean over tokens without `weight=`. The ranks' batches differ in {tokens}. Pass `accumulate` a "
-            "`weight=` that counts them."
-        )
+        return _mean_over_tokens(tokens)
     if len(actual.ranks[0].batches) < len(expected.ranks[0].batches):
         return (
             "a statistic over the local batch, BatchNorm's included, or random numbers in a loop that accumulates "
@@ -141,10 +143,43 @@ def _cause_in_gradients(comparison: Comparison, notes: list[str]) -> str:
             "each rank's gradient covers only its own part of a common loss. Pass `sync_grads=True` to `all_gather` "
             "or `all_concat`."
         )
+    # A new model has nearly the same loss for every token, so a mean over tokens shows only in the gradients.
+    tokens = _unevenly_weighted_tokens(comparison.actual.losses)
+    if tokens is not None:
+        return _mean_over_tokens(tokens)
     return _cause_in_notes(notes) or (
         "the gradient does not flow back through an exchange between the ranks (pass `sync_grads=True`), or the script "
         "changes gradients before they are averaged, or by a statistic over the local batch."
     )
+
+
+def _mean_over_tokens(tokens: str) -> str:
+    return (
+        f"a mean over tokens without `weight=`. The ranks' batches differ in {tokens}. Pass `accumulate` a "
+        "`weight=` that counts them."
+    )
+
+
+def _unevenly_weighted_tokens(losses: list[Loss]) -> str | None:
+    """A count of tokens that differs between losses which were weighted by their samples alone."""
+    for name, padding, _ in _ways_to_count(losses) if losses else ():
+        counts = [loss.counts[name] for loss in losses]
+        holds_sequences = all(count.frequent_values and count.elements > count.rows for count in counts)
+        if not holds_sequences or not (padding <= 0 or padding == _NO_PADDING):
+            continue
+        weights = [loss.weight / count.rows for loss, count in zip(losses, counts, strict=True)]
+        lengths = {_tokens(count, padding, 0) / count.rows for count in counts}
+        if _is_near(min(weights), max(weights), 1e-6) and len(lengths) > 1:
+            return _describe_count(name, padding)
+    return None
+
+
+def _describe_count(name: str, padding: float) -> str:
+    return f"the size of `{name}`" if padding == _NO_PADDING else f"how many elements of `{name}` are not {padding:g}"
+
+
+def _tokens(counts: Counts, padding: float, shift: int) -> int:
+    return counts.elements - counts.frequent_values.get(padding, 0) - shift * counts.rows
 
 
 def _cause_in_notes(notes: list[str]) -> str | None:
@@ -162,9 +197,7 @@ def _counted_tokens(actual: Step, expected: Step, tolerance: float) -> str | Non
         own = _weighted_mean(actual.losses, name, padding, shift)
         other = _weighted_mean(expected.losses, name, padding, shift)
         if _is_near(own, other, tolerance):
-            if padding == _NO_PADDING:
-                return f"the size of `{name}`"
-            return f"how many elements of `{name}` are not {padding:g}"
+            return _describe_count(name, padding)
     return None
 
 
@@ -178,11 +211,9 @@ def _ways_to_count(losses: list[Loss]) -> Iterator[tuple[str, float, int]]:
 
 
 def _weighted_mean(losses: list[Loss], name: str, padding: float, shift: int) -> float:
-    def tokens(counts: Counts) -> int:
-        return counts.elements - counts.frequent_values.get(padding, 0) - shift * counts.rows
-
-    total = sum(tokens(loss.counts[name]) for loss in losses)
-    return sum(loss.value * tokens(loss.counts[name]) for loss in losses) / total if total else math.nan
+    tokens = [_tokens(loss.counts[name], padding, shift) for loss in losses]
+    weighted = sum(loss.value * count for loss, count in zip(losses, tokens, strict=True))
+    return weighted / sum(tokens) if sum(tokens) else math.nan
 
 
 def lost_in_resume(comparison: Comparison) -> list[str]:

@@ -1,14 +1,19 @@
 """`lite check`: which runs there are, and what their comparison means for the exit code."""
 
 import os
+import shlex
+import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
 
+from lite.check.accepted import RESUME, STEP_COUNT, Accepted
+from lite.check.assumptions import assumptions_of
 from lite.check.causes import likely_cause, lost_in_resume
-from lite.check.comparison import Comparison, Subject, compare
+from lite.check.comparison import Comparison, compare
 from lite.check.plan import Plan, Role
+from lite.check.records import Subject
 from lite.check.report import describe_difference, print_table, say
 from lite.check.runs import Run, Script, preload
 from lite.errors import MisconfigurationException, check_count
@@ -32,6 +37,7 @@ def check(
     steps: int,
     accelerator: str | None,
     precision: str | None,
+    accept: list[str],
 ) -> int:
     """Check the script under each strategy, and return the exit code. The arguments are the command's flags."""
     if not os.path.isfile(script):
@@ -50,33 +56,45 @@ def check(
             print()
         with tempfile.TemporaryDirectory(prefix="lite-") as root:
             plan = Plan(Role.PARALLEL, os.path.realpath(root), steps, accelerator, strategy, devices, precision)
-            verdicts.append(_check_strategy(Script(script, arguments), plan))
+            verdicts.append(_check_strategy(Script(script, arguments), plan, tuple(accept)))
     return Verdict.DIFFERS if Verdict.DIFFERS in verdicts else max(verdicts)
 
 
-def _check_strategy(script: Script, plan: Plan) -> Verdict:
-    parallel = script.run(plan)
+def _check_strategy(script: Script, plan: Plan, accept: tuple[str, ...]) -> Verdict:
+    parallel = _run_parallel(script, plan)
     if not parallel.steps:
         if parallel.failed:
             return _failed(parallel, "on several processes" if plan.strategy is None else f"under {plan.strategy}")
         return _cannot_compare("the script ended without an optimizer step on a model from `setup`.")
     job = parallel.steps[0].job
     say(f"{plan.strategy or job.strategy} on {job.processes} {job.device} processes, against one process:")
-    verdict = _check_against_one_process(script, parallel)
+    verdict = _check_against_one_process(script, parallel, accept)
     if job.half_precision:
         say("Half precision hides small differences. `--precision 32` shows them.")
+    if RESUME in accept:
+        say("Accepted: any difference after a resume, which was not tried.")
     # A strategy that depends on the process count still has to resume exactly.
-    if plan.autosave_marker.exists() and not parallel.failed and verdict is not Verdict.DIFFERS:
+    elif plan.autosave_marker.exists() and not parallel.failed and verdict is not Verdict.DIFFERS:
         resume_verdict = _check_resume(script, parallel)
         if resume_verdict is not Verdict.AGREES:
             return resume_verdict
     return verdict
 
 
-def _check_against_one_process(script: Script, parallel: Run) -> Verdict:
+def _run_parallel(script: Script, plan: Plan) -> Run:
+    """A fork of this process is quick, but only serves a script that starts its own ranks."""
+    run = script.run(plan)
+    if run.steps or not run.failed or plan.own_start_marker.exists():
+        return run
+    devices = int(plan.count_file.read_text()) if plan.count_file.exists() else plan.devices or 2
+    shutil.rmtree(plan.folder)
+    return script.run(replace(plan, devices=devices, uses_lite_run=True))
+
+
+def _check_against_one_process(script: Script, parallel: Run, accept: tuple[str, ...]) -> Verdict:
     job = parallel.steps[0].job
     has_loader = parallel.steps[-1].ranks[0].has_loader
-    reference, comparisons = _run_reference(script, parallel)
+    reference, comparisons, accepted = _run_reference(script, parallel, accept)
     if comparisons:
         print_table(comparisons)
     for note in parallel.notes:
@@ -96,19 +114,35 @@ def _check_against_one_process(script: Script, parallel: Run) -> Verdict:
                 "with `batch_size=None`, one process cannot be given the batches of all ranks as one."
             )
         say(f"Likely cause: {likely_cause(comparisons[-1], parallel.notes)}")
+        say(f"If this difference is meant, pass `--accept {shlex.quote(_name_of_difference(comparisons[-1]))}`.")
         return Verdict.DIFFERS
     if parallel.failed:
         return _failed(parallel, on_several)
     if reference.failed:
         return _failed(reference, f"on one process, with the batches of {job.data_count} ranks as one,")
-    if len(reference.steps) != len(parallel.steps):
+    if len(reference.steps) != len(parallel.steps) and STEP_COUNT in accept:
+        accepted.used.append(STEP_COUNT)
+    elif len(reference.steps) != len(parallel.steps):
         say(f"The script's last step is {_count(parallel)} {on_several}, and {_count(reference)} on one.")
         say("Likely cause: the data is split twice, or the number of steps depends on the process count.")
         return Verdict.DIFFERS
-    say(f"All {len(comparisons)} steps agree.")
+    say(f"All {len(comparisons)} steps agree{' in all else' if accepted.used else ''}.")
+    if accepted.used:
+        say(f"Accepted: a difference in {', '.join(f'`{name}`' for name in accepted.used)}.")
+    if accepted.not_compared:
+        effects = ", ".join(subject for subject in Subject if subject in accepted.not_compared)
+        say(f"Not compared from there on, since they follow from it: {effects}.")
+    for assumption in assumptions_of(parallel.plan, reference.plan):
+        say(f"This assumes {assumption}")
     if not has_loader and _ranks_repeat_each_other(parallel):
         say("All ranks compute the same losses, so more of them gain nothing. `setup_dataloaders` splits the data.")
     return Verdict.AGREES
+
+
+def _name_of_difference(comparison: Comparison) -> str:
+    subject = comparison.first_difference
+    assert subject is not None
+    return comparison.gaps[subject].name or subject.name.lower()
 
 
 def _data_may_explain(comparison: Comparison) -> bool:
@@ -126,17 +160,19 @@ def _ranks_repeat_each_other(run: Run) -> bool:
     return True
 
 
-def _run_reference(script: Script, parallel: Run) -> tuple[Run, list[Comparison]]:
+def _run_reference(script: Script, parallel: Run, accept: tuple[str, ...]) -> tuple[Run, list[Comparison], Accepted]:
     plan = replace(parallel.plan, role=Role.REFERENCE, accelerator=parallel.steps[0].job.device)
     reference = script.run(plan)
-    comparisons = compare(parallel.steps, reference.steps)
+    accepted = Accepted(accept)
+    comparisons = compare(parallel.steps, reference.steps, accepted)
     if comparisons and reference.steps[0].sample_count > parallel.steps[0].sample_count:
         # The script may keep its steps equal by itself, with more batches in each where it has fewer processes.
         unscaled = script.run(replace(plan, role=Role.UNSCALED_REFERENCE))
-        unscaled_comparisons = compare(parallel.steps, unscaled.steps)
-        if unscaled_comparisons and not unscaled_comparisons[0].differs(Subject.SAMPLES):
-            return unscaled, unscaled_comparisons
-    return reference, comparisons
+        first_step = compare(parallel.steps[:1], unscaled.steps, Accepted())
+        if first_step and not first_step[0].differs(Subject.SAMPLES):
+            accepted = Accepted(accept)
+            return unscaled, compare(parallel.steps, unscaled.steps, accepted), accepted
+    return reference, comparisons, accepted
 
 
 def _check_resume(script: Script, whole: Run) -> Verdict:
@@ -155,7 +191,7 @@ def _check_resume(script: Script, whole: Run) -> Verdict:
     print()
     say(f"Stopped after step {done} and resumed, against the run that went through:")
     resumed = script.run(replace(whole.plan, role=Role.RESUMED, steps=whole.plan.steps - done))
-    comparisons = compare(resumed.steps, whole.steps[done:], first_number=done + 1)
+    comparisons = compare(resumed.steps, whole.steps[done:], Accepted(), first_number=done + 1)
     if comparisons:
         print_table(comparisons)
     if comparisons and comparisons[-1].first_difference is not None:

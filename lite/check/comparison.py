@@ -4,29 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from lite.check.records import Excerpt, Excerpts, Place, RankStep, Step
+from lite.check.accepted import Accepted
+from lite.check.records import Excerpt, Excerpts, RankInfo, RankStep, Step, Subject
 
 #: A gradient this far below the optimizer's typical one may be all rounding, as for a bias before a BatchNorm.
 _NOISE = 1e-2
 #: Adam scales each element's update to the same size, so one with a small gradient shows its rounding in full.
 _SMALL_ELEMENT = 0.1
 _ROUNDINGS = 4
-
-
-class Subject(StrEnum):
-    """What is compared, with causes before their effects."""
-
-    SAMPLES = "samples"
-    START = "weights before the step"
-    SETTINGS = "optimizer settings"
-    LOSS = "loss"
-    GRADIENTS = "gradients"
-    WEIGHTS = "weights"
 
 
 class Tolerances(NamedTuple):
@@ -37,7 +26,7 @@ class Tolerances(NamedTuple):
     settings: float
 
     @classmethod
-    def of(cls, job: Place) -> "Tolerances":
+    def of(cls, job: RankInfo) -> "Tolerances":
         if job.half_precision:
             return cls(loss=2e-2, gradients=0.15, weights=0.5, settings=2e-2)
         if job.device == "cuda":  # convolutions may use TensorFloat-32
@@ -86,17 +75,17 @@ class Comparison:
         return next((subject for subject in Subject if self.differs(subject)), None)
 
 
-def compare(actual: list[Step], expected: list[Step], first_number: int = 1) -> list[Comparison]:
+def compare(actual: list[Step], expected: list[Step], accepted: Accepted, first_number: int = 1) -> list[Comparison]:
     """The steps that both runs have, up to the first one that differs."""
     comparisons = []
     for number, (step, expected_step) in enumerate(zip(actual, expected, strict=False), first_number):
-        comparisons.append(Comparison(number, step, expected_step, _gaps(step, expected_step)))
+        comparisons.append(Comparison(number, step, expected_step, _gaps(step, expected_step, accepted)))
         if comparisons[-1].first_difference is not None:
             break
     return comparisons
 
 
-def _gaps(actual: Step, expected: Step) -> dict[Subject, Gap]:
+def _gaps(actual: Step, expected: Step, accepted: Accepted) -> dict[Subject, Gap]:
     tolerances = Tolerances.of(actual.job)
     found: dict[Subject, list[Gap]] = {subject: [] for subject in Subject}
     found[Subject.SAMPLES] += _sample_gaps(actual, expected)
@@ -108,6 +97,10 @@ def _gaps(actual: Step, expected: Step) -> dict[Subject, Gap]:
         found[Subject.WEIGHTS] += tensor_gaps(own.buffers, other.buffers, tolerances.gradients, rank)
     gradients_agree = bool(found[Subject.GRADIENTS]) and not any(gap.is_too_large for gap in found[Subject.GRADIENTS])
     found[Subject.LOSS] += _loss_gaps(actual, expected, tolerances.loss, gradients_agree)
+    for subject, gaps in found.items():
+        gaps[:] = [gap for gap in gaps if not (gap.is_too_large and accepted.covers(subject, gap.name))]
+        if subject in accepted.not_compared:
+            gaps.clear()
     return {subject: largest(gaps) for subject, gaps in found.items() if gaps}
 
 

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lite.adapters.files import redirect_files
+from lite.check.assumptions import note_assumption
 from lite.check.batches import batch_size_of, enlarged
 from lite.check.overlay import Overlay
 from lite.check.plan import Plan, Role
@@ -58,6 +59,28 @@ class CheckedRun:
 
     def resolve(self, arguments: Arguments) -> Resolved:
         """The job that the plan asks for, whatever devices the script names."""
+        try:
+            job, strategy, launcher = self._resolve(arguments)
+        except MisconfigurationException:
+            self._plan.own_start_marker.touch()
+            raise
+        if self._plan.role is Role.PARALLEL:
+            self._plan.count_file.write_text(str(job.cluster.world_size))
+            self._note_assumptions(arguments, job)
+        return job, strategy, launcher
+
+    def _note_assumptions(self, written: Arguments, job: Job) -> None:
+        plan = self._plan
+        if not written.reproducible:
+            note_assumption(
+                plan,
+                "`reproducible=True`, which the script does not pass. Without it, BatchNorm, dropout, noise and "
+                "augmentation depend on the process count.",
+            )
+        if plan.precision is not None:
+            note_assumption(plan, f"the precision {job.precision.precision}, in place of the script's.")
+
+    def _resolve(self, arguments: Arguments) -> Resolved:
         plan = self._plan
         arguments = replace(arguments, num_nodes=1, reproducible=True, strategy=self._strategy(arguments.strategy))
         if plan.precision is not None:
@@ -119,14 +142,32 @@ class CheckedRun:
         plan = self._plan
         path = plan.parallel_folder / f"loader-{zlib.crc32(self._name_next_loader().encode())}"
         if plan.role is Role.REFERENCE and path.exists():
-            return enlarged(loader, *json.loads(path.read_text()))
+            return self._for_one_process(loader, *json.loads(path.read_text()))
         if plan.role is Role.PARALLEL:
+            if job.launched:
+                plan.own_start_marker.touch()
             draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_text(json.dumps([batch_size_of(loader), job.mesh.data_count]))
+            draft.write_text(json.dumps([batch_size_of(loader), job.mesh.data_count, job.cluster.world_size]))
             draft.replace(path)
             if loader.batch_sampler is None:
                 plan.unbatched_marker.touch()
         return loader
+
+    def _for_one_process(
+        self, loader: DataLoader[Any], rank_size: int | None, shares: int, processes: int
+    ) -> DataLoader[Any]:
+        """`rank_size` is the batch size that the same loader had on each of the parallel run's ranks."""
+        own_size = batch_size_of(loader)
+        if own_size is not None and rank_size is not None:
+            if shares != processes and rank_size < own_size // shares:
+                return loader  # the script has divided by too many ranks, which the comparison is to show
+            if own_size != rank_size * shares:
+                note_assumption(
+                    self._plan,
+                    f"batches of {rank_size * shares} on one process, as {shares} share(s) of {rank_size}. "
+                    f"As written, one process takes {own_size}.",
+                )
+        return enlarged(loader, rank_size, shares)
 
     def _name_next_loader(self) -> str:
         """By the script's line, since some loaders may be set up on some ranks or process counts only."""

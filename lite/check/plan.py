@@ -45,6 +45,8 @@ class Plan:
     precision: str | None
     #: The step after which the ranks get SIGTERM.
     signal_after: int | None = None
+    #: Whether `lite run` starts the ranks, for a script that does not start them itself.
+    uses_lite_run: bool = False
 
     def to_text(self) -> str:
         return json.dumps(asdict(self))
@@ -81,6 +83,16 @@ class Plan:
     def autosave_marker(self) -> Path:
         """Exists if the script has called `autosave`."""
         return self.folder / "uses-autosave"
+
+    @property
+    def count_file(self) -> Path:
+        """Holds the job's number of processes, once the script has made its `LightningLite`."""
+        return self.folder / "processes"
+
+    @property
+    def own_start_marker(self) -> Path:
+        """Exists if `lite run` would change nothing: the script has started its ranks, or its arguments are refused."""
+        return self.folder / "starts-itself"
 
     @property
     def unbatched_marker(self) -> Path:

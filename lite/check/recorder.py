@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from lite.check import weights as model_weights
 from lite.check.excerpts import describe_batch, excerpts_of
 from lite.check.plan import Plan, Role
-from lite.check.records import Batch, Counts, Excerpts, Loss, Place, RankStep, count_steps, write_step
+from lite.check.records import Batch, Counts, Excerpts, Loss, RankInfo, RankStep, count_steps, write_step
 from lite.data.listeners import BatchIdentity
 from lite.handles import OptimizerHandle, gradients_of, group_settings
 from lite.nested import walk
@@ -144,9 +144,9 @@ class Recorder:
         _input_rows.clear()
         record.loader_lengths = [_length(loader()) for loader in self._loaders]
 
-        place = self._place()
-        number = count_steps(self._plan.folder, place.rank) + 1  # a script may launch several jobs
-        write_step(self._plan.folder, number, place, record)
+        info = self._rank_info()
+        number = count_steps(self._plan.folder, info.rank) + 1  # a script may launch several jobs
+        write_step(self._plan.folder, number, info, record)
         self._share_weights(weights, number)
         if number >= self._plan.steps:
             self._end_run()
@@ -174,12 +174,12 @@ class Recorder:
         self._job.ending.stop_on(signal.SIGTERM)
         raise SystemExit(128 + signal.SIGTERM)
 
-    def _place(self) -> Place:
+    def _rank_info(self) -> RankInfo:
         job = self._job
         mesh = job.mesh
         tile_axes = [axis.name for axis in mesh.axes if not (axis.splits_data or axis.splits_weights)]
         strategy = self._training.strategy
-        return Place(
+        return RankInfo(
             rank=mesh.rank,
             processes=mesh.world_size,
             data_index=mesh.data_index,

@@ -2,10 +2,22 @@
 
 import pickle
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Subject(StrEnum):
+    """What is compared, with causes before their effects."""
+
+    SAMPLES = "samples"
+    START = "weights before the step"
+    SETTINGS = "optimizer settings"
+    LOSS = "loss"
+    GRADIENTS = "gradients"
+    WEIGHTS = "weights"
 
 
 class Excerpt(NamedTuple):
@@ -54,7 +66,7 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """The rank that wrote a record, and its job."""
 
     rank: int
@@ -96,19 +108,19 @@ class RankStep:
 class Step:
     """All ranks' records of one step, in rank order."""
 
-    places: list[Place]
+    rank_infos: list[RankInfo]
     ranks: list[RankStep]
 
     @property
-    def job(self) -> Place:
-        return self.places[0]
+    def job(self) -> RankInfo:
+        return self.rank_infos[0]
 
     @property
     def shares(self) -> list[RankStep]:
         """One rank for each share of the data."""
         by_index: dict[int, RankStep] = {}
-        for place, rank in zip(self.places, self.ranks, strict=True):
-            by_index.setdefault(place.data_index, rank)
+        for info, rank in zip(self.rank_infos, self.ranks, strict=True):
+            by_index.setdefault(info.data_index, rank)
         return list(by_index.values())
 
     @property
@@ -123,9 +135,9 @@ class Step:
     def losses(self) -> list[Loss]:
         """Each loss that counts, once. Tensor-parallel ranks repeat one, and a pipeline has it on one stage only."""
         by_part: dict[tuple[int, int], list[Loss]] = {}
-        for place, rank in zip(self.places, self.ranks, strict=True):
+        for info, rank in zip(self.rank_infos, self.ranks, strict=True):
             if rank.losses:
-                by_part[place.data_index, place.tile] = rank.losses
+                by_part[info.data_index, info.tile] = rank.losses
         return [loss for losses in by_part.values() for loss in losses if loss.weight]
 
     @property
@@ -140,10 +152,10 @@ def count_steps(folder: Path, rank: int) -> int:
     return len(list(folder.glob(f"step-*-{rank}")))
 
 
-def write_step(folder: Path, number: int, place: Place, record: RankStep) -> None:
-    draft = folder / f"draft-{place.rank}"  # the rank may be killed in the middle, if another one fails
-    draft.write_bytes(pickle.dumps((place, record)))
-    draft.rename(folder / f"step-{number}-{place.rank}")
+def write_step(folder: Path, number: int, info: RankInfo, record: RankStep) -> None:
+    draft = folder / f"draft-{info.rank}"  # the rank may be killed in the middle, if another one fails
+    draft.write_bytes(pickle.dumps((info, record)))
+    draft.rename(folder / f"step-{number}-{info.rank}")
 
 
 def read_steps(folder: Path) -> list[Step]:
@@ -154,4 +166,4 @@ def read_steps(folder: Path) -> list[Step]:
         if not written or len(written) < written[0][0].processes:
             return steps
         written.sort(key=lambda pair: pair[0].rank)
-        steps.append(Step([place for place, _ in written], [record for _, record in written]))
+        steps.append(Step([info for info, _ in written], [record for _, record in written]))

@@ -3,7 +3,8 @@
 import math
 import textwrap
 
-from lite.check.comparison import Comparison, Gap, Subject
+from lite.check.comparison import Comparison, Gap
+from lite.check.records import Subject
 
 _COLUMNS = {
     "loss gap": Subject.LOSS,

@@ -21,6 +21,7 @@ from lite.check.records import Step, read_steps
 from lite.runtime.processes import exit_now, flush_output, kill_group, parent_death_signal, release_thread_pools
 
 _SHOWN_LINES = 25
+_RANK_PROGRAM = str(Path(__file__).with_name("__main__.py"))
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,22 @@ class Script:
         _send_output_to(plan.output)
         _set_environment(plan)
         multiprocessing.set_start_method(None, force=True)
-        # A script that does not seed must still start all runs from the same weights.
-        random.seed(0)
-        np.random.seed(0)
-        torch.manual_seed(0)
+        if plan.uses_lite_run:
+            devices = 1 if plan.role.is_reference else plan.devices
+            run = [sys.executable, "-m", "lite", "run", f"--devices={devices}"]
+            os.execv(sys.executable, [*run, _RANK_PROGRAM, self.path, *self.arguments])
+        os.environ[SWITCH] = "0"  # the check runs on this machine alone, also inside a cluster's job
+        seed_globally()
         sys.orig_argv = [sys.executable, "-m", "lite.check", self.path, *self.arguments]
         checked_run()
         exit_now(run_in_fork(self.path, self.arguments))
+
+
+def seed_globally() -> None:
+    """A script that does not seed must still start all runs from the same weights."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
 
 
 def preload() -> None:
@@ -107,7 +117,6 @@ def _set_environment(plan: Plan) -> None:
     os.environ["TMPDIR"] = str(plan.temporary_files)
     tempfile.tempdir = None  # it has remembered the old folder
     os.environ[VARIABLE] = plan.to_text()
-    os.environ[SWITCH] = "0"  # the check runs on this machine alone, also inside a cluster's job
     os.environ.pop(COMMAND_LINE, None)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this
     os.environ["WANDB_MODE"] = "disabled"

@@ -64,6 +64,9 @@ def _add_check(add_command: _AddCommand) -> None:
     parser.add_argument("--steps", type=int, default=10, help="how many optimizer steps to compare (default: 10)")
     parser.add_argument("--accelerator", help="cpu or cuda (default: cuda if there is a GPU for each process)")
     parser.add_argument("--precision", help="such as 32 or bf16 (default: the script's)")
+    parser.add_argument(
+        "--accept", metavar="NAME", action="append", default=[], help="a difference that is meant; may be repeated"
+    )
     _add_script(parser)
 
 

@@ -93,13 +93,17 @@ class Checker:
     def __init__(self, folder, capsys):
         self.folder = folder
         self._capsys = capsys
+        self._shown = ""
 
     def command(self, *arguments):
         """The exit code, and the output with single spaces."""
         code = main(["check", *map(str, arguments)])
         captured = self._capsys.readouterr()
-        print(captured.out, captured.err)  # pytest shows it if the test fails
-        return code, " ".join(f"{captured.out} {captured.err}".split())
+        output = f"{captured.out} {captured.err}"
+        print(output, end="")  # pytest shows it if the test fails
+        latest = output.removeprefix(self._shown)
+        self._shown = output
+        return code, " ".join(latest.split())
 
     def __call__(self, source, *flags, steps=3):
         script = self.folder / "train.py"
