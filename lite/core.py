@@ -315,7 +315,7 @@ class LightningLite(LiteMembers):
     def whole_weights(self, model: nn.Module) -> Iterator[None]:
         """Inside, the model's parameters are whole, ordinary tensors, and changes to them are kept.
 
-        Every rank enters it, and makes the same changes. It costs nothing where the strategy shards nothing.
+        Every rank enters it. On leaving, all keep rank 0's values, and a weight that only other ranks changed raises.
 
         Args:
             model: A model that is set up, or one from `init_module`. For a part of a model, all of it becomes whole.

@@ -21,6 +21,7 @@ from lite.adapters.tensors import is_profiling, multiply_all, sparse_values
 from lite.pieces import Piece, whole
 from lite.precision import call_with
 from lite.runtime.job import Job
+from lite.whole_weights import WeightSync
 
 
 def plain_name(name: str) -> str:
@@ -72,6 +73,8 @@ class ModelHandle:
         self.sync_paused = False
         #: Whether a backward has run since an optimizer of this model last stepped or cleared its gradients.
         self.accumulating = False
+        #: Applies the rule of `whole_weights`.
+        self.weight_sync = WeightSync(module, job)
 
     # Forward and backward
 
@@ -104,7 +107,10 @@ class ModelHandle:
     # Weights outside the forward
 
     def whole_weights(self) -> AbstractContextManager[Any]:
-        """Entered on all ranks. Inside, the parameters are whole, ordinary tensors, and changes to them are kept."""
+        """Gather the parameters into ordinary tensors, and on leaving keep this rank's part of what they hold then.
+
+        All ranks enter it. Unless an exception ends it, the core has given them all the same values by its end.
+        """
         return nullcontext()
 
     def replicated_weights(self) -> dict[str, Tensor]:

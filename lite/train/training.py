@@ -83,12 +83,13 @@ class Training:
         if record.weights_are_whole:
             yield
             return
-        if model.sharded:  # a rank that stays outside would leave the others waiting in the engine
+        syncs = self.strategy.synchronous and self.job.loop_channel.size > 1
+        if syncs or model.sharded:  # a rank that stays outside would leave the others waiting
             self.job.loop_channel.meet("whole_weights")
         record.initialize(model)
         record.weights_are_whole = True
         try:
-            with model.whole_weights():
+            with model.whole_weights(), model.weight_sync.watching() if syncs else nullcontext():
                 yield
         finally:
             record.weights_are_whole = False

@@ -15,26 +15,13 @@ from torch import Tensor, nn
 
 from lite.adapters.tensors import tensor_without_memory, without_subclass_overrides
 from lite.errors import MisconfigurationException
+from lite.operators import CONVERSIONS, FACTORIES, tensors_in
+from lite.operators import DESCRIPTIONS as DESCRIPTIONS
+from lite.operators import LIKE_ANOTHER as LIKE_ANOTHER
+from lite.operators import SHAPE_QUERIES as SHAPE_QUERIES
+from lite.operators import operation_name as operation_name
 
 from .adapter import before_data_assignment
-
-#: Answered by the tensor itself.
-DESCRIPTIONS = {
-    *("dtype", "device", "layout", "element_size", "itemsize", "get_device", "is_floating_point", "is_complex"),
-    *("requires_grad", "is_leaf", "grad_fn", "retains_grad", "is_inference", "is_contiguous", "__dir__"),
-    *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu"),
-    *("is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn"),
-}
-SHAPE_QUERIES = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "nbytes", "__len__"}
-#: These need the shape, but no values. An engine may have emptied the tensor, so a stand-in answers them.
-_FROM_THE_SHAPE = {
-    *SHAPE_QUERIES,
-    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
-    *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
-}
-#: These take only the dtype, device or shape of their second argument.
-LIKE_ANOTHER = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-_CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +53,7 @@ class Placeholder(Tensor):
             with without_subclass_overrides():
                 return func(*args, **kwargs)
         comes_first = bool(args) and args[0] is placeholder
-        if comes_first and operation in _FROM_THE_SHAPE:
+        if comes_first and (operation in SHAPE_QUERIES or operation in FACTORIES):  # an engine may have emptied it
             return func(_stand_in(placeholder), *args[1:], **kwargs)
         if not comes_first and operation in LIKE_ANOTHER and len(args) > 1:
             return func(args[0], _stand_in(placeholder), *args[2:], **kwargs)
@@ -74,7 +61,7 @@ class Placeholder(Tensor):
             return new_placeholder(placeholder, placeholder.lite_placeholder)
         if operation == "data" and type(placeholder) is Placeholder:
             return placeholder
-        if comes_first and operation in _CONVERSIONS:  # as in `model.to(device)` for a model that is there already
+        if comes_first and operation in CONVERSIONS:  # as in `model.to(device)` for a model that is there already
             empty = torch.empty(0, dtype=placeholder.dtype, device=placeholder.device)
             if func(empty, *args[1:], **kwargs) is empty:
                 return placeholder
@@ -203,15 +190,6 @@ def _is_dtensor(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def operation_name(func: Any) -> str:
-    """What `__torch_function__` was called for: "add_", "grad" to read that attribute, or "grad=" to set it."""
-    name: str = getattr(func, "__name__", "")
-    if name not in ("__get__", "__set__", "__delete__"):
-        return name
-    attribute = getattr(func.__self__, "__name__", "")
-    return attribute if name == "__get__" else f"{attribute}="
-
-
 @cache
 def _sealed_class(real_class: type[Tensor], *mixins: type) -> type[Tensor]:
     if real_class is Tensor and not mixins:
@@ -220,16 +198,7 @@ def _sealed_class(real_class: type[Tensor], *mixins: type) -> type[Tensor]:
 
 
 def _first_placeholder(value: Any) -> Placeholder | None:
-    if isinstance(value, Placeholder):
-        return value
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (list, tuple)):
-        for item in value:
-            found = _first_placeholder(item)
-            if found is not None:
-                return found
-    return None
+    return next((tensor for tensor in tensors_in(value) if isinstance(tensor, Placeholder)), None)
 
 
 def _stand_in(placeholder: Placeholder) -> Tensor:

@@ -305,9 +305,10 @@ class FSDPModel(ModelHandle):
         if self._form is _Form.SHARDED:
             yield
             return
-        self._become_sharded(together=True)
-        yield
-        self._become_whole()
+        with self.weight_sync.paused():
+            self._become_sharded(together=True)
+            yield
+            self._become_whole()
 
     def _become_whole(self) -> None:
         if self._root.model_is_running():

@@ -1,14 +1,12 @@
 """What an operation on tensors needs of them, by the name that `__torch_function__` sees."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..common.placeholders import DESCRIPTIONS, SHAPE_QUERIES
+from lite.operators import DESCRIPTIONS, SHAPE_QUERIES, map_tensors, tensors_in, written_by
 
 #: These need no values. The private ones are asked by FSDP and by `Module.to`.
 WITHOUT_VALUES = {
@@ -29,22 +27,6 @@ ON_THE_GRADIENT = {
     *("grad", "grad=", "requires_grad=", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"),
 }
 
-#: Operations on one element at a time that torch does not tag as such, without their underscores.
-_UNTAGGED_ELEMENTWISE = {
-    *("data", "detach", "contiguous", "copy", "zero", "fill", "clip", "square", "isfinite", "isclose", "masked_fill"),
-    *("to", "type", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool", "int", "long"),
-    *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"),
-    *("fused_adam", "fused_adamw", "fused_sgd", "fused_adagrad"),
-}
-_ELEMENTWISE_OPERATORS = {
-    *("__add__", "__sub__", "__mul__", "__truediv__", "__pow__", "__neg__", "__abs__", "__invert__", "__and__"),
-    *("__radd__", "__rsub__", "__rmul__", "__rtruediv__", "__rdiv__", "__rpow__", "__or__"),
-    *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
-}
-_IN_PLACE_OPERATORS = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
-#: Elementwise with several tensors, but not with one.
-_AMBIGUOUS = {"max", "min", "where"}
-
 
 @dataclass(frozen=True)
 class Call:
@@ -61,6 +43,9 @@ class Call:
     def tensors(self) -> list[Tensor]:
         return list(tensors_in((self.args, self.kwargs)))
 
+    def written(self) -> list[Tensor]:
+        return written_by(self.func, self.args, self.kwargs)
+
     def converted(self, convert: Callable[[Any], Any]) -> "Call":
         return Call(self.func, self.operation, map_tensors(convert, self.args), map_tensors(convert, self.kwargs))
 
@@ -68,20 +53,6 @@ class Call:
         """For an operation on lists: the same call on one position of each."""
         args = [arg[position : position + 1] if isinstance(arg, (list, tuple)) else arg for arg in self.args]
         return Call(self.func, self.operation, tuple(args), self.kwargs)
-
-
-@cache
-def is_elementwise(operation: str) -> bool:
-    """Whether each rank can run it on its own rows."""
-    if operation.startswith("__"):
-        return operation in _ELEMENTWISE_OPERATORS or operation in _IN_PLACE_OPERATORS
-    name = operation.removeprefix("_foreach_").strip("_")
-    if name in _UNTAGGED_ELEMENTWISE:
-        return True
-    overloads: Any = getattr(torch.ops.aten, name, None)
-    if name in _AMBIGUOUS or not hasattr(overloads, "overloads"):
-        return False
-    return any(torch.Tag.pointwise in getattr(overloads, overload).tags for overload in overloads.overloads())
 
 
 def takes_lists(operation: str) -> bool:
@@ -98,34 +69,3 @@ def is_total(operation: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     given = {name: value for name, value in kwargs.items() if value is not None and value is not False}
     orders = [*args[1:], *given.values()]
     return given.keys() <= {"p", "ord"} and all(order in (1, 2, "fro") for order in orders)
-
-
-def written_by(operation: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    """The tensors that an elementwise operation changes."""
-    in_place = operation in _IN_PLACE_OPERATORS or (operation.endswith("_") and not operation.endswith("__"))
-    if args and (in_place or kwargs.get("inplace")):
-        return list(tensors_in(args[0]))
-    return list(tensors_in(kwargs.get("out")))
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in an operation's arguments or result."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, dict):
-        for item in value.values():
-            yield from tensors_in(item)
-
-
-def map_tensors(convert: Callable[[Any], Any], value: Any) -> Any:
-    """An operation's arguments or result, with each tensor converted."""
-    if isinstance(value, Tensor):
-        return convert(value)
-    if type(value) in (list, tuple):
-        return type(value)([map_tensors(convert, item) for item in value])
-    if type(value) is dict:
-        return {name: map_tensors(convert, item) for name, item in value.items()}
-    return value

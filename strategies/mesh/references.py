@@ -12,10 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from lite.adapters.tensors import never_compiled
+from lite.operators import map_tensors, operation_name
 
-from ..common.placeholders import operation_name
 from .adapter import is_compiler_looking
-from .operations import map_tensors
 
 #: From an operation's name to the tensor that should run it. That may be the reference itself.
 Resolver = Callable[[str], Tensor]

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from lite.adapters.tensors import in_backward, never_compiled, without_subclass_overrides, write_count
+from lite.adapters.tensors import in_backward, never_compiled, without_subclass_overrides
 from lite.errors import MisconfigurationException
+from lite.operators import LIKE_ANOTHER, is_elementwise, map_tensors, operation_name
 from lite.runtime.job import Job
 
-from ..common.placeholders import LIKE_ANOTHER, operation_name
 from . import operations
 from .adapter import (
     allow_foreach_kernels,
@@ -29,7 +29,7 @@ from .adapter import (
     replace_layout,
 )
 from .layout import WholeResult, are_alike, fill, gather, is_partial, is_replicated, is_split, split_like
-from .operations import Call, map_tensors
+from .operations import Call
 
 if TYPE_CHECKING:
     from .parameters import ShardedParameter
@@ -210,9 +210,9 @@ def _can_run_on_parts(call: Call, tensors: list[Tensor]) -> bool:
         return True  # so clipping exchanges all its norms at once
     if operations.is_total(operation, call.args, call.kwargs):
         return all(is_split(tensor) for tensor in tensors)
-    if not operations.is_elementwise(operation):
+    if not is_elementwise(operation):
         return False
-    written = operations.written_by(operation, call.args, call.kwargs)
+    written = call.written()
     if not all(is_split(tensor) for tensor in written):
         return False
     for tensor in tensors:
@@ -227,7 +227,7 @@ def _can_run_on_parts(call: Call, tensors: list[Tensor]) -> bool:
 
 def _run_on_parts(call: Call, tensors: list[Tensor]) -> Any:
     first = _first_guarded(tensors)
-    written: list[Any] = operations.written_by(call.operation, call.args, call.kwargs)
+    written: list[Any] = call.written()
     owners = [owner for owner in map(_owner, written) if owner is not None]
     for owner in owners:
         owner.before_write()
@@ -267,8 +267,9 @@ def _run_gathered(call: Call) -> Any:
         job.channel.meet(f"`{call.operation}` on {_describe(first)} (outside `whole_weights` this needs all ranks)")
     gathered = {key: _Gathered(tensor, job) for key, tensor in spread.items()}
     results = call.converted(lambda tensor: gathered[id(tensor)].values if id(tensor) in gathered else tensor)()
-    for operand in gathered.values():
-        operand.keep_writes()
+    for tensor in call.written():
+        if id(tensor) in gathered:
+            gathered[id(tensor)].write_back()
 
     def finished(result: Tensor) -> Tensor:
         for operand in gathered.values():
@@ -302,14 +303,13 @@ class _Gathered:
         elif is_replicated(operand):
             self.values = self._whole = local_tensor(operand).detach()
         else:
-            with torch.inference_mode(False):  # where tensors have no count of their writes
+            with torch.inference_mode(False):  # a view of it may be used outside that mode
                 self.values = self._whole = gather(operand, job.device).to(local_tensor(operand).device)
             if is_partial(operand):  # further uses then need no exchange
                 replace_layout(operand, self._whole, [Replicate()] * operand.device_mesh.ndim)
-        self._writes = self._count_writes()
 
-    def keep_writes(self) -> None:
-        if self._count_writes() == self._writes:
+    def write_back(self) -> None:
+        if not is_split(self._source):  # the operation has had the tensor's own memory
             return
         owner = _owner(self._source)
         if owner is not None:
@@ -331,9 +331,6 @@ class _Gathered:
         view.whole = self._whole
         view._origin = getattr(self._source, "_origin", _Origin(self._job))
         return view.requires_grad_(requires_grad and view.is_floating_point())
-
-    def _count_writes(self) -> int:
-        return write_count(self.values) if is_split(self._source) else 0
 
 
 def _run_on_gradient(call: Call) -> Any:

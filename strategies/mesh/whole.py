@@ -1,26 +1,19 @@
 """The way from a sharded model to a plain one and back, for `whole_weights`."""
 
-import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from lite.adapters.nn import parameter_table
-from lite.collectives.packing import to_bytes
+from lite.checksums import checksums
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
 from .layout import fill, gather
 from .parameters import ShardedParameter
 from .references import Reference
-
-
-class _Checksums(NamedTuple):
-    values: int
-    gradient: int | None
 
 
 def make_whole(parameters: Sequence[ShardedParameter], job: Job) -> None:
@@ -100,37 +93,17 @@ def _problem_with(parameter: ShardedParameter, held: list[Any]) -> str:
 
 
 def _agree(found: dict[ShardedParameter, nn.Parameter], problem: str, job: Job) -> str:
-    """Make the ranks' values and gradients the same, so that the rows which they keep fit together."""
-    if job.mesh.world_size == 1:
-        return problem
-    own = {parameter.name: _checksums(tensor) for parameter, tensor in found.items()}
+    """Keep only what all ranks can keep, and average the gradients to which a plain backward has added each rank's."""
+    gradients = {parameter.name: tensor.grad for parameter, tensor in found.items() if tensor.grad is not None}
+    own = dict.fromkeys(parameter.name for parameter in found) | checksums(gradients)
     reports = job.channel.meet("the end of whole_weights", (problem, own))
-    for parameter, tensor in found.items():
-        column = [checksums.get(parameter.name) for _, checksums in reports]
-        if None in column:
-            continue
-        if len({checksums.values for checksums in column}) > 1:
-            _follow_the_writer(parameter, tensor, [checksums.values for checksums in column], job)
-        if len({checksums.gradient for checksums in column}) > 1:  # a backward has added each rank's own
+    for parameter, tensor in list(found.items()):
+        if any(parameter.name not in theirs for _, theirs in reports):
+            del found[parameter]
+        elif len({theirs[parameter.name] for _, theirs in reports}) > 1:
             gradient = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
             tensor.grad = job.collectives().all_reduce(gradient, "mean")
-    for parameter in list(found):
-        if any(parameter.name not in checksums for _, checksums in reports):
-            del found[parameter]
     return next((problem for problem, _ in reports if problem), "")
-
-
-def _follow_the_writer(parameter: ShardedParameter, tensor: Tensor, checksums: list[int], job: Job) -> None:
-    """What one rank alone has written is kept. If several have written different values, the first one's are."""
-    before = _checksum(gather(parameter.shard, job.device))
-    before = job.channel.broadcast("the end of whole_weights", before)
-    writers = [rank for rank, checksum in enumerate(checksums) if checksum != before]
-    if len({checksums[rank] for rank in writers}) > 1:
-        job.say_once("the ranks wrote different values inside `whole_weights`. The first rank's are kept.")
-    values = tensor.detach().to(job.device).contiguous()
-    everyone = job.mesh.group(*(axis.name for axis in job.mesh.axes))
-    dist.broadcast(to_bytes(values), group=everyone, group_src=writers[0])
-    tensor.data = values
 
 
 def _shard_again(parameter: ShardedParameter, tensor: nn.Parameter | None) -> None:
@@ -146,11 +119,3 @@ def _shard_again(parameter: ShardedParameter, tensor: nn.Parameter | None) -> No
     # A parameter that was replaced stays an ordinary tensor with its old values, as in plain PyTorch.
     parameter.retire(tensor)
     parameter.put_in_model(parameter.shard)
-
-
-def _checksums(tensor: Tensor) -> _Checksums:
-    return _Checksums(_checksum(tensor), None if tensor.grad is None else _checksum(tensor.grad))
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(to_bytes(tensor).cpu().numpy().data)

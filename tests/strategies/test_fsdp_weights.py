@@ -358,8 +358,9 @@ def a_replaced_parameter_trains_on_and_the_old_one_keeps_its_values(lite):
 def one_rank_alone_writes_and_evaluates(lite):
     model, optimizer = prepare(lite)
     with lite.whole_weights(model):
+        if lite.is_global_zero:
+            model.stem.weight.data[6] = 1
         if lite.global_rank == lite.world_size - 1:
-            model.stem.weight.data[0] = 1
             model(X)
             model.stem(X)
     return steps(lite, model, optimizer)
