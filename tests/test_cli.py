@@ -12,7 +12,7 @@ import lite
 from lite import LightningLite, MisconfigurationException
 from lite.adapters.environment import COMMAND_LINE
 from lite.cli import main
-from lite.runtime.stops import lost_stop_line
+from lite.runtime.stops import unsaved_stop_line
 from lite.strategies import DDPStrategy
 from tests.conformance.scenarios import Net, adamw
 from tests.launch.preloaded import run_python, started
@@ -71,7 +71,11 @@ def test_run_without_flags_leaves_the_devices_and_the_last_word_to_the_script(tm
     ("fault", "code", "last_line"),
     [
         ("sys.exit(200)", 200, "Rank 1 exited with code 200."),
-        ("os.kill(os.getpid(), signal.SIGTERM)", 1, f"Rank 1 was killed by signal 15: SIGTERM\n{lost_stop_line(15)}"),
+        (
+            "os.kill(os.getpid(), signal.SIGTERM)",
+            1,
+            f"Rank 1 was killed by signal 15: SIGTERM\n{unsaved_stop_line(15)}",
+        ),
     ],
 )
 def test_run_does_not_blame_a_rank_that_it_stopped_itself(fault, code, last_line, tmp_path):

@@ -11,7 +11,7 @@ from lite.cli import main
 from lite.runtime.cluster import Cluster
 from lite.runtime.detection import detect_cluster, own_cluster
 from lite.runtime.launch import Launcher, ScriptLauncher
-from lite.runtime.launch.placement import Arrival, place_ranks
+from lite.runtime.launch.placement import RankInfo, place_ranks
 from tests.cluster.jobs import RECORDED, expected_places
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_JOB_NODELIST": "a"}
@@ -122,7 +122,7 @@ def test_mpi_ranks_without_a_namespace_take_the_port_from_their_parent(monkeypat
 
 
 def arrival(cluster, host, cores=(0,), address="10.0.0.9"):
-    return Arrival(cluster, host, host, address, frozenset(cores))
+    return RankInfo(cluster, host, host, address, frozenset(cores))
 
 
 @pytest.mark.parametrize("launcher", REAL_JOBS)

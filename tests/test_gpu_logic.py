@@ -14,7 +14,7 @@ from lite import CollectiveError, LightningLite, MisconfigurationException
 from lite.runtime.cluster import Cluster
 from lite.runtime.launch import multiprocess
 from lite.runtime.launch.connection import Connection, backend_for
-from lite.runtime.launch.placement import Arrival, Place, place_ranks
+from lite.runtime.launch.placement import Placement, RankInfo, place_ranks
 from lite.runtime.launch.rendezvous import Rendezvous
 from lite.runtime.mesh import Mesh, replicate_axis
 from tests.launch.preloaded import run_python
@@ -44,7 +44,7 @@ def test_a_rank_sees_its_own_gpu_or_all(variables, devices, visible, index, have
 def test_two_ranks_on_one_gpu_are_refused_at_the_rendezvous():
     def arrivals(*visible):
         ranks = Cluster(world_size=2, local_size=2).ranks_of_this_machine()
-        return [Arrival(rank, "a", "a", "127.0.0.1", frozenset([0]), visible[rank.local_rank]) for rank in ranks]
+        return [RankInfo(rank, "a", "a", "127.0.0.1", frozenset([0]), visible[rank.local_rank]) for rank in ranks]
 
     assert place_ranks(arrivals(("x",), ("y",))) and place_ranks(arrivals(("x", "y"), ("x", "y")))
     with pytest.raises(MisconfigurationException, match="Ranks 0 and 1 would share one GPU on a"):
@@ -61,7 +61,7 @@ def test_idle_gpus_get_a_note_unless_the_script_asked_for_so_few(have_gpus, caps
 
 def connect_over_nccl(monkeypatch, start_group, timeout, abort=None):
     monkeypatch.setattr(dist, "init_process_group", start_group)
-    place = Place(Cluster(2, 1, 2, 1, started_by="SLURM"), ranks_on_cores=1, remote_address="127.0.0.1")
+    place = Placement(Cluster(2, 1, 2, 1, started_by="SLURM"), ranks_on_cores=1, remote_address="127.0.0.1")
     device = torch.device("cuda", 3)
     mesh = Mesh((replicate_axis(place.cluster.world_size),))
     Connection(Rendezvous(dist.HashStore(), place), mesh, device, backend_for(device, None), timeout, abort)

@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
     values: Tensor
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """The bytes that hold a `torch.save` of a chunk."""
 
     file: str
@@ -52,7 +52,7 @@ class Place(NamedTuple):
 
 
 #: By a tensor's name and a chunk's offsets.
-Places = dict[tuple[str, tuple[int, ...]], Place]
+Places = dict[tuple[str, tuple[int, ...]], Placement]
 
 
 def write_chunks(chunks: Sequence[Chunk], path: str, url: str | None, group: dist.ProcessGroup | None) -> Places:
@@ -69,7 +69,7 @@ def write_chunks(chunks: Sequence[Chunk], path: str, url: str | None, group: dis
             for result in rank_results:
                 stored = result.storage_data
                 key = (result.index.fqn, tuple(result.index.offset))
-                places[key] = Place(stored.relative_path, stored.offset, stored.length)
+                places[key] = Placement(stored.relative_path, stored.offset, stored.length)
         finish(metadata, results)
 
     writer.finish = note_places  # not every torch version returns the places from `save`
@@ -92,7 +92,7 @@ class Entry(NamedTuple):
     #: None for a value that is no tensor, which has one chunk.
     dtype: torch.dtype | None
     #: The offsets, sizes and place of each chunk.
-    chunks: list[tuple[tuple[int, ...], tuple[int, ...], Place]]
+    chunks: list[tuple[tuple[int, ...], tuple[int, ...], Placement]]
 
 
 def read_entries(path: str, url: str | None) -> list[Entry]:
@@ -130,7 +130,7 @@ class _InertUnpickler(pickle.Unpickler):
 def _entries_of(metadata: Any) -> list[Entry]:
     places = {}
     for index, stored in metadata.storage_data.items():
-        places[index.fqn, tuple(index.offset or ())] = Place(stored.relative_path, stored.offset, stored.length)
+        places[index.fqn, tuple(index.offset or ())] = Placement(stored.relative_path, stored.offset, stored.length)
     entries = []
     for name, described in metadata.state_dict_metadata.items():
         keys = tuple((metadata.planner_data or {}).get(name, (name,)))

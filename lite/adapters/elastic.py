@@ -154,7 +154,7 @@ class Decision(Enum):
     END = auto()
 
 
-class Overseer(Protocol):
+class Monitor(Protocol):
     """Decides for the agent, which by itself gives ranks 30 s to stop, and cannot tell a saved stop from a crash."""
 
     def started(self, workers: Sequence[Worker], num_nodes: int) -> None:
@@ -174,15 +174,15 @@ class AgentsLostTouch(Exception):
     """The machines' agents could not form a job, or the one that hosts their store is gone."""
 
 
-def run_agent(plan: AgentPlan, listener: socket.socket | None, overseer: Overseer) -> None:
-    """Run the ranks to their end, restarts included. `overseer` knows how they ended.
+def run_agent(plan: AgentPlan, listener: socket.socket | None, monitor: Monitor) -> None:
+    """Run the ranks to their end, restarts included. `monitor` knows how they ended.
 
     If a signal stops the agent, this raises `SystemExit` with the shell's code for it.
 
     Args:
         plan: What to start.
         listener: On the machine that hosts the agents' store, its bound socket.
-        overseer: Watches the ranks.
+        monitor: Watches the ranks.
     """
     from torch.distributed.elastic.agent.server.api import WorkerSpec
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
@@ -200,8 +200,8 @@ def run_agent(plan: AgentPlan, listener: socket.socket | None, overseer: Oversee
                 max_restarts=plan.max_restarts,
                 local_addr=plan.own_address,
             )
-            _agent_class(overseer)(spec, DefaultLogsSpecs(logs)).run()
-            if not overseer.leaves_job_to_others():
+            _agent_class(monitor)(spec, DefaultLogsSpecs(logs)).run()
+            if not monitor.leaves_job_to_others():
                 handler.shutdown()
     except SignalException as stop:
         raise SystemExit(128 + int(stop.sigval)) from None
@@ -233,7 +233,7 @@ def _rendezvous(plan: AgentPlan, listener: socket.socket | None) -> Iterator[Any
     )
 
 
-def _agent_class(overseer: Overseer) -> Callable[..., Any]:
+def _agent_class(monitor: Monitor) -> Callable[..., Any]:
     """These methods are those that torch documents for subclasses. Its package is slow to import, hence in here."""
     from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
     from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
@@ -246,15 +246,15 @@ def _agent_class(overseer: Overseer) -> Callable[..., Any]:
             for worker in worker_group.workers:
                 process = context.subprocess_handlers[worker.local_rank].proc
                 workers.append(Worker(worker.global_rank, process, context.error_files[worker.local_rank]))
-            overseer.started(workers, worker_group.group_world_size)
+            monitor.started(workers, worker_group.group_world_size)
             return pids
 
         def _stop_workers(self, *arguments: Any, **options: Any) -> None:
-            overseer.before_stopping_ranks()
+            monitor.before_stopping_ranks()
             super()._stop_workers(*arguments, **options)
 
         def _monitor_workers(self, worker_group: Any) -> Any:
-            decision = overseer.decide()
+            decision = monitor.decide()
             if decision is Decision.KEEP_WATCHING:
                 return RunResult(WorkerState.HEALTHY)
             if decision is Decision.GO_BY_EXIT_CODES:

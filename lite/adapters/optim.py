@@ -1,7 +1,7 @@
 """The private side of `torch.optim.Optimizer`, and its global hooks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -34,15 +34,14 @@ _AROUND_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 _outside_hooks: list[RemovableHandle] = []
 
 
-@contextmanager
-def around_outside_steps(before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+def around_outside_steps(before: Callable[..., Any], after: Callable[..., Any]) -> ExitStack:
     """Call both with `(optimizer, args, kwargs)` around every step: nothing else sees one that is not set up."""
-    with register_optimizer_step_pre_hook(before) as first, register_optimizer_step_post_hook(after) as second:
-        _outside_hooks[:] = first, second
-        try:
-            yield
-        finally:
-            _outside_hooks.clear()
+    _outside_hooks[:] = register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)
+    undo = ExitStack()
+    for handle in _outside_hooks:
+        undo.enter_context(handle)
+    undo.callback(_outside_hooks.clear)
+    return undo
 
 
 def step(optimizer: Optimizer, kwargs: dict[str, Any]) -> Any:

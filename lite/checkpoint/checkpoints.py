@@ -163,7 +163,7 @@ class Checkpoints:
         if channel.watchdog is not None and self._shard_writers is None:
             # A write in the background would mix its exchanges with the training's, so it gets a group to itself.
             self._shard_writers = dist.new_group(backend="gloo", timeout=group_timeout(self.job.timeout))
-            channel.watchdog.whereabouts.ignore(self._shard_writers)
+            channel.watchdog.tracker.ignore(self._shard_writers)
 
         def prepare() -> Destination | None:
             with writing(where):

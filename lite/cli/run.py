@@ -20,7 +20,7 @@ from lite.runtime.detection import (
     refuse_one_of_several,
 )
 from lite.runtime.devices import choose_accelerator, choose_devices, device_count, parse_devices
-from lite.runtime.launch.overseer import run_under_agent
+from lite.runtime.launch.agent_monitor import run_under_agent
 from lite.runtime.launch.rendezvous import address_towards, listen, open_listener
 from lite.runtime.processes import environment
 from lite.runtime.variables import contradiction, read_number

@@ -36,7 +36,7 @@ from lite.collectives.meetings import (
 from lite.collectives.packing import dumps, exchange_bytes
 from lite.collectives.stack import user_line
 from lite.collectives.status import Progress, explain_skipped_step, peer_ended_error
-from lite.collectives.tree import Relay, Tree
+from lite.collectives.tree import Tree, TreeThread
 from lite.collectives.watchdog import FINISHED, Watchdog
 from lite.errors import CollectiveError, MisconfigurationException
 
@@ -70,11 +70,11 @@ class Channel:
         self.size = len(self.ranks)
         self._collect_posted: Callable[[], Any] | None = None
         self._process_id = os.getpid()
-        self._relay: Relay | None = None
-        # Two ranks need one hop, where a tree takes two. And only the watchdog can end a wait for the relay.
+        self._tree_thread: TreeThread | None = None
+        # Two ranks need one hop, where a tree takes two. And only the watchdog can end a wait for that thread.
         if self.size > 2 and watchdog is not None and self.device.type == "cpu":
-            self._relay = Relay(self.rank, self.size)
-            weakref.finalize(self, self._relay.retire).atexit = False  # exit handlers still meet
+            self._tree_thread = TreeThread(self.rank, self.size)
+            weakref.finalize(self, self._tree_thread.retire).atexit = False  # exit handlers still meet
 
     def meet(self, call: str, message: Any = None) -> list[Any]:
         """Wait for every rank to make this call, and return their messages in rank order.
@@ -170,7 +170,7 @@ class Channel:
             work.wait()
             return
         one_slice = timedelta(seconds=self.watchdog.clocks.tick)
-        with self.watchdog.whereabouts.waiting(call):
+        with self.watchdog.tracker.waiting(call):
             while True:
                 try:
                     work.wait(one_slice)
@@ -225,10 +225,10 @@ class Channel:
             raise MisconfigurationException(f"`{call}` was called in a forked process. Call it in the training loop.")
         if self._collect_posted is not None:
             self._collect_posted()  # it may need a second exchange, which must come first on all ranks
-        steps = None if self.watchdog is None or self.watchdog.serves else self.watchdog.whereabouts.steps
+        steps = None if self.watchdog is None or self.watchdog.serves else self.watchdog.tracker.steps
         merge_name = "" if merge is None else getattr(merge, "__name__", "unnamed")
         caller = Caller(call, user_line(inspect.currentframe()), steps, merge_name, failure)
-        if self._relay is None:
+        if self._tree_thread is None:
             finish = self._start_direct(caller, pickled, merge)
         elif merge is None:
             finish = self._start_listing(caller, pickled)
@@ -260,28 +260,28 @@ class Channel:
         return finish
 
     def _start_listing(self, caller: Caller, pickled: bytes) -> Callable[[], list[Any]]:
-        outcome = self._hand_to_relay(functools.partial(list_along_tree, caller, pickled))
+        outcome = self._start_in_tree(functools.partial(list_along_tree, caller, pickled))
 
         def finish() -> list[Any]:
             contents: list[Pickled | int] = []
-            for run in self._checked(self._wait_for_relay(caller.call, outcome)):
+            for run in self._checked(self._wait_for_tree(caller.call, outcome)):
                 contents += [run.content] * run.ranks
             return unpickle_each(self._with_long_ones(caller.call, contents, pickled))
 
         return finish
 
     def _start_merging(self, caller: Caller, pickled: bytes, merge: Callable[[Any, Any], Any]) -> Callable[[], Any]:
-        outcome = self._hand_to_relay(functools.partial(merge_along_tree, caller, pickled, pickled_merge(merge)))
-        return lambda: pickle.loads(self._checked(self._wait_for_relay(caller.call, outcome)))
+        outcome = self._start_in_tree(functools.partial(merge_along_tree, caller, pickled, pickled_merge(merge)))
+        return lambda: pickle.loads(self._checked(self._wait_for_tree(caller.call, outcome)))
 
-    def _hand_to_relay(self, task: Callable[[Tree], T]) -> futures.Future[T]:
-        assert self.group is not None and self.watchdog is not None and self._relay is not None
-        self.watchdog.whereabouts.begin_meeting(self.group)
-        return self._relay.start(self.group, task)
+    def _start_in_tree(self, task: Callable[[Tree], T]) -> futures.Future[T]:
+        assert self.group is not None and self.watchdog is not None and self._tree_thread is not None
+        self.watchdog.tracker.begin_meeting(self.group)
+        return self._tree_thread.start(self.group, task)
 
-    def _wait_for_relay(self, call: str, outcome: futures.Future[T]) -> T:
+    def _wait_for_tree(self, call: str, outcome: futures.Future[T]) -> T:
         assert self.watchdog is not None
-        with self.watchdog.whereabouts.waiting(call, meeting_in=self.group):
+        with self.watchdog.tracker.waiting(call, meeting_in=self.group):
             while futures.wait([outcome], self.watchdog.clocks.tick).not_done:
                 self.watchdog.check()
             try:

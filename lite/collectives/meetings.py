@@ -21,7 +21,7 @@ from lite.collectives.tree import Tree
 _DIRECT_BYTES = 4096
 _SMALLEST_BLOCK_BYTES = 512
 #: A longer message is not passed on from rank to rank, which copies it each time.
-_LONGEST_RELAYED_BYTES = 1 << 16
+_LONGEST_FORWARDED_BYTES = 1 << 16
 
 Pickled = bytes | memoryview
 #: Takes two pickled messages, the earlier ranks' first, and returns one.
@@ -64,7 +64,7 @@ class Run(NamedTuple):
 
 
 class DirectExchange:
-    """One all-to-all, which takes a single hop. It is for two ranks, and for groups that have no `Relay`."""
+    """One all-to-all, which takes a single hop. It is for two ranks, and for groups that have no `TreeThread`."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, caller: Caller, message: bytes) -> None:
         self._size = group.size()
@@ -105,7 +105,7 @@ def open_envelopes(envelopes: list[Pickled]) -> list[Pickled] | Mismatch:
 
 def list_along_tree(caller: Caller, message: bytes, tree: Tree) -> list[Run] | Mismatch:
     """All ranks' messages. Equal ones travel once, so a meeting in which the ranks agree stays small."""
-    content = message if len(message) <= _LONGEST_RELAYED_BYTES else len(message)
+    content = message if len(message) <= _LONGEST_FORWARDED_BYTES else len(message)
     outcome = _fold_if_alike(caller, [(1, content)], joined_runs, tree)
     return outcome if isinstance(outcome, Mismatch) else [Run(*run) for run in outcome]
 

@@ -1,7 +1,7 @@
 """What this rank has heard of the others. Statuses travel through the store, which works while the groups are stuck.
 
 If every waiting rank read every status, the store's work would grow with the square of the ranks. So in a large job one
-waiting rank, the *lookout*, reads them all. The others read only its status, and take over when it leaves or is gone.
+waiting rank, the *leader*, reads them all. The others read only its status, and take over when it leaves or is gone.
 """
 
 import json
@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from lite.collectives.status import Status
 
-#: Up to this many ranks, each is a lookout, so that each gives the cause of a deadlock itself.
+#: Up to this many ranks, each is a leader, so that each gives the cause of a deadlock itself.
 SMALL_JOB = 8
-_LOOKOUT = "lookout"
+_LEADER = "leader"
 
 
 class News(NamedTuple):
@@ -34,7 +34,7 @@ class Peers:
         #: The ranks whose statuses were read last.
         self.followed = self.ranks
         self.is_small_job = size <= SMALL_JOB
-        self.is_lookout = self.is_small_job
+        self.is_leader = self.is_small_job
         #: When all statuses were last read.
         self.heard_all_at = 0.0
         self._store = store
@@ -50,10 +50,10 @@ class Peers:
     def listen(self, stale_after: float, to_all: bool) -> None:
         """Called while this rank waits. `to_all` is for a rank that is about to explain an error."""
         if not self.is_small_job:
-            lookout = self._find_lookout(stale_after)
-            self.is_lookout = lookout == self._rank
-            if not (self.is_lookout or to_all):
-                self.followed = [lookout]
+            leader = self._find_leader(stale_after)
+            self.is_leader = leader == self._rank
+            if not (self.is_leader or to_all):
+                self.followed = [leader]
                 return
         self._read(self.ranks)
         self.followed = self.ranks
@@ -65,18 +65,18 @@ class Peers:
         news = self.news
         return min(news[rank].heard_at if rank in news else 0.0 for rank in followed)
 
-    def _find_lookout(self, stale_after: float) -> int:
+    def _find_leader(self, stale_after: float) -> int:
         """Its news is up to date afterwards."""
-        lookout = self._replace_lookout("")
-        if lookout != self._rank and not self._is_on_watch(lookout, stale_after):
-            lookout = self._replace_lookout(str(lookout))
-            if lookout != self._rank:
-                self._read([lookout])
-        return lookout
+        leader = self._replace_leader("")
+        if leader != self._rank and not self._is_on_watch(leader, stale_after):
+            leader = self._replace_leader(str(leader))
+            if leader != self._rank:
+                self._read([leader])
+        return leader
 
-    def _replace_lookout(self, expected: str) -> int:
-        """This rank becomes the lookout if that is still `expected`, or "" for nobody. Returns who it is then."""
-        return int(self._store.compare_set(_LOOKOUT, expected, str(self._rank)))
+    def _replace_leader(self, expected: str) -> int:
+        """This rank becomes the leader if that is still `expected`, or "" for nobody. Returns who it is then."""
+        return int(self._store.compare_set(_LEADER, expected, str(self._rank)))
 
     def _is_on_watch(self, rank: int, stale_after: float) -> bool:
         self._read([rank])

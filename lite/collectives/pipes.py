@@ -124,7 +124,7 @@ class Barrier:
             self._descriptors.append(writer)
             self._writers.append(writer)
         self._spin = _SPIN if spins else 0.0
-        self._watchdog.whereabouts.add_memory(self._name)
+        self._watchdog.tracker.add_memory(self._name)
 
     def wait(self, topic: Topic, size: int) -> None:
         """Return once all ranks have come with the same topic and size. If they differ, raise on all.
@@ -134,11 +134,11 @@ class Barrier:
             size: How many bytes it concerns.
         """
         self.count += 1
-        tag = _TAG.pack(self.count, size, topic.digest, self._watchdog.whereabouts.steps, *topic.texts)
+        tag = _TAG.pack(self.count, size, topic.digest, self._watchdog.tracker.steps, *topic.texts)
         compared = tag[:_COMPARED_BYTES]
         answers = []
         all_agree = True
-        with self._watchdog.whereabouts.waiting(topic.call, self._name):
+        with self._watchdog.tracker.waiting(topic.call, self._name):
             try:
                 for writer in self._writers:
                     os.write(writer, tag)

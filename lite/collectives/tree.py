@@ -46,7 +46,7 @@ def neighbours(rank: int, size: int) -> tuple[int | None, list[int]]:
 
 
 class Tree:
-    """This rank's place in the tree of a gloo group. Its methods block, so they are for a `Relay`'s thread."""
+    """This rank's place in the tree of a gloo group. Its methods block, so they are for a `TreeThread`'s thread."""
 
     def __init__(self, group: dist.ProcessGroup, parent: int | None, children: list[int]) -> None:
         self._group = group
@@ -101,7 +101,7 @@ class Tree:
             work.wait()
 
 
-class Relay:
+class TreeThread:
     """The thread that does one channel's work in the tree, one task after the other."""
 
     def __init__(self, rank: int, size: int) -> None:
@@ -158,13 +158,13 @@ def _as_tensor(buffer: bytearray) -> Tensor:
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
-_running: set[Relay] = set()
+_running: set[TreeThread] = set()
 
 
 def _stop_all() -> None:
     """A thread that comes back from gloo while Python shuts down aborts the process."""
-    for relay in list(_running):
-        relay.stop()
+    for thread in list(_running):
+        thread.stop()
 
 
 atexit.register(_stop_all)  # at import, so that it runs after the exit handlers that still meet

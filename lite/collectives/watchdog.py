@@ -1,6 +1,6 @@
 """Notices that a rank is waiting, says where every rank is, and ends a job that cannot go on.
 
-One background thread keeps the `Whereabouts` up to date and judges them. Another exchanges them with the other ranks.
+One background thread keeps the `WaitTracker` up to date and judges them. Another exchanges them with the other ranks.
 """
 
 import atexit
@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from lite.collectives.peers import Peers
 from lite.collectives.status import Progress, Stage, Status, deadlocked, explain_skipped_step, peer_ended_error
-from lite.collectives.whereabouts import Whereabouts
+from lite.collectives.wait_tracker import WaitTracker
 from lite.errors import CollectiveError
 
 FINISHED = Stage.FINISHED
@@ -83,7 +83,7 @@ class Watchdog:
         self.verdict: CollectiveError | None = None
         #: Whether the ranks run loops of their own, and one that has finished goes on serving the others.
         self.serves = False
-        self.whereabouts = Whereabouts(ended_groups)
+        self.tracker = WaitTracker(ended_groups)
         self._reported_at = 0.0
 
         #: A rank that is known to be gone.
@@ -113,7 +113,7 @@ class Watchdog:
         """The error for a connection that broke during `call`."""
         if self.verdict is not None:
             return self.verdict
-        own = self.whereabouts.describe(waiting=True)
+        own = self.tracker.describe(waiting=True)
         self._hear_from_all()
         message = self._explain(
             own,
@@ -138,8 +138,8 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._stopped.wait(self.clocks.tick):
-            self.whereabouts.look(min(self.clocks.confirm_every, self.timeout / 4))
-            status = self.whereabouts.status
+            self.tracker.look(min(self.clocks.confirm_every, self.timeout / 4))
+            status = self.tracker.status
             if status.waiting:
                 self._judge(status)
 
@@ -167,7 +167,7 @@ class Watchdog:
         return self.timeout - 3 * self.clocks.tick  # a wait's start and end are seen late
 
     def _all_alive(self) -> bool:
-        silent_for = time.monotonic() - max(self._peers.oldest_news(), self.whereabouts.moved_at)
+        silent_for = time.monotonic() - max(self._peers.oldest_news(), self.tracker.moved_at)
         return silent_for < self._longest_wait()
 
     def _deadlocked(self, own: Status) -> bool:
@@ -181,13 +181,13 @@ class Watchdog:
         return bool(deadlocked(stuck))
 
     def _report_once(self, own: Status) -> None:
-        """Of the lookouts, the first prints."""
-        if self._reported_at > self.whereabouts.moved_at:
+        """Of the leaders, the first prints."""
+        if self._reported_at > self.tracker.moved_at:
             return
         self._reported_at = time.monotonic()
         peers = self._peers
         earlier_one_waits = any(rank < self.rank and news.status.waiting for rank, news in peers.news.items())
-        if peers.is_lookout and not (peers.is_small_job and earlier_one_waits):
+        if peers.is_leader and not (peers.is_small_job and earlier_one_waits):
             table = self._peers.table(own, self.clocks.stale_after)
             print(f"Lite: rank {self.rank} has waited {own.stood_for:.0f} s:{table}", file=sys.stderr)
 
@@ -199,7 +199,7 @@ class Watchdog:
         for rank, (status, heard_at) in self._peers.news.items():
             # The last status of a rank that died at full speed is behind, and says nothing about skipped steps.
             stood_still = status.stood_for >= self.clocks.heartbeat
-            if stood_still and heard_at > self.whereabouts.moved_at + 2 * self.clocks.heartbeat:
+            if stood_still and heard_at > self.tracker.moved_at + 2 * self.clocks.heartbeat:
                 statuses[rank] = status
         progress = {
             rank: Progress(status.steps, status.call if status.waiting else None) for rank, status in statuses.items()
@@ -213,7 +213,7 @@ class Watchdog:
         verdict = peer_ended_error(message) if one_has_finished or self._lost_rank else CollectiveError(message)
         self.verdict = verdict
         # In one of Lite's waits the training thread raises the verdict. An engine's wait cannot be interrupted.
-        time_to_raise = 1.0 if self.whereabouts.in_own_wait else 0.0
+        time_to_raise = 1.0 if self.tracker.in_own_wait else 0.0
         if not self._stopped.wait(time_to_raise):
             self._stopped.set()
             self.abort(verdict)
@@ -234,11 +234,11 @@ class Watchdog:
 
     def _talk(self) -> None:
         while not self._stopped.wait(self.clocks.heartbeat):
-            status = self.whereabouts.status
+            status = self.tracker.status
             try:
                 self._peers.publish(status)
                 explains = self._needs_all_news.is_set()
-                if explains or (status.waiting and time.monotonic() - self.whereabouts.moved_at > self.clocks.tick):
+                if explains or (status.waiting and time.monotonic() - self.tracker.moved_at > self.clocks.tick):
                     self._peers.listen(self.clocks.stale_after, to_all=explains)
             except RuntimeError:
                 return  # the store's host is gone; the report says how old its news is

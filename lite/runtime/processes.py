@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from lite.adapters.interpreter import after_every_fork, is_starting_loader_worker, send_to_spawned_processes
-from lite.runtime.stops import LostStopHandler
+from lite.runtime.stops import UnsavedStopHandler
 
 #: The signals on which a job may save before it stops.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -175,7 +175,7 @@ class _SpawnGuard:
 
 
 def _guard_forked_process() -> None:
-    LostStopHandler.uninstall(STOP_SIGNALS)  # a child is not the job
+    UnsavedStopHandler.uninstall(STOP_SIGNALS)  # a child is not the job
     rank_pid = getattr(_starting, "rank_pid", None)
     _starting.rank_pid = None  # what the worker starts in turn is its own affair
     if rank_pid is not None:

@@ -10,14 +10,14 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-LOST_STOP_CODE = 1
+UNSAVED_STOP_CODE = 1
 
 
-def lost_stop_line(number: int) -> str:
+def unsaved_stop_line(number: int) -> str:
     return f"Lite: the job was told to stop by {signal.Signals(number).name}, and ended without saving."
 
 
-class LostStopHandler:
+class UnsavedStopHandler:
     """Ends the process as the signal itself would, but with a line and an exit code of its own.
 
     Args:
@@ -31,8 +31,10 @@ class LostStopHandler:
         if self._saved_on():
             os._exit(128 + self._saved_on())
         with suppress(OSError):
-            os.write(2, f"{lost_stop_line(number)}\n".encode())  # the signal may have come in the middle of a `print`
-        os._exit(LOST_STOP_CODE)
+            os.write(
+                2, f"{unsaved_stop_line(number)}\n".encode()
+            )  # the signal may have come in the middle of a `print`
+        os._exit(UNSAVED_STOP_CODE)
 
     def install(self, numbers: Iterable[int]) -> None:
         """For those of the signals that the script neither handles nor ignores."""
@@ -40,11 +42,11 @@ class LostStopHandler:
             return
         for number in numbers:
             current = signal.getsignal(number)
-            if current is signal.SIG_DFL or isinstance(current, LostStopHandler):
+            if current is signal.SIG_DFL or isinstance(current, UnsavedStopHandler):
                 signal.signal(number, self)
 
     @staticmethod
     def uninstall(numbers: Iterable[int]) -> None:
         for number in numbers:
-            if isinstance(signal.getsignal(number), LostStopHandler):
+            if isinstance(signal.getsignal(number), UnsavedStopHandler):
                 signal.signal(number, signal.SIG_DFL)

@@ -87,7 +87,7 @@ class ReplicaCheck:
         self.steps += 1
         watchdog = self._job.channel.watchdog
         if watchdog is not None:
-            watchdog.whereabouts.steps = self.steps
+            watchdog.tracker.steps = self.steps
 
     @never_compiled
     def report(self, steps: int, stepped: Optimizer | None = None) -> Report:

@@ -23,7 +23,7 @@ from lite.errors import CollectiveError, MisconfigurationException
 from lite.runtime.cluster import LOOPBACK_INTERFACE
 from lite.runtime.job import Job
 from lite.runtime.processes import STOP_SIGNALS, environment, exit_now
-from lite.runtime.stops import LOST_STOP_CODE, LostStopHandler, lost_stop_line
+from lite.runtime.stops import UNSAVED_STOP_CODE, UnsavedStopHandler, unsaved_stop_line
 
 from .adapter import agent_is_running, import_what_optimizers_need, start_agent, worker_name
 
@@ -137,7 +137,7 @@ class Service:
             for number, handler in self._earlier_handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
         if (succeeded or exiting_on) and self._end is not _End.FINISHED:
-            exit_code = 128 + self._stop_signal if self._end is _End.SAVED else LOST_STOP_CODE
+            exit_code = 128 + self._stop_signal if self._end is _End.SAVED else UNSAVED_STOP_CODE
             if not threading.main_thread().is_alive():
                 Service.late_exit_code = exit_code
             elif exit_code != 128 + exiting_on:
@@ -174,7 +174,7 @@ class Service:
     def _conclude(self, end: _End) -> None:
         self._end = end
         if end is _End.INTERRUPTED and self.job.cluster.global_rank == 0:
-            print(lost_stop_line(self._stop_signal), file=sys.stderr, flush=True)
+            print(unsaved_stop_line(self._stop_signal), file=sys.stderr, flush=True)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         """Stop this rank's own code, but go on serving: another rank may have to save the parts that are here."""
@@ -187,7 +187,7 @@ class Service:
         if self.returned.is_set():
             self._stop_signal = number
             self._pass_on(number)
-        elif callable(earlier_handler) and not isinstance(earlier_handler, LostStopHandler):
+        elif callable(earlier_handler) and not isinstance(earlier_handler, UnsavedStopHandler):
             earlier_handler(number, frame)
         else:
             self._stop_signal = number

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lite import CollectiveError
-from lite.collectives import peers, whereabouts
+from lite.collectives import peers, wait_tracker
 from lite.collectives.status import Progress, Status, caused_by_ended_peer, deadlocked, explain_skipped_step
 from lite.collectives.watchdog import CLOCK_SCALE
 from lite.runtime.mesh import Axis, replicate_axis
@@ -205,7 +205,7 @@ def test_a_slow_rank_on_each_axis_of_the_mesh_is_no_deadlock(monkeypatch):
 
 def test_a_rank_that_moves_on_while_its_recorder_is_read_is_no_deadlock(monkeypatch):
     """Rank 0's old entries say that it holds up rank 1. Its new wait, in the barrier, is for rank 1."""
-    read = whereabouts.recent_collectives
+    read = wait_tracker.recent_collectives
 
     def run(lite):
         rank = lite.global_rank
@@ -219,7 +219,7 @@ def test_a_rank_that_moves_on_while_its_recorder_is_read_is_no_deadlock(monkeypa
                 time.sleep(A_LONG_WHILE * (0.75 + rank))
             return records
 
-        monkeypatch.setattr(whereabouts, "recent_collectives", read_slowly)
+        monkeypatch.setattr(wait_tracker, "recent_collectives", read_slowly)
         total = torch.ones(1)
         time.sleep(A_LONG_WHILE if rank == 2 else 0)
         if rank != 1:
@@ -262,7 +262,7 @@ def test_only_a_circle_of_waits_is_a_deadlock():
 
 
 def set_steps(lite, steps):
-    lite._lite_job.channel.watchdog.whereabouts.steps = steps
+    lite._lite_job.channel.watchdog.tracker.steps = steps
 
 
 def test_ranks_in_different_calls_are_told_of_a_skipped_step():
@@ -314,16 +314,16 @@ def test_a_wait_inside_a_step_that_another_rank_skipped_ends(strategy):
 
 
 @pytest.fixture
-def one_lookout(monkeypatch):
+def one_leader(monkeypatch):
     """Three ranks behave as those of a large job, of which only one reads all statuses."""
     monkeypatch.setattr(peers, "SMALL_JOB", 1)
 
 
-def test_the_lookout_of_a_large_job_is_replaced_and_finds_a_deadlock(one_lookout):
+def test_the_leader_of_a_large_job_is_replaced_and_finds_a_deadlock(one_leader):
     def run(lite):
         rank = lite.global_rank
         pair = dist.new_group([1, 2])
-        time.sleep(A_LONG_WHILE if rank else 0)  # rank 0 waits, and so becomes the lookout
+        time.sleep(A_LONG_WHILE if rank else 0)  # rank 0 waits, and so becomes the leader
         lite.barrier()
         time.sleep(600 if rank == 0 else 0)
         dist.barrier(pair) if rank == 1 else lite.barrier("alone")
@@ -332,7 +332,7 @@ def test_the_lookout_of_a_large_job_is_replaced_and_finds_a_deadlock(one_lookout
     assert "wait for each other" in message and f"rank 0: running at {line_of(run, '600')}" in message
 
 
-def test_any_rank_of_a_large_job_explains_its_timeout(one_lookout):
+def test_any_rank_of_a_large_job_explains_its_timeout(one_leader):
     def run(lite):
         shorten_timeout(lite, 2 if lite.global_rank == 1 else 600)
         time.sleep([0, 0.5, 600][lite.global_rank])
@@ -342,7 +342,7 @@ def test_any_rank_of_a_large_job_explains_its_timeout(one_lookout):
     assert "Rank 1 has waited" in message and f"rank 2: running at {line_of(run, 'sleep')}" in message
 
 
-def test_finished_ranks_of_a_large_job_wait_for_a_slow_one(one_lookout):
+def test_finished_ranks_of_a_large_job_wait_for_a_slow_one(one_leader):
     def run(lite):
         shorten_timeout(lite, 1.5)
         time.sleep(3 if lite.is_global_zero else 0)

@@ -179,7 +179,7 @@ LIGHT = """
     if "DIES" in os.environ:
         os._exit(7)
     if "WAITS" in os.environ:  # as over NCCL, which does not notice that a peer is gone
-        with lite._lite_job.channel.watchdog.whereabouts.waiting("backward"):
+        with lite._lite_job.channel.watchdog.tracker.waiting("backward"):
             time.sleep(600)
 """
 

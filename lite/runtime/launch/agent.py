@@ -11,7 +11,7 @@ from lite.runtime import slurm
 from lite.runtime.job import Job
 from lite.runtime.launch.failures import Cause, Report, format_traceback
 from lite.runtime.processes import STOP_SIGNALS
-from lite.runtime.stops import LostStopHandler
+from lite.runtime.stops import UnsavedStopHandler
 
 
 def started_by_lite_run() -> bool:
@@ -20,7 +20,7 @@ def started_by_lite_run() -> bool:
     return COMMAND_LINE in os.environ and leads_own_group and OWN_LAUNCH not in os.environ
 
 
-def report_lost_stops(job: Job) -> None:
+def report_unsaved_stops(job: Job) -> None:
     """Until `autosave` takes the stop signals over, they end this process with a code that says that nothing was saved.
 
     Outside SLURM, SIGTERM keeps its default action: only that ends a process which is blocked inside torch, and no
@@ -30,7 +30,7 @@ def report_lost_stops(job: Job) -> None:
         return
     ending = job.ending
     numbers = STOP_SIGNALS if slurm.is_task(os.environ) else [signal.SIGUSR1]
-    LostStopHandler(lambda: ending.stop_signal).install(numbers)
+    UnsavedStopHandler(lambda: ending.stop_signal).install(numbers)
 
 
 def tell_agent(error: BaseException) -> None:

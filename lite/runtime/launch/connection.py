@@ -16,7 +16,7 @@ from lite.collectives.channel import Channel
 from lite.collectives.watchdog import FINISHED, Watchdog, group_timeout
 from lite.errors import CollectiveError
 from lite.runtime.launch.lifelines import Lifelines
-from lite.runtime.launch.placement import Place
+from lite.runtime.launch.placement import Placement
 from lite.runtime.launch.rendezvous import Rendezvous, network_interface
 from lite.runtime.mesh import Mesh
 from lite.runtime.processes import environment
@@ -137,7 +137,7 @@ class Connection:
         finally:
             timer.cancel()
 
-    def _choose_interface(self, place: Place) -> None:
+    def _choose_interface(self, place: Placement) -> None:
         interface = network_interface(place)
         if interface is None:
             return

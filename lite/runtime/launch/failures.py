@@ -15,7 +15,7 @@ from lite.collectives.channel import portable
 from lite.collectives.status import caused_by_ended_peer
 from lite.errors import CollectiveError
 from lite.runtime.processes import STOP_CODES, STOP_SIGNALS, flush_output
-from lite.runtime.stops import LOST_STOP_CODE, lost_stop_line
+from lite.runtime.stops import UNSAVED_STOP_CODE, unsaved_stop_line
 
 
 class Cause(Enum):
@@ -128,8 +128,8 @@ def after_stop_signal(failure: Failure, number: int) -> Failure:
     """The end of a job that was told to stop. Only one that stopped in good order keeps the signal's exit code."""
     if failure.is_orderly_stop:
         return failure
-    exit_code = LOST_STOP_CODE if failure.exit_code in STOP_CODES else failure.exit_code
-    text = failure.text if failure.died_of_stop_signal else f"{failure.text}\n{lost_stop_line(number)}"
+    exit_code = UNSAVED_STOP_CODE if failure.exit_code in STOP_CODES else failure.exit_code
+    text = failure.text if failure.died_of_stop_signal else f"{failure.text}\n{unsaved_stop_line(number)}"
     return Failure(failure.rank, text, exit_code, SystemExit(exit_code))
 
 
@@ -138,8 +138,8 @@ def _killed(rank: int, number: int) -> Failure:
     hint = " (often the kernel's answer to running out of memory)" if number == signal.SIGKILL else ""
     text = f"Rank {rank} was killed by signal {number}{hint}: {names.get(number, 'a real-time signal')}"
     if number in STOP_SIGNALS:
-        text = f"{text}\n{lost_stop_line(number)}"
-        return Failure(rank, text, LOST_STOP_CODE, CollectiveError(text), died_of_stop_signal=True)
+        text = f"{text}\n{unsaved_stop_line(number)}"
+        return Failure(rank, text, UNSAVED_STOP_CODE, CollectiveError(text), died_of_stop_signal=True)
     return Failure(rank, text, 128 + number, CollectiveError(text))
 
 

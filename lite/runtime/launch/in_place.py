@@ -14,7 +14,7 @@ from lite.errors import MisconfigurationException
 from lite.runtime.cluster import Cluster
 from lite.runtime.devices import gpu_id
 from lite.runtime.job import Job
-from lite.runtime.launch.agent import report_lost_stops, started_by_lite_run, tell_agent
+from lite.runtime.launch.agent import report_unsaved_stops, started_by_lite_run, tell_agent
 from lite.runtime.launch.connection import Connection, backend_for
 from lite.runtime.launch.rendezvous import find_other_ranks
 from lite.runtime.launch.supervisor import follow_supervisor
@@ -44,7 +44,7 @@ class Launcher:
         self.backend = backend
         self.needs_group = needs_group or job.cluster.world_size > 1
         self._failed = False
-        report_lost_stops(job)
+        report_unsaved_stops(job)
 
     def run(self, body: Body) -> Any:
         """Run `body` on every rank, and return rank 0's result."""

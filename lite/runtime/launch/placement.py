@@ -16,7 +16,7 @@ from lite.runtime.variables import uneven_machines
 
 
 @dataclass(frozen=True)
-class Arrival:
+class RankInfo:
     """What a rank tells rank 0 at the rendezvous."""
 
     #: Its place, as far as its launcher has told it.
@@ -32,12 +32,12 @@ class Arrival:
     gpus: tuple[str, ...] = ()
 
     @classmethod
-    def of_this_process(cls, cluster: Cluster, address: str, gpus: tuple[str, ...]) -> "Arrival":
+    def of_this_process(cls, cluster: Cluster, address: str, gpus: tuple[str, ...]) -> "RankInfo":
         return cls(cluster, socket.gethostname(), _machine_id(), address, usable_cores(), gpus)
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """What rank 0 answers."""
 
     cluster: Cluster
@@ -63,7 +63,7 @@ def check_same_job(first: Cluster, other: Cluster) -> None:
         )
 
 
-def place_ranks(arrivals: Sequence[Arrival]) -> list[Place]:
+def place_ranks(arrivals: Sequence[RankInfo]) -> list[Placement]:
     """Every rank's place, by rank, given every rank's arrival. Raises if they cannot form one job."""
     if any(arrival.cluster.provisional for arrival in arrivals):
         arrivals = _with_observed_layout(arrivals)
@@ -79,13 +79,13 @@ def place_ranks(arrivals: Sequence[Arrival]) -> list[Place]:
         ranks_on_cores = sum(count for cores, count in neighbours.items() if cores & arrival.cores)
         needs_other_way = _is_loopback(arrival.address) and on_network
         remote_address = on_network[0] if needs_other_way else arrival.cluster.address
-        places.append(Place(arrival.cluster, ranks_on_cores, remote_address))
+        places.append(Placement(arrival.cluster, ranks_on_cores, remote_address))
     return places
 
 
-def _with_observed_layout(arrivals: Sequence[Arrival]) -> list[Arrival]:
+def _with_observed_layout(arrivals: Sequence[RankInfo]) -> list[RankInfo]:
     """Machines are numbered by their first rank, and a machine's ranks keep the order of the launcher's local ranks."""
-    machines: dict[tuple[str, int], list[Arrival]] = defaultdict(list)
+    machines: dict[tuple[str, int], list[RankInfo]] = defaultdict(list)
     seen: Counter[tuple[str, int]] = Counter()
     for arrival in arrivals:
         # Containers on the host's network look alike. Each counts its local ranks from 0, and is a machine.
@@ -111,7 +111,7 @@ def _with_observed_layout(arrivals: Sequence[Arrival]) -> list[Arrival]:
     return sorted(placed, key=lambda arrival: arrival.cluster.global_rank)
 
 
-def _check_own_gpus(arrivals: Sequence[Arrival]) -> None:
+def _check_own_gpus(arrivals: Sequence[RankInfo]) -> None:
     """A rank that sees one GPU cannot tell by itself whether the launcher bound it to that, or there is no other."""
     users: dict[tuple[str, str], int] = {}
     for arrival in arrivals:

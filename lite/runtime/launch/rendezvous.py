@@ -19,7 +19,7 @@ from lite.adapters.distributed import default_store
 from lite.collectives.status import peer_ended_error
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.runtime.cluster import LOOPBACK, LOOPBACK_INTERFACE, Cluster
-from lite.runtime.launch.placement import Arrival, Place, check_same_job, place_ranks
+from lite.runtime.launch.placement import Placement, RankInfo, check_same_job, place_ranks
 
 _POLL_SECONDS = 0.003
 #: How long rank 0 keeps the store open after a refusal, for the ranks that have not read it yet.
@@ -34,7 +34,7 @@ class Rendezvous(NamedTuple):
 
     #: Its keys are this job's alone.
     store: dist.Store
-    place: Place
+    place: Placement
 
 
 def listen(cluster: Cluster) -> tuple[Cluster, socket.socket | None]:
@@ -74,13 +74,13 @@ def find_other_ranks(
         cluster: This rank's place, as far as it is known.
         timeout: How long to wait, in seconds.
         listener: The socket that Lite's launcher bound for this rank to host the store on.
-        gpus: As in `Arrival`.
+        gpus: As in `RankInfo`.
         check: Rank 0 calls it with its final place. It raises if the script cannot run on that layout.
     """
     if dist.is_initialized():
         return _find_ranks_of_own_group(cluster, timeout, check)
     if cluster.world_size == 1:
-        return Rendezvous(dist.HashStore(), Place(cluster, ranks_on_cores=1, remote_address=LOOPBACK))
+        return Rendezvous(dist.HashStore(), Placement(cluster, ranks_on_cores=1, remote_address=LOOPBACK))
     address = cluster.address
     if cluster.started_by is not None and not elastic.agent_hosts_store():
         if cluster.global_rank == 0:
@@ -90,7 +90,7 @@ def find_other_ranks(
     clock = _Clock(cluster, timeout)
     own_address = _await_host(cluster, address, clock)
     store = elastic.open_store(address, cluster.port, timeout, listener)
-    return _RollCall(store, Arrival.of_this_process(cluster, own_address, gpus), clock, check).run()
+    return _RollCall(store, RankInfo.of_this_process(cluster, own_address, gpus), clock, check).run()
 
 
 def _find_ranks_of_own_group(cluster: Cluster, timeout: float, check: Callable[[Cluster], object]) -> Rendezvous:
@@ -100,7 +100,7 @@ def _find_ranks_of_own_group(cluster: Cluster, timeout: float, check: Callable[[
             f"torch.distributed is already running with {dist.get_world_size()} process(es), but this job "
             f"has {cluster.world_size}. Leave `init_process_group` to Lite."
         )
-    arrival = Arrival.of_this_process(cluster, LOOPBACK, gpus=())
+    arrival = RankInfo.of_this_process(cluster, LOOPBACK, gpus=())
     return _RollCall(default_store(), arrival, _Clock(cluster, timeout), check).run()
 
 
@@ -145,7 +145,7 @@ class _RollCall:
     with a random token, and believes only an answer to that token. Rank 0's token becomes the prefix of all keys.
     """
 
-    def __init__(self, store: dist.Store, arrival: Arrival, clock: _Clock, check: Callable[[Cluster], object]) -> None:
+    def __init__(self, store: dist.Store, arrival: RankInfo, clock: _Clock, check: Callable[[Cluster], object]) -> None:
         self._check = check
         self._store = store
         self._arrival = arrival
@@ -176,7 +176,7 @@ class _RollCall:
         self._put(f"{self._token}/refusal", None)
         return Rendezvous(dist.PrefixStore(self._token, self._store), places[0])
 
-    def _collect_arrivals(self) -> list[Arrival]:
+    def _collect_arrivals(self) -> list[RankInfo]:
         arrivals = {0: self._arrival}
         missing = self._other_ranks()
         while True:
@@ -273,7 +273,7 @@ def address_towards(remote_address: str) -> str | None:
     return None
 
 
-def network_interface(place: Place) -> str | None:
+def network_interface(place: Placement) -> str | None:
     """Loopback on one machine, else the interface that leads to the others. A host's name often resolves to neither."""
     if place.cluster.num_nodes == 1:
         return LOOPBACK_INTERFACE

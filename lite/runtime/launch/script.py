@@ -180,7 +180,7 @@ class ScriptLauncher(Launcher):
 def _is_waiting() -> bool:
     connection = Connection.current
     watchdog = None if connection is None else connection.channel.watchdog
-    return watchdog is not None and watchdog.whereabouts.status.waiting
+    return watchdog is not None and watchdog.tracker.status.waiting
 
 
 def _command() -> list[str]:

@@ -20,23 +20,23 @@ _SAVE_SECONDS = 600
 
 def run_under_agent(plan: AgentPlan, listener: socket.socket | None) -> tuple[Failure | None, bool]:
     """Run this machine's ranks to their end. Return the failure, if any, and whether a stop signal had come."""
-    overseer = _Overseer(plan)
+    monitor = _Monitor(plan)
     try:
-        elastic.run_agent(plan, listener, overseer)
+        elastic.run_agent(plan, listener, monitor)
     except elastic.AgentsLostTouch as error:
         text = (
             f"Lite: the machines cannot meet at {plan.address}:{plan.port} ({error}). Too few have come, or the job "
             "has ended on another machine, whose own output gives the cause."
         )
-        if overseer.failure is not None:
-            text = f"{overseer.failure.text}\n{text}"
+        if monitor.failure is not None:
+            text = f"{monitor.failure.text}\n{text}"
         return Failure(0, text, 1, CollectiveError(text)), False
     finally:
-        overseer.close()
-    return overseer.failure, overseer.stop_signal != 0
+        monitor.close()
+    return monitor.failure, monitor.stop_signal != 0
 
 
-class _Overseer:
+class _Monitor:
     """Gives each attempt's ranks a supervisor, and turns what that sees into the agent's next step."""
 
     def __init__(self, plan: AgentPlan) -> None:

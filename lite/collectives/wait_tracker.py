@@ -43,8 +43,8 @@ def _meetings(group_name: str) -> str:
     return f"meetings {group_name}"
 
 
-class Whereabouts:
-    """Of the thread that makes it. That thread marks its waits, and another one calls `look`.
+class WaitTracker:
+    """The status of the thread that makes it. That thread marks its waits, and another one calls `look`.
 
     Args:
         ended_groups: The keys in `group_counts` that earlier jobs have left.
