@@ -65,6 +65,18 @@ def keeps_what_was_loaded(lite):
 
 
 @cases.add
+def keeps_loaded_values_that_are_not_finite(lite):
+    saved = {"weight": torch.full((3, 3), torch.nan), "bias": torch.tensor([-torch.inf, 0, torch.inf])}
+    early, late = (empty(lite, lambda: nn.Linear(3, 3)) for _ in range(2))
+    with lite.whole_weights(early):
+        early.load_state_dict(saved)
+    early, late = lite.setup(early), lite.setup(late)
+    late.load_state_dict(saved)
+    for model in (early, late):
+        torch.testing.assert_close(lite.full_state_dict(model), saved, equal_nan=True)
+
+
+@cases.add
 def refuses_a_weight_that_nothing_sets(lite):
     model = lite.setup(empty(lite, Gate))
     for use in (lambda: model(torch.ones(2)), lambda: lite.full_state_dict(model)):
@@ -147,6 +159,14 @@ def test_a_models_own_initializer_that_runs_after_setup_gets_no_note(capsys):
     model.init_weights()
     assert model(torch.ones(2)).min() > 9
     assert capsys.readouterr().err == ""
+
+
+def test_a_bias_that_is_set_by_hand_to_minus_infinity_stays():
+    lite, bias = LightningLite("cpu"), torch.tensor([-torch.inf, 0.0])
+    net = empty(lite, lambda: nn.Linear(2, 2))
+    net.bias.data.copy_(bias)
+    assert_close(lite.setup(net)(torch.zeros(2)), bias)
+    assert b"lite." not in pickle.dumps(net)
 
 
 def test_loaded_weights_that_are_not_finite_stay():

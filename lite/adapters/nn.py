@@ -99,17 +99,20 @@ def before_any_load(hook: Callable[[nn.Module], None]) -> AbstractContextManager
     return patched(nn.Module, "load_state_dict", announcing)
 
 
-def after_any_load(hook: Callable[[nn.Module], None]) -> None:
-    """As `before_any_load`, once a load has succeeded."""
-    load = nn.Module.load_state_dict
+def after_own_load(layer: nn.Module, hook: Callable[[nn.Module, Any, str], None] | None) -> None:
+    """Call `hook(layer, state, prefix)` once the layer has loaded its own tensors. None removes the hook.
 
-    @functools.wraps(load)
-    def load_state_dict(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = load(self, *args, **kwargs)
-        hook(self)
-        return result
+    torch's own load hooks cannot be removed while they run.
+    """
+    if hook is None:
+        vars(layer).pop("_load_from_state_dict", None)
+    else:
+        vars(layer)["_load_from_state_dict"] = functools.partial(_load_and_tell, layer, hook)
 
-    nn.Module.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+def _load_and_tell(layer: nn.Module, hook: Callable[..., None], state: Any, prefix: str, *others: Any) -> None:
+    type(layer)._load_from_state_dict(layer, state, prefix, *others)
+    hook(layer, state, prefix)
 
 
 def on_new_parameter(hook: Callable[[nn.Module, str, Any], Any]) -> RemovableHandle:

@@ -1,11 +1,5 @@
-"""Weights that `init_module(empty_init=True)` left unset are never trained on.
+"""Weights that `init_module(empty_init=True)` left unset get values before their first use, or are refused."""
 
-A skipped initializer leaves a mark in a few of the weight's elements. Whatever gives the weight its values wipes the
-mark out, by any route, and it survives copies, casts and sharding. So a look before the first use is enough.
-"""
-
-import functools
-import math
 import traceback
 import warnings
 import zlib
@@ -20,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.adapters.nn import (
     RESET_METHODS,
-    after_any_load,
+    after_own_load,
     buffer_table,
     forward_hooks,
     on_new_child,
@@ -28,16 +22,22 @@ from lite.adapters.nn import (
     parameter_table,
 )
 from lite.adapters.random import not_intercepted
-from lite.adapters.tensors import without_function_overrides
-from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, plain_name
-from lite.pieces import Box, Piece, is_dense
+from lite.pieces import Piece
 from lite.precision import PrecisionPlugin
 from lite.runtime.job import Job
 from lite.seed import random_state, set_random_state
-
-#: It stays what it is when a constructor rescales the weight, and a run that diverged has NaN instead.
-_MARK = -math.inf
+from lite.train.unset_weights import (
+    follow_loads,
+    is_marked,
+    mark,
+    marked_places,
+    not_loaded,
+    note_load,
+    unset_error,
+    unset_in_layer,
+    unset_weights,
+)
 
 
 class SkippedInitializers(TorchFunctionMode):
@@ -80,6 +80,7 @@ class SkippedInitializers(TorchFunctionMode):
             _remove_guard(layer)
         if not self._used:
             return None
+        follow_loads(module)
         # Each rank will draw for itself, and all must draw the same.
         generators = job.loop_channel.broadcast("setup", random_state(job.device))
         repeated = self._last_state is not None and torch.equal(self._last_state, generators["torch"])
@@ -109,7 +110,7 @@ class UnsetWeights:
 
     def initialize(self, model: ModelHandle) -> list[str]:
         """Run `reset_parameters` where it is needed, one layer at a time. Return the weights that are still unset."""
-        unset = marked_weights(model)
+        unset = unset_weights(model)
         if not unset:
             return []
         layers = [(path, layer) for path, layer in model.module.named_modules() if reset_method(layer)]
@@ -122,7 +123,7 @@ class UnsetWeights:
             for path, layer in reversed(layers):
                 if any(name in remaining for name, _ in layer.named_parameters(path)):
                     remaining -= self._reset(model, path, layer, remaining)
-        remaining &= marked_weights(model)  # a tied weight may have been set under its other name
+        remaining &= unset_weights(model)  # a tied weight may have been set under its other name
         return sorted(map(plain_name, remaining))
 
     def _reset(self, model: ModelHandle, path: str, layer: nn.Module, wanted: set[str]) -> set[str]:
@@ -161,7 +162,6 @@ class UnsetWeights:
 
 @contextmanager
 def _guarding_new_layers() -> Iterator[None]:
-    _remove_guards_after_loads()
     layers = WeakIdKeyDictionary()
 
     def note_parameter(layer: nn.Module, name: str, parameter: Any) -> None:
@@ -174,8 +174,9 @@ def _guarding_new_layers() -> Iterator[None]:
     with on_new_parameter(note_parameter), on_new_child(note_child):
         yield
     for layer in list(layers):
-        if _marked_in_layer(layer) and not isinstance(layer, torch.jit.ScriptModule):
+        if unset_in_layer(layer) and not isinstance(layer, torch.jit.ScriptModule):
             layer.register_forward_pre_hook(_initialize_at_first_call, prepend=True)
+            after_own_load(layer, _drop_guard_after_load)
 
 
 def _initialize_at_first_call(layer: nn.Module, args: Any) -> None:
@@ -183,7 +184,7 @@ def _initialize_at_first_call(layer: nn.Module, args: Any) -> None:
     if torch.compiler.is_compiling():
         _refuse_marks_in_graph(layer)
         return
-    names = _marked_in_layer(layer)
+    names = unset_in_layer(layer)
     if names:
         job = Job.alone(layer.get_parameter(names[0]).device, PrecisionPlugin())
         unset = UnsetWeights(random_state(job.device), variant=0, customized=set())
@@ -196,28 +197,18 @@ def _initialize_at_first_call(layer: nn.Module, args: Any) -> None:
             stacklevel=1,  # once, and not for each layer
         )
     _remove_guard(layer)
+    after_own_load(layer, None)
 
 
 def _refuse_marks_in_graph(layer: nn.Module) -> None:
     """A graph cannot initialize a layer. The compiler turns an `assert` into an operation, with no graph break."""
-    for weight in parameter_table(layer).values():
+    for weight in not_loaded(layer).values():
         if type(weight) is nn.Parameter and (weight.is_floating_point() or weight.is_complex()):
-            for place in _marked_places(weight.shape):
-                assert ~weight[place].isinf(), (
+            for place in marked_places(weight.shape):
+                assert ~weight[place].isnan(), (
                     "A compiled model from `init_module(empty_init=True)` was called before it was loaded or set up, "
                     "so its weights have no values. Load it first, pass it to `setup`, or leave `empty_init` out."
                 )
-
-
-def _marked_in_layer(layer: nn.Module) -> list[str]:
-    """Of the layer's own parameters. Those that an engine has split refuse to be used before `setup`."""
-    with without_function_overrides():
-        whole = {name: weight for name, weight in parameter_table(layer).items() if type(weight) is nn.Parameter}
-        return [name for name, weight in whole.items() if _has_values(weight) and is_marked(Piece.all_of(weight))]
-
-
-def _has_values(weight: Tensor) -> bool:
-    return is_dense(weight) and not weight.is_meta
 
 
 def _remove_guard(layer: nn.Module) -> None:
@@ -227,74 +218,16 @@ def _remove_guard(layer: nn.Module) -> None:
             del hooks[key]
 
 
-def remove_spent_guards(module: nn.Module) -> None:
-    """Called after a load, so that the model can be scripted, and its pickle opens without Lite."""
-    for layer in module.modules():
-        hooks, _ = forward_hooks(layer)
-        if _initialize_at_first_call in hooks.values() and not _marked_in_layer(layer):
-            _remove_guard(layer)
-
-
-@functools.cache
-def _remove_guards_after_loads() -> None:
-    after_any_load(remove_spent_guards)
-
-
-def marked_weights(model: ModelHandle) -> set[str]:
-    """The names of the parameters that have no values yet. Under a sharded strategy all ranks call this."""
-    spread = model.pieces()
-    marked = set()
-    for name, parameter in model.module.named_parameters(remove_duplicate=False):
-        if name in spread or _has_values(parameter):
-            piece = spread[name] if name in spread else Piece.all_of(parameter)
-            if is_marked(piece):
-                marked.add(name)
-    if model.sharded:
-        return marked.union(*model.job.loop_channel.meet("the first use of a model", marked))
-    return marked
-
-
-def unset_error(names: list[str]) -> MisconfigurationException:
-    others = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return MisconfigurationException(
-        f"The weights {names[:8]}{others} were never initialized or loaded: `init_module(empty_init=True)` or the "
-        "meta device skipped their initializers. Load them, set them in their layer's `reset_parameters`, or build the "
-        "model inside a plain `init_module()`."
-    )
+def _drop_guard_after_load(layer: nn.Module, state: Any, prefix: str) -> None:
+    """So that a loaded model can be scripted, and its pickle opens without Lite."""
+    note_load(layer, state, prefix)
+    if not not_loaded(layer):
+        _remove_guard(layer)
 
 
 def _is_constant(function: Any) -> bool:
     """`constant_` costs nothing to run, and `reset_parameters` may not know its value."""
     return function is nn.init.constant_
-
-
-def _marked_places(shape: torch.Size) -> list[tuple[int, ...]]:
-    """The first, the middle and the last element. One is not enough: an embedding zeroes its padding row."""
-    if not shape.numel():
-        return []
-    first = tuple(0 for _ in shape)
-    middle = tuple(length // 2 for length in shape)
-    last = tuple(length - 1 for length in shape)
-    return [first, middle, last]
-
-
-def mark(weight: Tensor) -> None:
-    if weight.is_floating_point() or weight.is_complex():
-        with torch.no_grad():
-            for place in _marked_places(weight.shape):
-                weight[place] = _MARK
-
-
-def is_marked(piece: Piece) -> bool:
-    if not (piece.dtype.is_floating_point or piece.dtype.is_complex):
-        return False
-    for place in _marked_places(piece.shape):
-        element = Box(place, (1,) * len(place))
-        for box, part in piece.parts.items():
-            # The sign is ignored, since the constructor may have scaled the weight by a negative number.
-            if box.overlap(element) is not None and math.isinf(element.within(box).of(part).item().real):
-                return True
-    return False
 
 
 def reset_method(layer: nn.Module) -> str:

@@ -20,7 +20,8 @@ from lite.handles import ModelHandle, plain_name
 from lite.pieces import Piece
 from lite.runtime.job import Job
 from lite.seed import borrowed_generators
-from lite.train.initialization import is_marked, mark, marked_weights, reset_method
+from lite.train.initialization import reset_method
+from lite.train.unset_weights import follow_loads, is_marked, mark, unset_weights
 
 _SEEDS = 1 << 31
 
@@ -39,7 +40,7 @@ class MetaWeights:
 
     def initialize(self, model: ModelHandle) -> list[str]:
         """Run the initializers where they are needed. Return the weights and buffers that are still unset."""
-        unset = marked_weights(model)
+        unset = unset_weights(model)
         shapes = {name: piece.shape for name, piece in model.pieces().items()}
         first_names = {name for name, _ in model.module.named_parameters()}  # a tied weight is drawn once
         for path, layer in model.module.named_modules():
@@ -49,7 +50,7 @@ class MetaWeights:
                 model.load_weights(self._drawn(model.module, path, wanted, shapes))
         buffers = {plain_name(name): buffer for name, buffer in model.module.named_buffers()}
         unloaded = [name for name in self._buffers if name in buffers and buffers[name].isnan().any()]
-        remaining = marked_weights(model) if unset else unset
+        remaining = unset_weights(model) if unset else unset
         return sorted(map(plain_name, remaining)) + unloaded
 
     def _drawn(self, model: nn.Module, path: str, names: list[str], shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
@@ -84,6 +85,7 @@ def leave_meta_device(module: nn.Module, job: Job) -> MetaWeights | None:
         replacement = _unset_like(weight)
         vars(replacement).update(vars(weight))
         torch.utils.swap_tensors(weight, replacement)  # optimizers and tied layers hold the parameter itself
+    follow_loads(module)
     return MetaWeights(seed, unset_buffers)
 
 

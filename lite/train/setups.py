@@ -14,9 +14,10 @@ from lite.handles import ModelHandle, OptimizerHandle, WindowPosition, plain_nam
 from lite.runtime.job import Job
 from lite.strategy import Strategy
 from lite.train.float32 import InputWatch, convert_model, frozen_half_weights
-from lite.train.initialization import SkippedInitializers, UnsetWeights, unset_error
+from lite.train.initialization import SkippedInitializers, UnsetWeights
 from lite.train.meta import MetaWeights, leave_meta_device
 from lite.train.registry import Registry
+from lite.train.unset_weights import stop_following_loads, unset_error
 
 
 @dataclass
@@ -47,9 +48,12 @@ class ModelRecord:
 
     def initialize(self, model: ModelHandle) -> list[str]:
         """Give values to the weights that have none, where a layer can. Return the names of the others."""
-        remaining = [] if self.unset is None else self.unset.initialize(model)
+        if self.unset is None:
+            return []
+        remaining = self.unset.initialize(model)
         if not remaining:
             self.unset = None
+            stop_following_loads(model.module)
         return remaining
 
     def require_initialized(self, model: ModelHandle) -> None:

@@ -17,13 +17,13 @@ from lite.runtime.job import Job
 from lite.strategy import Strategy
 from lite.train.accumulate import Accumulation, without_nan
 from lite.train.float32 import refuse_training_in_half
-from lite.train.initialization import marked_weights, unset_error
 from lite.train.observer import Observer
 from lite.train.outside import listen
 from lite.train.replica_check import Moment, ReplicaCheck
 from lite.train.reproducible import Reproducibility, SameDraws
 from lite.train.saving import models_in, non_finite_weight
 from lite.train.setups import Setups
+from lite.train.unset_weights import stop_following_loads, unset_error, unset_weights
 
 _CLOSURE_TRIES = 32
 
@@ -198,10 +198,11 @@ class Training:
         if record.frozen_half:
             refuse_training_in_half(record.frozen_half)
         if record.unset is not None:  # the wrapper's first call initializes them, but a script can go around it
-            names = sorted(map(plain_name, marked_weights(model)))
+            names = sorted(map(plain_name, unset_weights(model)))
             if names:
                 raise unset_error(names)
             record.unset = None
+            stop_following_loads(model.module)
 
     def _make_gradients_true(self, optimizer: OptimizerHandle) -> None:
         """Afterwards they are averaged over the ranks and carry no loss scale."""

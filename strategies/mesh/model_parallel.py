@@ -17,7 +17,7 @@ from lite.pieces import Piece
 from lite.runtime.cluster import Cluster
 from lite.runtime.job import Job
 from lite.runtime.mesh import Axis
-from lite.train.initialization import is_marked
+from lite.train.unset_weights import is_marked
 
 from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero

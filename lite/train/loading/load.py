@@ -18,7 +18,6 @@ from lite.handles import ModelHandle, plain_name
 from lite.nested import map_leaves
 from lite.pieces import Piece, Stored, assemble, whole
 from lite.runtime.job import Job
-from lite.train.initialization import remove_spent_guards
 from lite.train.loading.layers import LayerBackup, accepting_plain_keys, named_tensors, tensor_slots, with_plain_keys
 from lite.train.loading.spread import overlapping, spread_tensors
 from lite.train.loading.weights import LocalWeight, SpreadWeight, Stage, Weight
@@ -54,12 +53,10 @@ class WeightLoad:
         self._weights: dict[int, Weight] = {}
         self._spread_names: dict[SpreadWeight, str] = {}
         self._layers: list[LayerBackup] = []
-        self._loaded: list[nn.Module] = []
 
     def run(self, module: nn.Module, saved: Mapping[str, Any], strict: bool) -> Any:
         """Run the module's `load_state_dict`, with all its hooks, and return its result."""
         self._watch(module)
-        self._loaded.append(module)
         state = self._readable(with_plain_keys(saved, module))
         options = {"strict": strict} if _takes_strict(module) else {}
         with self._stand_ins(module), without_engine_hooks(module), accepting_plain_keys(module), self._writes:
@@ -118,8 +115,6 @@ class WeightLoad:
         for spread in self._spread_names:
             if spread.requires_grad != spread.original.requires_grad:  # a hook froze or thawed the stand-in
                 spread.original.requires_grad_(spread.requires_grad)
-        for module in self._loaded:
-            remove_spent_guards(module)
 
     def _watch(self, module: nn.Module) -> None:
         handles = [handle for handle in overlapping(module, self._handles) if handle not in self._reached]
