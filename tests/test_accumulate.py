@@ -182,16 +182,19 @@ def test_counts_that_could_be_read_in_two_ways_need_a_weight():
         assert len(list(lite.accumulate(batches()))) == 2  # a batch that is alone has all the weight either way
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-def test_a_window_whose_weights_were_not_applied_is_pointed_out(weighted, capfd):
+@pytest.mark.parametrize("loop", ["window", "list", "plain backward", "list, weighted by the script"])
+def test_a_window_whose_weights_were_not_applied_is_refused(loop):
     lite = LightningLite("cpu")
     model, optimizer = scalar_model(lite)
+    backward = torch.Tensor.backward if loop == "plain backward" else lite.backward
+    options = {"rescale": False} if "script" in loop else {}
+    refused = pytest.raises(MisconfigurationException, match=r"without its weights.*rescale=False")
     for window in lite.accumulate([torch.ones(1), torch.ones(3)], 2):
-        for x in window if weighted else list(window):
-            lite.backward(model(x.view(-1, 1)).mean())
+        for x in list(window) if "list" in loop else window:
+            backward(model(x.view(-1, 1)).mean(), **options)
         lite.backward(model.weight.square().sum())  # a penalty, which counts once
-        optimizer.step()
-    assert ("without its weights" in capfd.readouterr().err) != weighted
+        with refused if loop in ("list", "plain backward") else nullcontext():
+            optimizer.step()
 
 
 @pytest.mark.parametrize("weight", ["tokens", lambda batch: batch > 0])

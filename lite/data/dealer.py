@@ -5,8 +5,8 @@ for a batch sampler, a whole batch. A round is what all ranks take in one step.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from typing import Any
 
@@ -24,13 +24,13 @@ from lite.data.drawing import end_shuffle, rank_zeros_chunk, shuffled_order, wei
 from lite.data.keys import mixed
 from lite.data.order import Order
 from lite.data.passes import START
-from lite.data.rounds import BATCH_ROOM, Ledger, Place, Plan, in_rounds
-from lite.data.splits import draws_differ
+from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Plan, in_rounds
+from lite.data.splits import draws_differ, length_of
 from lite.runtime.job import Job
 
 _CHUNK = 1 << 18  # indices per message, which bounds the memory for a sampler that is all but endless
 _TYPICAL_BATCH = 64
-_BLOCK = 4096  # indices that are turned into Python numbers at a time
+_BLOCK = 4096  # indices that are drawn under one key
 
 
 def _nothing() -> None:
@@ -56,6 +56,8 @@ class Deal:
     #: What the script wishes for: windows of this many samples, and no fillers. `plan` says what it gets.
     window: int | None = None
     avoids_fillers: bool = False
+    #: Tells whether a batch of one sample would fail at this moment, as in BatchNorm.
+    needs_pairs: Callable[[], bool] = bool
     #: With `reproducible=True`, the pass's key.
     key: int | None = None
     #: The rounds, once the deal has started: `ledger` has those of a batch sampler, and `plan` all others.
@@ -104,10 +106,6 @@ class Dealer(DistributedSampler[Any]):
     def round_size(self) -> int:
         return self.turns * self.per_step
 
-    def own_units(self, available: int) -> int:
-        """How many of a round's first `available` units are this rank's."""
-        return len(range(self.own_turn, available, self.turns))
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "order" not in vars(self):
             raise AttributeError(name)
@@ -134,13 +132,15 @@ class Dealer(DistributedSampler[Any]):
         rounds, rest = divmod(len(self.order.source), self.round_size)
         if self.drops or not rest:
             return rounds * self.per_step
-        return rounds * self.per_step + max(1, self.own_units(rest))  # at least a filler
+        return rounds * self.per_step + max(1, len(range(self.own_turn, rest, self.turns)))  # at least a filler
 
     def __iter__(self) -> Iterator[Any]:
         deal = self.next_deal
         if deal is None:  # not a pass of the loader, so the other ranks cannot be asked
             with self.order.seeded():
-                return self._share(list(self.order.source))
+                order = list(self.order.source)
+            plan = Plan(0, len(order), self.own_turn, self.turns, self.per_step)
+            return chain.from_iterable(self._by_plan(Deal(plan=plan), iter(()), order))
         if deal.empty:
             return iter(())
         # As in a plain loader, the sampler's `__iter__` is called now and its first item is drawn later.
@@ -152,14 +152,30 @@ class Dealer(DistributedSampler[Any]):
         if self.batches:
             place = deal.ledger.place(step)
         else:
-            start, stop = deal.plan.bounds(step)
-            place = Place(start, deal.plan.own(start, stop).start, self.turns)
+            own = deal.plan.own_batch(step)
+            place = Place(deal.plan.bounds(step)[0], own.start, own.step)
         mesh = self.job.mesh
         if self.keeps_a_part or (deal.compares and not self.deals):
             place = place.among(mesh.data_index, mesh.data_count)
         if self.unbatched:
             place = Place(place.round_start * BATCH_ROOM, place.start * BATCH_ROOM)
         return place
+
+    def ending(self, deal: Deal, handed: int) -> Ending | None:
+        """The last step of a pass that is dealt out sample by sample. None if only the pass itself can show it."""
+        if self.batches or self.unbatched:
+            return None
+        length = length_of(self.order.source)
+        if length is None:
+            return Ending() if self.drops else None
+        plan = replace(deal.plan, end=length, least=self._least(deal))
+        rounds = (plan.end - plan.first) / self.round_size
+        steps = math.floor(rounds) if self.drops else math.ceil(rounds)
+        uneven = plan.uneven(steps - 1)
+        return Ending(steps - handed, None if uneven is None else uneven.pattern)
+
+    def _least(self, deal: Deal) -> int:
+        return 2 if self.per_step > 1 and deal.needs_pairs() else 1
 
     def _source_units(self, deal: Deal) -> Iterator[Any]:
         if deal.key is not None:
@@ -203,7 +219,14 @@ class Dealer(DistributedSampler[Any]):
         self._start(deal)
         units = self._skip(deal, units)
         deal.skipped()
-        yield from self._whole_batches(deal, units) if self.batches else units
+        if self.batches:
+            yield from self._whole_batches(deal, units)
+        else:
+            taken = deal.skip
+            for unit in units:
+                taken += 1
+                yield unit
+            deal.plan.end = taken  # a sampler need not have a length
         deal.drained = True
 
     def _deal(self, deal: Deal, units: Iterator[Any]) -> Iterator[Any]:
@@ -219,8 +242,8 @@ class Dealer(DistributedSampler[Any]):
         if self.batches:
             yield from self._whole_batches(deal, chain.from_iterable(chunks))
         else:
-            for chunk in chunks:
-                yield from self._share(chunk)
+            deal.needs_pairs = bool  # the loader's own batch sampler cuts the batches
+            yield from chain.from_iterable(self._by_plan(deal, chunks))
 
     @staticmethod
     def _counted(deal: Deal, chunks: Iterator[Any]) -> Iterator[Any]:
@@ -238,7 +261,7 @@ class Dealer(DistributedSampler[Any]):
             yield one_round[min(own_turn, len(one_round) - 1)]
 
     def cut_batches(self, deal: Deal) -> Iterator[list[Any]]:
-        """This rank's batches, where they are not simply `per_step` of its samples after the other."""
+        """This rank's batches, which need not be `per_step` of its samples after the other."""
         deal.started = True
         units = self._source_units(deal)
         if deal.compares:
@@ -249,9 +272,9 @@ class Dealer(DistributedSampler[Any]):
         self._start(deal)
         deal.plan.end = deal.skip
         deal.plan.window = deal.window
-        deal.plan.avoids_fillers = deal.window is not None or not self.drops
+        deal.plan.avoids_fillers = deal.window is not None or (deal.avoids_fillers and not self.drops)
         chunks = self._chunks(deal, units) if self.deals else self._own_chunks(deal, units)
-        yield from self._by_plan(deal.plan, self._counted(deal, chunks))
+        yield from self._by_plan(deal, self._counted(deal, chunks))
 
     def _own_chunks(self, deal: Deal, units: Iterator[Any]) -> Iterator[list[Any]]:
         units = self._skip(deal, units)
@@ -259,8 +282,9 @@ class Dealer(DistributedSampler[Any]):
             yield chunk
         deal.drained = True
 
-    def _by_plan(self, plan: Plan, chunks: Iterator[Any]) -> Iterator[list[Any]]:
-        held: Any = []
+    def _by_plan(self, deal: Deal, chunks: Iterator[Any], held: Any = ()) -> Iterator[list[Any]]:
+        """This rank's batches of an order: of the indices in `held`, and then of those in `chunks`."""
+        plan = deal.plan
         # The positions of the first index in `held`, and of the first that no round has taken.
         held_from = used = plan.first
         for step in count():
@@ -276,7 +300,9 @@ class Dealer(DistributedSampler[Any]):
             is_short = used - start < self.round_size if plan.window is None else plan.end < horizon
             if start == used or (self.drops and is_short):
                 return
-            own = plan.own(start, used) or range(used - 1, used)  # a filler repeats the round's last sample
+            if used - start < 2 * self.turns and plan.least == 1:
+                plan.least = self._least(deal)
+            own = plan.own_batch(step)
             yield _as_list(held[own.start - held_from : own.stop - held_from : own.step])
 
     @property
@@ -295,9 +321,10 @@ class Dealer(DistributedSampler[Any]):
         """The same units. Dealing stops if the first ones show that each rank has samples of its own."""
         first = self._next_chunk(units)
         indices = list(chain.from_iterable(first)) if self.batches else first
-        length = len(self.dataset) if isinstance(self.dataset, Sized) else None
+        length = length_of(self.dataset)
         # Two shuffles of all of a very large dataset may well begin with nothing in common.
-        expected_total = len(indices) * len(self.order.source) / max(1, len(first))
+        total_units = length_of(self.order.source) or math.inf
+        expected_total = len(indices) * total_units / max(1, len(first))
         covers_dataset = len(first) == self._chunk_size and length is not None and expected_total > 0.75 * length
         self.deals = self.job.channel.broadcast(START, covers_dataset) or not draws_differ(indices, length, self.job)
         return chain(first, units)
@@ -326,18 +353,6 @@ class Dealer(DistributedSampler[Any]):
                 yield chunk
                 if deal.drained:
                     return
-
-    def _share(self, chunk: Sequence[Any] | Tensor) -> Iterator[Any]:
-        rest = len(chunk) % self.round_size
-        end = len(chunk) - rest if self.drops else len(chunk)
-        own = chunk[self.own_turn : end : self.turns]
-        if isinstance(own, Tensor):
-            for block in own.split(_BLOCK):
-                yield from block.tolist()
-        else:
-            yield from own
-        if rest and not self.drops and not self.own_units(rest):  # the last round has only a filler for this rank
-            yield int(chunk[-1]) if isinstance(chunk, Tensor) else chunk[-1]
 
 
 def _as_list(indices: Sequence[Any] | Tensor) -> list[Any]:

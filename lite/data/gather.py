@@ -24,8 +24,8 @@ class _Share:
     results: Any
     sizes: list[int]
     fillers: list[bool]
-    #: Where the ranks' samples alternate, the position of this rank's first one.
-    start: int
+    #: For each real sample, a number that sorts it into the global order.
+    positions: np.ndarray
 
 
 def gather_results(results: Any, current: Pass, job: Job) -> Any:
@@ -37,7 +37,7 @@ def gather_results(results: Any, current: Pass, job: Job) -> Any:
         results,
         [current.size(step) for step in steps],
         [current.is_filler(step) for step in steps],
-        current.place(first_step).start if current.interleaved and current.in_loop and steps else job.mesh.data_index,
+        np.concatenate([np.arange(0), *(_positions(current, step) for step in steps)]),
     )
     shares = [own]
     limit = None
@@ -53,11 +53,21 @@ def gather_results(results: Any, current: Pass, job: Job) -> Any:
         if not current.guessed:
             raise
         # A loader that does not batch may yield single samples as well as ready-made batches.
-        singles = [replace(share, sizes=[1] * len(share.sizes)) for share in shares]
+        singles = [
+            replace(share, sizes=[1] * len(share.sizes), positions=np.unique(share.positions)) for share in shares
+        ]
         try:
             return _Merger(singles, current, limit).merge([share.results for share in shares], ())
         except MisconfigurationException:
             raise error from None
+
+
+def _positions(current: Pass, step: int) -> np.ndarray:
+    """Where whole batches take turns, the ranks' order settles the ties."""
+    if not current.interleaved:
+        return np.full(current.real_size(step), step)
+    place = current.place(step)
+    return place.start + np.arange(current.real_size(step)) * place.stride
 
 
 def _own_storage(leaf: Any) -> Any:
@@ -74,18 +84,10 @@ class _Merger:
         self.known = current.result_forms
         #: For each rank, how many samples it has seen, and how many of them count, and which those are.
         self.seen = [sum(share.sizes) for share in shares]
-        self.real = []
+        self.real = [len(share.positions) for share in shares]
         self.counted = [np.flatnonzero(~np.repeat(np.array(share.fillers, bool), share.sizes)) for share in shares]
-        turns = []
-        for share in shares:
-            sizes = [0 if filler else size for size, filler in zip(share.sizes, share.fillers, strict=True)]
-            self.real.append(sum(sizes))
-            if current.interleaved:
-                turns.append(share.start + np.arange(sum(sizes)) * len(shares))
-            else:
-                turns.append(np.repeat(np.arange(len(sizes)), sizes))
         #: Takes the ranks' real results, one rank after the other, into the global order.
-        self.order = np.argsort(np.concatenate(turns), kind="stable")[:limit]
+        self.order = np.argsort(np.concatenate([share.positions for share in shares]), kind="stable")[:limit]
 
     def merge(self, values: list[Any], path: tuple[Any, ...]) -> Any:
         # A rank that had nothing but a filler may have no results to show their structure.

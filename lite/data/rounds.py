@@ -32,6 +32,52 @@ class Place(NamedTuple):
         return Place(self.round_start * count, self.start * count + index, self.stride * count)
 
 
+class Uneven(NamedTuple):
+    """A step in which the ranks' batches differ in size."""
+
+    #: The factor for this rank's mean loss. The strategy averages over the ranks, so its own mean is 1.
+    factor: float
+    #: The factors of all data-parallel shards.
+    pattern: tuple[float, ...]
+    #: Whether the sizes could not be trusted, so that only fillers have been taken into account.
+    doubtful: bool = False
+
+
+class Ending(NamedTuple):
+    """What is known beforehand of a pass in which only the last step can be uneven."""
+
+    steps_left: float = math.inf
+    #: As in `Uneven`, or None if that step is even too.
+    pattern: tuple[float, ...] | None = None
+
+
+def uneven_step(sizes: list[int], own_turn: int, doubtful: bool = False) -> Uneven | None:
+    """From the real samples in each share of the data. None if they are all alike."""
+    if min(sizes) == max(sizes) and not doubtful:
+        return None
+    total = sum(sizes) or 1
+    factors = tuple(size * len(sizes) / total for size in sizes)
+    return Uneven(factors[own_turn], factors, doubtful)
+
+
+class Reading(NamedTuple):
+    """A batch's size, and that of a full batch. Where the size is read off an array, it may be a length in tokens."""
+
+    size: int
+    #: None if the size cannot be trusted.
+    full: int | None
+
+
+def from_readings(readings: list[Reading | None], own_turn: int) -> Uneven | None:
+    """`readings` has one item for each share of the data: None for a filler."""
+    real = [reading for reading in readings if reading is not None]
+    fulls = {reading.full for reading in real}
+    doubtful = len({reading.size for reading in real}) > 1 and (None in fulls or len(fulls) > 1)
+    if doubtful:
+        return uneven_step([int(reading is not None) for reading in readings], own_turn, doubtful=True)
+    return uneven_step([0 if reading is None else reading.size for reading in readings], own_turn)
+
+
 @dataclass
 class Plan:
     """The rounds of an order whose units go to the ranks in turn. A unit is a sample, unless nothing is batched."""
@@ -46,18 +92,23 @@ class Plan:
     window: int | None = None
     #: Whether a last round that is too small for all ranks takes samples from the one before.
     avoids_fillers: bool = False
+    #: The fewest samples that a batch should have. Fewer ranks share a round that is too small for that.
+    least: int = 1
+
+    @property
+    def round_size(self) -> int:
+        return self.turns * self.per_step
 
     def bounds(self, step: int) -> tuple[int, int]:
         """The position at which a round starts, and that at which the next one does."""
-        round_size = self.turns * self.per_step
         first = self.first
         end = self.end
         if self.window is not None:
-            windows, step = divmod(step, -(-self.window // round_size))
+            windows, step = divmod(step, math.ceil(self.window / self.round_size))
             first += windows * self.window
             end = min(end, first + self.window)
-        start = first + step * round_size
-        stop = start + round_size
+        start = first + step * self.round_size
+        stop = start + self.round_size
         if self.avoids_fillers and self.per_step > 1:
             if 0 < end - stop < self.turns:
                 return start, int(end) - self.turns
@@ -65,16 +116,25 @@ class Plan:
                 return int(end) - self.turns, int(end)
         return int(min(start, end)), int(min(stop, end))
 
-    def own(self, start: int, stop: int) -> range:
-        """This rank's positions between two bounds."""
-        return range(start + (self.first + self.own_turn - start) % self.turns, stop, self.turns)
+    def positions(self, step: int, turn: int) -> range:
+        """The positions of one rank's real samples in a round."""
+        start, stop = self.bounds(step)
+        takers = max(1, min(self.turns, (stop - start) // self.least))
+        return range(start + turn if turn < takers else stop, stop, takers)
+
+    def own_batch(self, step: int) -> range:
+        """The positions of this rank's batch. A filler repeats the round's last samples."""
+        own = self.positions(step, self.own_turn)
+        return own or range(*self.bounds(step))[-self.least :]
+
+    def uneven(self, step: int) -> Uneven | None:
+        return uneven_step([len(self.positions(step, turn)) for turn in range(self.turns)], self.own_turn)
 
     def horizon(self, step: int) -> int:
         """How far the order must be known before this round can be cut."""
-        round_size = self.turns * self.per_step
         if self.window is None:
-            return self.first + (step + 2) * round_size
-        windows = step // -(-self.window // round_size)
+            return self.first + (step + (2 if self.avoids_fillers else 1)) * self.round_size
+        windows = step // math.ceil(self.window / self.round_size)
         return self.first + (windows + 1) * self.window
 
 

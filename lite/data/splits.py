@@ -39,6 +39,14 @@ _COMPARED_WHOLE = 200_000
 _WRAPPERS_DEEP = 4
 
 
+def length_of(sized: Any) -> int | None:
+    """None for a dataset or sampler that has no length. A plain loader does not ask for one."""
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 # Samplers
 
 
@@ -122,7 +130,7 @@ def _unclear(finding: str) -> MisconfigurationException:
 
 def datasets_differ(dataset: Any, job: Job) -> bool:
     """Whether the ranks hold different samples. The same ones in different orders are refused."""
-    length = len(dataset) if isinstance(dataset, Sized) else None
+    length = length_of(dataset)
     indices = _subset_indices(dataset)
     members = None if indices is None else _checksum(np.sort(indices))
     order = None if indices is None else _checksum(indices)

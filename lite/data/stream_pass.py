@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from lite.data.keys import mixed
 from lite.data.passes import END, SPLIT_BY_SCRIPT, STEP, Pass, Request, Split
-from lite.data.rounds import BATCH_ROOM, Ledger, Place, in_rounds
+from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Reading, from_readings, in_rounds
 from lite.data.stream_state import Trail, fingerprint, state_keeper
-from lite.data.uneven import Reading, SizeReader, from_readings
 from lite.errors import CollectiveError
 from lite.nested import count_samples
 from lite.seed import CommonGenerators, PrivateGenerators, borrowed_generators, random_state
@@ -86,7 +85,7 @@ class StreamPass(Pass):
             self._common = self._common or self._rank_zeros_generators()
             batches = self._taking_turns(batches, self._common)
         elif reader.split is Split.BY_SCRIPT:
-            batches = self.in_lockstep(batches, reader.job, reader.loader.batch_size)
+            batches = self.in_lockstep(batches, reader.job)
         self.batches = self.counting(batches)
 
     def _keyed_generators(self, key: int) -> CommonGenerators:
@@ -109,7 +108,6 @@ class StreamPass(Pass):
     def _taking_turns(self, batches: Iterator[Any], common: CommonGenerators) -> Iterator[Any]:
         mesh = self._reader.job.mesh
         rounds = in_rounds(batches, mesh.data_count, self._samples, count_samples)
-        size_reader = SizeReader(self._reader.loader.batch_size)
         drops_rounds = self.drops and self._samples is None
         for step in count():
             with common.in_use() if self.key is None else nullcontext():
@@ -118,7 +116,7 @@ class StreamPass(Pass):
             if not one_round or (len(one_round) < mesh.data_count and drops_rounds):
                 return
             self._ledger.add(sizes, mesh.data_index)
-            readings: list[Reading | None] = list(map(size_reader.read, one_round, sizes))
+            readings: list[Reading | None] = [self.reading(batch, step) for batch in one_round]
             readings += [None] * (mesh.data_count - len(one_round))
             self.latest_uneven = from_readings(readings, mesh.data_index)
             yield one_round[min(mesh.data_index, len(one_round) - 1)]
@@ -143,6 +141,9 @@ class StreamPass(Pass):
 
     def is_filler(self, step: int) -> bool:
         return self._ledger.is_filler(step) if self._ledger else super().is_filler(step)
+
+    def ending(self) -> Ending | None:
+        return Ending() if self._reader.split is Split.BY_LITE and self.drops else super().ending()
 
     def place(self, step: int) -> Place:
         reader = self._reader

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lite.data.iterables import IterablePass
 from lite.data.keys import mixed
@@ -20,9 +20,9 @@ from lite.data.passes import Pass, counts_its_samples
 from lite.data.rounds import overfull_window
 from lite.data.shares import WindowShares, planned_shares
 from lite.errors import CollectiveError, MisconfigurationException
-from lite.handles import graph_nodes
+from lite.integrations import torchmetrics
 from lite.runtime.job import Job
-from lite.train.bare_loop import uneven_factor
+from lite.train.rescale import FIRST_STEPS, PlainCalls, Rescaler
 
 #: A batch's share of its window, or a function that waits for the other ranks' weights and returns it.
 Share = float | Callable[[], float]
@@ -46,21 +46,47 @@ class Accumulation:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.loops = OpenLoops()
+        self.rescaler = Rescaler(job, self.loops.tracker)
+        self.plain_calls = PlainCalls(self._plain_factor, self.rescaler.note_exchange)
         #: The current batch's share of its window, or None outside a window.
         self._share: Share | None = None
         #: Whether more batches follow in the window.
         self.continues = False
         #: The batch that each window has handed out, the latest last. There are several under `zip`.
         self._batches: dict[Window, _BatchInUse] = {}
-        #: Whether a window is open, and no `backward` has had one of its weights.
-        self._unweighted = False
+        #: The window that `accumulate` has handed out last, until a `backward` has had one of its weights.
+        self._unweighted: Window | None = None
         #: The sum of what `weight=` has given, over all ranks and all windows so far. It is usually a count of tokens.
         self.total_weight = 0.0
         #: The meeting of an open window whose weights may still be on their way.
         self.meeting: WindowShares | None = None
         #: How many loops over windows the script is in.
         self._open_windows = 0
-        self._last_bare_weight: float | None = None
+        self._last_factor: float | None = None
+        self._is_distributed = job.in_step and job.cluster.world_size > 1
+
+    @contextmanager
+    def setting_up(self, module: nn.Module) -> Iterator[None]:
+        """Surrounds the setup of a model, in which an engine may run a backward of its own."""
+        self.plain_calls.paused = True
+        try:
+            yield
+        finally:
+            self.plain_calls.paused = False
+        self.rescaler.add_model(module)
+        torchmetrics.integrate(self.job)
+        if self.job.in_step and self.job.mesh.data_count > 1:
+            self.job.patches.hold(self.plain_calls)
+
+    def note_exchange(self, data: Any, op: str = "gather") -> None:
+        """The script calls one of Lite's collectives: a gather, or the reduction of that name."""
+        if self._is_distributed and op in ("gather", "sum", "mean"):
+            self.loops.tracker.check_filler_is_known(self.job, is_reduction=op != "gather")
+            self.rescaler.note_exchange(data, is_sum=op == "sum")
+
+    def note_divisor(self, name: str) -> None:
+        """The script gives its model the number to divide the loss by."""
+        self.rescaler.sign_of_weighting = f"the model was given `{name}`"
 
     @property
     def loss_weight(self) -> float | None:
@@ -79,18 +105,30 @@ class Accumulation:
     def open_windows(self) -> None:
         self._open_windows += 1
 
-    def open_window(self) -> None:
-        self._unweighted = True
+    def open_window(self, window: "Window") -> None:
+        self._unweighted = window
+        self.rescaler.sign_of_weighting = None
+        if self._is_distributed:
+            self.loops.tracker.forget_read_ahead()
 
-    def enter_batch(self, window: "Window", share: Share, continues: bool) -> None:
+    def note_second_loop(self, window: "Window") -> None:
+        if window is self._unweighted:
+            self.rescaler.sign_of_weighting = "it has looked at the window's batches beforehand, as if to count tokens"
+
+    def enter_batch(self, window: "Window", share: Share, continues: bool, is_filler: bool = False) -> None:
         self._batches.pop(window, None)
         self._batches[window] = _BatchInUse(share, continues)
         self._share = share
         self.continues = continues
+        if self._is_distributed:
+            self.loops.tracker.set_filler(window, is_filler, self.job)
+            if self._unweighted is None:
+                self.loops.tracker.exchanges.clear()
 
     def leave_window(self, window: "Window") -> None:
         """The batch of a window around this one, if there is one, is the current batch again."""
         self._batches.pop(window, None)
+        self.loops.tracker.forget_filler(window)
         outer = next(reversed(self._batches.values()), None)
         if outer is None or outer.used:
             self._share = None
@@ -101,41 +139,58 @@ class Accumulation:
 
     def close_windows(self) -> None:
         self._open_windows -= 1
-        self._unweighted = False
+        self._unweighted = None
         self.meeting = None
 
-    def begin_backward(self, loss: Tensor) -> float | None:
-        """Called by every `backward`. Returns the factor for the loss, or None for none."""
+    def begin_backward(self, loss: Tensor, rescale: bool | None) -> float | None:
+        """Called by every `lite.backward`. Returns the factor for the loss, or None for none."""
         self.loops.note_update()
+        if self._is_distributed:
+            self.loops.tracker.note_update()
         weight = self.loss_weight
-        if weight is None:
-            return self._bare_weight(loss) if self.loops.uneven else None
-        if len(self._batches) > 1:
+        if weight is not None:
+            self._use_batch(loss, weight, rescale)
+        elif self._is_distributed and not self._open_windows and rescale is not False:
+            weight = self.rescaler.factor(loss, rescale)  # a loss beside a window, such as a penalty, has none
+        if rescale is False:
+            self._unweighted = weight = None
+        self._last_factor = weight
+        return weight
+
+    def _use_batch(self, loss: Tensor, weight: float, rescale: bool | None) -> None:
+        window = next(reversed(self._batches))
+        if rescale is None and window.has_shares:
+            self.rescaler.refuse_own_weighting(loss, is_early=window.number < FIRST_STEPS)
+        if len(self._batches) > 1 and rescale is not False:
             self._check_one_share(weight)
         for batch in self._batches.values():
             batch.used = True
-        self._unweighted = False
-        return weight
+        self._unweighted = None
 
-    def _bare_weight(self, loss: Tensor) -> float | None:
-        """The factor for a loss outside a window's batches. One beside a window, such as a penalty, has none."""
-        self._last_bare_weight = None if self._open_windows else uneven_factor(loss, self.loops, self.job)
-        return self._last_bare_weight
+    def _plain_factor(self, loss: Tensor) -> float | None:
+        """For `loss.backward()`. In a window it has no weight, and the step is refused unless another backward had."""
+        if self._open_windows or not self.rescaler.is_training:
+            return None
+        self.loops.tracker.note_update()
+        self._last_factor = self.rescaler.factor(loss, None)
+        return self._last_factor
 
     def closure_weight(self) -> float:
-        """The factor that `backward` has just given a closure's loss."""
-        weight = self.loss_weight
-        if weight is None and self.loops.uneven:
-            weight = self._last_bare_weight
-        return 1.0 if weight is None else weight
+        """The factor that `backward` has just given a closure's loss, if that is the loss of the current batch."""
+        has_batch = self._share is not None if self._open_windows else self.loops.tracker.in_use
+        return self._last_factor if has_batch and self._last_factor is not None else 1.0
 
     def after_step(self) -> None:
         """Called after every optimizer step on a model that is set up."""
         self.loops.note_update()
-        if self._unweighted:
-            self.job.say_once(
-                "a window was stepped on without its weights. `accumulate` applies them only to a `lite.backward` "
-                "inside `for batch in window`."
+        self._last_factor = self.rescaler.sign_of_weighting = None
+        if self._is_distributed:
+            self.loops.tracker.note_update(is_step=True)
+        if self._unweighted is not None and self._unweighted.number == 0 and self._unweighted.has_shares:
+            raise MisconfigurationException(
+                f"On rank {self.job.cluster.global_rank}, a window was stepped on without its weights. `accumulate` "
+                "applies them only to a `lite.backward` inside `for batch in window`. If the script weights its "
+                "losses itself, call `lite.backward(loss, rescale=False)`."
             )
 
     def _check_one_share(self, share: float) -> None:
@@ -152,7 +207,14 @@ class Window:
     """The batches of one optimizer step. While one is out, `backward` scales the loss by its share."""
 
     def __init__(
-        self, batches: list[Any], shares: Sequence[Share], current: Pass, cutter: "_Cutter", mover: Mover | None
+        self,
+        batches: list[Any],
+        shares: Sequence[Share],
+        current: Pass,
+        cutter: "_Cutter",
+        mover: Mover | None,
+        number: int,
+        has_shares: bool,
     ) -> None:
         self._batches = batches
         self._shares = shares
@@ -161,6 +223,10 @@ class Window:
         self._mover = mover
         self._steps = current.window
         self._regrouped = cutter.samples is not None and len(batches) > 1
+        self._was_iterated = False
+        #: Its place among the windows of its pass, and whether any of those can have a share other than 1.
+        self.number = number
+        self.has_shares = has_shares
 
     @property
     def samples(self) -> int:
@@ -179,10 +245,13 @@ class Window:
         steps = self._steps
         mover = self._mover
         loops = self._owner.loops
+        if self._was_iterated:
+            self._owner.note_second_loop(self)
+        self._was_iterated = True
         try:
             for step, batch, share in zip(steps, self._batches, self._shares, strict=True):
                 current.handed = step + 1
-                self._owner.enter_batch(self, share, step + 1 < steps.stop)
+                self._owner.enter_batch(self, share, step + 1 < steps.stop, current.is_filler(step))
                 if loops.listeners:
                     loops.announce(current, current.identity(batch, step, steps.start, self._regrouped))
                 if mover is None:
@@ -217,7 +286,13 @@ class Windows:
             return math.ceil(len(self._loader) / self._cutter.steps)  # type: ignore[arg-type]
         if not isinstance(self._loader, LiteDataLoader):
             raise TypeError("Only a loader that is set up knows how many windows of `samples` it has.")
-        windows = self._loader._reader.sample_count() / samples
+        try:
+            windows = self._loader._reader.sample_count() / samples
+        except TypeError:  # `list` and `tqdm` ask for a length too, and pass over this kind of error only
+            raise TypeError(
+                "The number of windows of `samples` is not known before the pass, since the loader's batch sampler or "
+                "stream does not say how many samples it has. Divide their number by `samples`, or use `steps=`."
+            ) from None
         return math.floor(windows) if self._loader.drop_last else math.ceil(windows)
 
     def __iter__(self) -> Iterator[Window]:
@@ -254,6 +329,7 @@ class _Cutter:
         # The weights travel during the first forward, since only the backward needs them.
         overlaps = ranks_agree and self.weight is not None and job.loop_channel.size > 1
         on_total = None if self.weight is None else self.owner.count_weight
+        has_shares = self._has_shares(current)
         window = None
         self.owner.open_windows()
         try:
@@ -277,8 +353,9 @@ class _Cutter:
                         shares = meeting.wait()
                 if job.reproducible:
                     self._announce_window(current)
-                self.owner.open_window()
-                window = Window(batches, shares, current, self, mover)
+                number = 0 if window is None else window.number + 1
+                window = Window(batches, shares, current, self, mover, number, has_shares)
+                self.owner.open_window(window)
                 yield window
                 if overlaps:
                     meeting.wait()  # also where there was no backward
@@ -288,6 +365,15 @@ class _Cutter:
             if window is not None:
                 self.owner.leave_window(window)
             self.owner.close_windows()
+
+    def _has_shares(self, current: Pass) -> bool:
+        if self.steps > 1 or self.samples is not None:
+            return True
+        job = self.owner.job
+        if not job.in_step or job.mesh.data_count == 1:
+            return False
+        ending = current.ending()
+        return self.weight is not None or ending is None or ending.pattern is not None
 
     def _ranks_agree(self) -> bool:
         """Whether all ranks cut their windows alike. Checked once for a pass, so that its windows need no meeting."""
@@ -344,21 +430,3 @@ class _Cutter:
 
 def _add_counts(earlier: tuple[int, bool], later: tuple[int, bool]) -> tuple[int, bool]:
     return earlier[0] + later[0], earlier[1] or later[1]
-
-
-@contextmanager
-def without_nan(loss: Tensor) -> Iterator[None]:
-    """For a batch of weight 0, whose mean may be 0/0. Its backward still has to run, to keep the ranks in step."""
-
-    def clean(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-        return tuple(
-            gradient if gradient is None or gradient.is_sparse else gradient.nan_to_num(0, 0, 0)
-            for gradient in gradients
-        )
-
-    hooks = [node.register_prehook(clean) for node in graph_nodes(loss)]
-    try:
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()

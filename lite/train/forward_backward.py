@@ -65,7 +65,7 @@ class _MicroBatches:
         if position != self._current:
             self._return_to(position)
         if torch.is_grad_enabled():
-            self._training.backward(loss, self._model, () if gradient is None else (gradient,), {})
+            self._training.backward(loss, self._model, () if gradient is None else (gradient,), {}, None)
         share = self._window.share(position)
         value = loss.detach().sum(dtype=torch.promote_types(loss.dtype, torch.float32))
         return value * share if share else torch.zeros_like(value)  # the mean over no tokens is NaN

@@ -274,15 +274,23 @@ def test_one_process_does_not_ask_for_the_length():
     assert seen_by(LightningLite("cpu"), DataLoader(Costly(), sampler=[1])) == [[1]]
 
 
+class Opaque:
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+
 def test_a_sampler_without_a_length():
     class Endless(Sampler):
         def __iter__(self):
             return itertools.count()
 
-    loader = DataLoader(range(4), sampler=Endless())
-    assert next(iter(LightningLite("cpu").setup_dataloaders(loader))) == 0
-    with pytest.raises(MisconfigurationException, match="You seem to have configured a sampler in your DataLoader"):
-        LightningLite("cpu", devices=2).setup_dataloaders(loader)
+    def run(lite):
+        endless = lite.setup_dataloaders(DataLoader(range(4), sampler=Endless()))
+        finite = lite.setup_dataloaders(DataLoader(range(7), 2, sampler=iter(range(7)), collate_fn=Opaque))
+        return next(iter(endless)).item(), finite.gather([n for batch in finite for n in batch.numbers])
+
+    assert run(LightningLite("cpu")) == (0, list(range(7)))
+    assert on_ranks(run) == [(0, list(range(7))), (1, list(range(7)))]
 
 
 def test_gathering_nested_results():

@@ -53,10 +53,10 @@ class Probe:
             found.append(self.step())
         return found
 
-    def of_batches(self, batches, adjust=lambda loss, x: loss):
+    def of_batches(self, batches, adjust=lambda loss, x: loss, **options):
         found = []
         for x in batches:
-            self.lite.backward(adjust(self.model(x).mean(), x))
+            self.lite.backward(adjust(self.model(x).mean(), x), **options)
             found.append(self.step())
         return found
 
@@ -198,37 +198,11 @@ def test_a_script_that_looks_after_fillers_itself_stays_right(capfd):
             def zeroed(loss, x, loader=loader):
                 return loss * (not loader.is_filler)
 
-            for adjust in (weighted, zeroed):
-                assert_close(probe.of_batches(loader, adjust), means(values(size), 4), 1e-6)
+            assert_close(probe.of_batches(loader, weighted, rescale=False), means(values(size), 4), 1e-6)
+            assert_close(probe.of_batches(loader, zeroed), means(values(size), 4), 1e-6)
 
     on_ranks(run)
     assert "Lite:" not in capfd.readouterr().err
-
-
-def two_loaders(lite):
-    first, second = lite.setup_dataloaders(DataLoader(values(7), 2), DataLoader(values(12), 2))
-    return (x for x, _ in zip(first, second, strict=False))
-
-
-def read_ahead(lite):
-    return (x for x, _ in itertools.pairwise(lite.setup_dataloaders(DataLoader(values(11), 2))))
-
-
-def time_first(lite):
-    batches = [torch.ones(length, 2, 1) for length in (5, 9, 3, 7)]
-    return lite.setup_dataloaders(DataLoader(Stream(batches[lite.global_rank :: 2]), None), shard=False)
-
-
-def test_an_ambiguous_share_is_pointed_out_once(capfd):
-    def run(lite):
-        probe = Probe(lite)
-        return [probe.of_batches(batches(lite)) for batches in (two_loaders, read_ahead, time_first) * 2]
-
-    found = on_ranks(run)[0]
-    assert_close(found[1], means(values(8), 4), 1e-6)  # the last batch's factor has not hit the one before it
-    assert found[2] == pytest.approx([1, 1])
-    notes = capfd.readouterr().err
-    assert [notes.count(reason) for reason in ("several loaders", "reads ahead", "first dimension")] == [1, 1, 1]
 
 
 def test_an_evaluation_needs_no_filler_where_the_sizes_allow(monkeypatch):
@@ -266,17 +240,18 @@ def test_torchmetrics_gives_one_processs_value(capfd):
     assert "Lite:" not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("asks", ["nothing", "is_filler", "gather"])
-def test_a_filler_that_an_evaluation_overlooks_is_pointed_out(asks, capfd):
+def test_a_filler_that_an_evaluation_overlooks_is_not_summed(capfd):
     def run(lite):
         loader = lite.setup_dataloaders(DataLoader(range(3)))
         with torch.no_grad():
-            seen = [x for x in loader if not (asks == "is_filler" and loader.is_filler)]
-        if asks == "gather":
-            loader.gather(torch.cat(seen))
+            assert lite.all_reduce(sum(not loader.is_filler for _ in loader), reduce_op="sum") == 3
+            assert lite.all_reduce(len(loader.gather(torch.cat(list(loader))))) == 3
+            lite.all_concat(torch.cat(list(loader)))
+            lite.all_reduce(sum(map(len, loader)), reduce_op="sum")
 
-    on_ranks(run)
-    assert capfd.readouterr().err.count("metrics count it twice") == (asks == "nothing")
+    with pytest.raises(MisconfigurationException, match=r"rank 1 got a filler.*is_filler"):
+        on_ranks(run)
+    assert capfd.readouterr().err.count("Lite: The last pass") == 1
 
 
 def test_a_distributed_sampler_fills_windows_of_samples():
