@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from lite.check import checked_run, path_to_read
 from lite.checkpoint import AutoSaver, Checkpoints
-from lite.collectives.ops import is_vote
+from lite.collectives.ops import is_vote, op_name
 from lite.errors import MisconfigurationException, MisconfigurationTypeError, check_count
 from lite.fabric.habits import refuse_dropped_result
 from lite.fabric.lightning_module import link_module, link_optimizers
@@ -366,20 +366,29 @@ class LightningLite(LiteMembers):
 
     # Step
 
-    def backward(self, loss: Tensor | None = None, *args: Any, model: nn.Module | None = None, **kwargs: Any) -> None:
+    def backward(
+        self,
+        loss: Tensor | None = None,
+        *args: Any,
+        model: nn.Module | None = None,
+        rescale: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
         """Use this in place of `loss.backward(*args, **kwargs)`.
 
         Args:
             loss: The mean over this rank's batch.
             args: Passed on to `Tensor.backward`, as `kwargs` are.
             model: The model that is being trained. DeepSpeed needs it when there are several.
+            rescale: True if the loss is a mean over its batch, which Lite gives its share of the step. False if the
+                script has weighted it, fillers included. Unset means True, but is refused where both could be meant.
         """
         if loss is None:
             loss = kwargs.pop("tensor", None)  # Fabric's keyword, without a decorator's cost on every step
         if loss is None:
             raise MisconfigurationException("`backward` needs a loss, but got None. Was the model given its labels?")
         chosen = None if model is None else model_handle(model, self._lite_training, "backward")
-        self._lite_training.backward(loss, chosen, args, kwargs)
+        self._lite_training.backward(loss, chosen, args, kwargs, rescale)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The precision of the model's methods, for code outside them."""
@@ -483,7 +492,7 @@ class LightningLite(LiteMembers):
             group: A process group that this rank belongs to. The default is all ranks.
             sync_grads: Whether gradients flow back to each rank's own part.
         """
-        self._lite_training.accumulation.loops.note_exchange()
+        self._lite_training.accumulation.note_exchange(None if sync_grads else data)
         return self._lite_job.collectives(group).all_gather(data, sync_grads)
 
     def all_concat(self, data: Any, dim: int = 0, group: ProcessGroup | None = None, sync_grads: bool = False) -> Any:
@@ -495,7 +504,7 @@ class LightningLite(LiteMembers):
             group: A process group that this rank belongs to. By default each share of the data counts once.
             sync_grads: Whether gradients flow back to each rank's own part.
         """
-        self._lite_training.accumulation.loops.note_exchange()
+        self._lite_training.accumulation.note_exchange(None if sync_grads else data)
         concat = methodcaller("all_concat", data, dim, sync_grads)
         return once_per_shard(self._lite_job, "all_concat", concat, group, needs_gradients=sync_grads)
 
@@ -508,7 +517,7 @@ class LightningLite(LiteMembers):
             reduce_op: 'mean', 'sum', 'min', 'max', 'product', or torch's `ReduceOp`.
         """
         job = self._lite_job
-        self._lite_training.accumulation.loops.note_exchange()
+        self._lite_training.accumulation.note_exchange(data, op_name(reduce_op))
         if group is None and job.mesh.model_axes and is_vote(data, reduce_op):
             group = torch.distributed.group.WORLD
         reduce = methodcaller("all_reduce", data, reduce_op)

@@ -36,9 +36,15 @@ class WindowPosition(Protocol):
     def continues(self) -> bool:
         """Whether more batches follow before the step, so that gradients may stay local for now."""
 
+    def note_divisor(self, name: str) -> None:
+        """The script gives its model, under this name, the number to divide the loss by."""
+
 
 class _NoWindow:
     continues = False
+
+    def note_divisor(self, name: str) -> None:
+        pass
 
 
 class Entry(nn.Module):

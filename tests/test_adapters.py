@@ -15,7 +15,9 @@ SOURCES = sorted([*(ROOT / "lite").rglob("*.py"), *(ROOT / "strategies").rglob("
 ADAPTERS = [
     path
     for path in SOURCES
-    if path.name == "adapter.py" or (path.parent.name == "adapters" and path.stem != "__init__")
+    if path.name == "adapter.py"
+    or (path.parent.name == "adapters" and path.stem != "__init__")
+    or (path.parent.name == "integrations" and "PRIVATE_NAMES" in path.read_text())
 ]
 #: The standard library documents these.
 DOCUMENTED = {"_asdict", "_exit", "_fields", "_make", "_replace", "_getframe", "_current_frames"}

@@ -142,7 +142,7 @@ class Collectives:
             data: Nested data of the same structure, dtypes and shapes on all ranks.
             reduce_op: "mean", "sum", "min", "max", "product", or a torch `ReduceOp`.
         """
-        op = _op_name(reduce_op)
+        op = op_name(reduce_op)
         call = "all_reduce" if op == "mean" else f"all_reduce({op})"
         combine = "sum" if op == "mean" else op  # gloo has no mean of integers
         leaves = Leaves(data, self.device)
@@ -330,7 +330,7 @@ class Collectives:
 def is_vote(data: Any, reduce_op: Any) -> bool:
     """Whether this `all_reduce` asks if something holds on all ranks, or on any."""
     are_booleans = all(isinstance(leaf, bool) or getattr(leaf, "dtype", None) in _BOOLEANS for _, leaf in walk(data))
-    return are_booleans and _op_name(reduce_op) in ("min", "max")
+    return are_booleans and op_name(reduce_op) in ("min", "max")
 
 
 def _numbers(column: list[Spec], float_dtype: torch.dtype) -> Tensor:
@@ -393,7 +393,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_complex else torch.int64
 
 
-def _op_name(reduce_op: Any) -> str:
+def op_name(reduce_op: Any) -> str:
     if reduce_op is None:
         return "sum"
     if isinstance(reduce_op, str):

@@ -1,6 +1,6 @@
 """Opening passes over a map-style dataset."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -16,7 +16,7 @@ from lite.data.order import Order
 from lite.data.passes import Pass, Request, Split
 from lite.data.rebuild import check_rebuildable, rebuild
 from lite.data.rounds import BATCH_ROOM, Ledger
-from lite.data.splits import datasets_differ, draws_from_all, knows_ranks, padding_sampler
+from lite.data.splits import datasets_differ, draws_from_all, knows_ranks, length_of, padding_sampler
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 from lite.runtime.processes import guarded_workers
@@ -48,13 +48,6 @@ class IndexedReader:
         self.dealer.keeps_a_part = self.split is Split.BY_SCRIPT
 
     def _start_dealing(self) -> None:
-        source = self.order.source
-        if not hasattr(source, "__len__"):
-            raise MisconfigurationException(
-                f"You seem to have configured a sampler in your DataLoader (`{type(source).__name__}`) that has "
-                "no length, so it cannot be dealt out to several processes. Give it a `__len__`, or split the "
-                "data yourself and pass `shard=False`."
-            )
         self.dealer.deals = True
         self.loader = rebuild(self.loader, self._slot, self.dealer)
         if self.loader.num_workers and not self.loader.in_order:
@@ -67,7 +60,7 @@ class IndexedReader:
 
     @property
     def dataset_length(self) -> int | None:
-        return len(self.loader.dataset) if isinstance(self.loader.dataset, Sized) else None
+        return length_of(self.loader.dataset)
 
     @property
     def communicates(self) -> bool:
@@ -114,6 +107,7 @@ class IndexedReader:
         self._follow_batch_size()
         evaluates = not torch.is_grad_enabled() or request.site.is_evaluation_loop
         deal = Deal(window=request.samples, avoids_fillers=self.dealer.deals and evaluates)
+        deal.needs_pairs = request.needs_pairs
         deal.compares = self.split is Split.UNDECIDED and self._compare_datasets(position)
         if position is not None:
             position = position | {"generators": self.order.generators()}

@@ -1,7 +1,5 @@
 """One pass over a map-style dataset."""
 
-import math
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -9,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 from lite.data.augmentation import has_own_generator
 from lite.data.dealer import Deal
 from lite.data.passes import END, SPLIT_BY_SCRIPT, STEP, Pass, Split, one_per_share
-from lite.data.rounds import BATCH_ROOM, Place, Plan
-from lite.data.splits import padding_sampler
-from lite.data.uneven import Reading, Uneven, from_readings, uneven_step
+from lite.data.rounds import BATCH_ROOM, Ending, Place, Plan, Reading, Uneven, from_readings, uneven_step
+from lite.data.splits import length_of, padding_sampler
 from lite.seed import random_state, set_random_state
 
 if TYPE_CHECKING:
@@ -71,6 +68,7 @@ class IndexedPass(Pass):
         if not deal.started:
             dealer = reader.dealer
             deal.plan = Plan(deal.skip, own_turn=dealer.own_turn, turns=dealer.turns, per_step=dealer.per_step)
+            deal.plan.end = length_of(reader.order.source) or deal.plan.end
         if reader.split is Split.UNDECIDED:
             if reader.dealer.deals:
                 reader.split = Split.BY_LITE
@@ -78,7 +76,7 @@ class IndexedPass(Pass):
                 reader.take_as_split()
         self._describe_layout()
         if reader.split is Split.BY_SCRIPT and reader.communicates:
-            batches = self.in_lockstep(batches, reader.job, reader.loader.batch_size)
+            batches = self.in_lockstep(batches, reader.job)
         self.batches = self.counting(batches) if self.guessed else batches
 
     def _generators(self) -> dict[str, Any]:
@@ -97,32 +95,20 @@ class IndexedPass(Pass):
         self.drops = reader.dealer.drops
         is_drawn_at_once = reader.dealer.deals or padding is not None
         self.loads_with_global_generators = is_drawn_at_once and not reader.loader.num_workers
-        plan = self._deal.plan
         self._has_ledger = reader.dealer.batches and self._deal.started
-        is_counted = plan.window is not None or self._has_ledger
-        self.guessed = reader.dealer.unbatched or not (is_counted or hasattr(source, "__len__"))
+        self.guessed = reader.dealer.unbatched or not (self._deal.started or hasattr(source, "__len__"))
         self.guessed |= reader.dealer.batches and not self._has_ledger
         self._is_padded = padding is not None
         if padding is not None:
             skipped = self._deal.skip * (1 if padding is source else source.batch_size)
             self.limit = len(padding.dataset) - skipped * padding.num_replicas  # type: ignore[arg-type]
 
-    def _bounds(self, step: int) -> tuple[int, int]:
-        plan = self._deal.plan
-        if plan.end == math.inf and not self.guessed:  # the sampler is read as the loader goes
-            plan.end = len(self._reader.order.source)
-        return plan.bounds(step)
-
-    def _units(self, step: int) -> int:
-        """How many real units this rank has at a step."""
-        return len(self._deal.plan.own(*self._bounds(step)))
-
     def is_filler(self, step: int) -> bool:
         if not self._reader.dealer.deals:
             return super().is_filler(step)
         if self._has_ledger:
             return self._deal.ledger.is_filler(step)
-        return self._deal.started and not self._units(step)
+        return self._deal.started and not self._deal.plan.positions(step, self._deal.plan.own_turn)
 
     def size(self, step: int) -> int:
         if self.guessed:
@@ -131,7 +117,7 @@ class IndexedPass(Pass):
             return self.filler_size
         if self._has_ledger:
             return self._deal.ledger.size(step)
-        return max(1, self._units(step))  # a dealt filler is one sample
+        return len(self._deal.plan.own_batch(step))
 
     def round_total(self, step: int) -> int | None:
         reader = self._reader
@@ -143,7 +129,7 @@ class IndexedPass(Pass):
             return self.size(step) if reader.job.loop_channel.size == 1 else None
         if self._has_ledger:
             return self._deal.ledger.total(step)
-        start, stop = self._bounds(step)
+        start, stop = self._deal.plan.bounds(step)
         return stop - start
 
     def uneven(self, step: int) -> Uneven | None:
@@ -154,13 +140,17 @@ class IndexedPass(Pass):
         if self._has_ledger:
             sizes = self._deal.ledger.unequal_sizes.pop(step, None)
             return None if sizes is None else uneven_step(sizes, plan.own_turn)
-        if plan.first + (step + 2) * plan.turns * plan.per_step <= plan.end:  # the usual step, far from the end
-            return None
-        start, stop = plan.bounds(step)
-        if dealer.unbatched and self.trained and stop == len(dealer.order.source):
-            return self._last_of_ready_batches(step)
-        sizes = [len(replace(plan, own_turn=turn).own(start, stop)) for turn in range(plan.turns)]
-        return uneven_step(sizes, plan.own_turn)
+        if dealer.unbatched and plan.bounds(step)[1] == plan.end:
+            return self._last_of_ready_batches(step) if self.trained else plan.uneven(step)
+        if dealer.unbatched and step and self.size(step) != self.size(step - 1):
+            return uneven_step([1] * plan.turns, plan.own_turn, doubtful=True)
+        is_full = plan.first + (step + 2) * plan.round_size <= plan.end  # the usual step, far from the end
+        return None if is_full else plan.uneven(step)
+
+    def ending(self) -> Ending | None:
+        if self._reader.dealer.deals:
+            return self._reader.dealer.ending(self._deal, self.handed)
+        return Ending() if self._is_padded else super().ending()
 
     def _last_of_ready_batches(self, step: int) -> Uneven | None:
         """A dataset may hold whole batches, of which the last is short. Only the rank that loads it sees that."""

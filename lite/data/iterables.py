@@ -90,7 +90,7 @@ class IterablePass(Pass):
                 self._source_sizes[step] = [source.real_size(source.handed - 1) for source in moved]
                 if self._job.reproducible and moved[0] in self._loops.announced:
                     self._identities[step] = self._loops.announced[moved[0]]
-            is_marked = self._loops.holds_filler(batch)
+            is_marked = self._loops.tracker.holds_filler(batch)
             self._fillers_are_recognised |= is_marked
             is_filler = all(fillers) if keeps_pace else is_marked
             if is_filler:

@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lite.data.cursor import Cursor
-from lite.data.fillers import FillerWatch
 from lite.data.gather import gather_results
 from lite.data.indexed import IndexedReader
 from lite.data.loops import OpenLoops
@@ -19,7 +18,6 @@ from lite.data.moving import Mover, can_be_read_early, mover_for
 from lite.data.passes import END, STEP, Pass, Request
 from lite.data.sites import Site
 from lite.data.streams import StreamReader
-from lite.data.uneven import Uneven
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 from lite.seed import generators_checksum, pl_worker_init_function, random_state, set_random_state
@@ -52,7 +50,6 @@ class LiteDataLoader:
         reader_class = StreamReader if isinstance(loader.dataset, IterableDataset) else IndexedReader
         self._reader = reader_class(loader, job, replace_sampler, shard)
         self._cursor = Cursor(self._reader, job, loops, on_all_ranks=replace_sampler)
-        self._fillers = FillerWatch(job)
         self._seed_workers()
 
     @property
@@ -75,7 +72,7 @@ class LiteDataLoader:
         current = self._pass
         if current is None:
             return False
-        current.filler_asked_at = current.handed
+        self._loops.tracker.unknown_filler = None
         return current.in_loop and current.handed > 0 and current.is_filler(current.handed - 1)
 
     @property
@@ -108,7 +105,7 @@ class LiteDataLoader:
         """
         if self._pass is None:
             raise MisconfigurationException("`loader.gather` joins the results of a pass. Iterate the loader first.")
-        self._pass.gathered = True
+        self._loops.tracker.unknown_filler = None
         return gather_results(results, self._pass, self._job)
 
     def state_dict(self) -> dict[str, Any]:
@@ -128,7 +125,9 @@ class LiteDataLoader:
 
         A plain loader draws its workers' seed at `iter`, not at the first `next`. `zip` shows the difference.
         """
-        return self._opened(hand_out, Request(Site.here(), samples), aside=False)
+        return self._opened(
+            hand_out, Request(Site.here(), samples, needs_pairs=self._loops.tracker.needs_pairs), aside=False
+        )
 
     def _opened(self, hand_out: HandOut, request: Request, aside: bool) -> Iterator[Any]:
         items = self._one_pass(hand_out, request, aside)
@@ -163,7 +162,7 @@ class LiteDataLoader:
     def _batches(self, current: Pass, mover: Mover | None) -> Iterator[Any]:
         history = self._cursor.history
         loops = self._loops
-        has_peers = self._job.mesh.data_count > 1
+        has_peers = self._job.cluster.world_size > 1
         batches = current.batches
         while True:
             if loops.listeners:
@@ -176,11 +175,9 @@ class LiteDataLoader:
             if mover is not None:
                 batch = mover.move(batch)
             step = current.handed
-            if has_peers:
-                uneven = current.uneven(step)
-                if uneven is not None or loops.uneven:
-                    self._note_step(current, uneven, batch)
             current.handed = step + 1
+            if has_peers:
+                loops.tracker.hand_out(current, batch, self._job)
             history.latest = current  # the loop's body may have run over this loader too
             if loops.listeners:
                 loops.announce(current, current.identity(batch, step, step))
@@ -188,16 +185,8 @@ class LiteDataLoader:
             if current.outdated:
                 return
 
-    def _note_step(self, current: Pass, uneven: Uneven | None, batch: Any) -> None:
-        self._loops.note_step(current, uneven)
-        if current.is_filler(current.handed):
-            self._loops.mark_filler(batch)
-        if uneven is not None and 0 in uneven.pattern:
-            self._fillers.note_filler(current)
-
     def _open(self, request: Request, aside: bool) -> Pass:
         """What happens at `iter`."""
-        self._fillers.report()
         self._seed_workers()
         if self._shares_samples:
             self._adopt_generators()

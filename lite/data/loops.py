@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.data.history import History
 from lite.data.keys import ScriptSeed
 from lite.data.listeners import BatchIdentity, BatchListener
 from lite.data.passes import Pass
 from lite.data.sites import Site
-from lite.data.uneven import Uneven
-from lite.nested import walk
+from lite.data.uneven import BatchTracker
 from lite.seed import newly_seeded, random_state, set_random_state
 
 
@@ -107,11 +105,7 @@ class OpenLoops:
         self.loading_draws: tuple[int | None, ...] | None = None
         #: Where a training loop was last saved, until training goes on.
         self.last_save: Save | None = None
-        #: The passes whose batch in hand differs in size from another rank's. It is empty in all usual steps.
-        self.uneven: dict[Pass, Uneven] = {}
-        #: Whether the script has called a collective since it got such a batch, perhaps to weight its own loss.
-        self.script_has_exchanged = False
-        self._filler_tensors = WeakIdKeyDictionary()
+        self.tracker = BatchTracker()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenLoops, ()
@@ -123,7 +117,7 @@ class OpenLoops:
 
     def leave(self, current: Pass, ran_out: bool) -> None:
         entry = self.passes.pop(current)
-        self.uneven.pop(current, None)
+        self.tracker.close(current)
         # `zip` drops its other iterators when one ends. Their epoch is over as well.
         current.close(ended=ran_out or entry.outlived_at == current.handed)
         if ran_out and entry.history.trains(current):
@@ -167,32 +161,6 @@ class OpenLoops:
             entries[rival].seen = rival.handed
         chosen.trained = chosen.handed
         history.note_training(chosen)
-
-    # Uneven steps
-
-    def note_step(self, current: Pass, uneven: Uneven | None) -> None:
-        """The script gets a batch outside a window."""
-        if uneven is None:
-            self.uneven.pop(current, None)
-        else:
-            self.uneven[current] = uneven
-            self.script_has_exchanged = False
-
-    def note_exchange(self) -> None:
-        self.script_has_exchanged = True
-
-    def passes_in_use(self) -> list[Pass]:
-        """The passes whose batches the latest update has trained on."""
-        entries = {current: entry for current, entry in self.passes.copy().items() if current.trained}
-        latest = max((entry.update for entry in entries.values()), default=0)
-        return [current for current, entry in entries.items() if entry.update == latest]
-
-    def is_used_at_once(self, current: Pass) -> bool:
-        """Whether the script trains on the batch that the pass has handed out last, and on no other of its batches."""
-        if current.site.is_training_loop and not current.site.through_generator:
-            return True
-        first_update = current.first_updates[0] if current.first_updates else current.trained
-        return first_update == 1 and self.passes[current].new_batches == 1
 
     # Listeners
 
@@ -268,16 +236,3 @@ class OpenLoops:
 
     def _is_inside_for(self) -> bool:
         return any(current.handed and current.site.is_for_statement for current in self.passes)
-
-    # Fillers
-
-    def mark_filler(self, batch: Any) -> None:
-        """Remember the tensors of a filler, which the script may keep and bring to `accumulate` later."""
-        for _, leaf in walk(batch):
-            if isinstance(leaf, torch.Tensor):
-                self._filler_tensors[leaf] = True
-
-    def holds_filler(self, batch: Any) -> bool:
-        if not self._filler_tensors:
-            return False
-        return any(isinstance(leaf, torch.Tensor) and leaf in self._filler_tensors for _, leaf in walk(batch))

@@ -1,7 +1,7 @@
 """One pass over a loader, and keeping ranks with unequal data in step."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -10,9 +10,8 @@ import torch
 
 from lite.data.keys import PassKey, mixed, sample_keys
 from lite.data.listeners import BatchIdentity
-from lite.data.rounds import Place
+from lite.data.rounds import Ending, Place, Reading, Uneven, from_readings
 from lite.data.sites import Site
-from lite.data.uneven import Reading, SizeReader, Uneven, from_readings
 from lite.nested import count_samples, map_leaves
 from lite.runtime.job import Job
 
@@ -59,6 +58,8 @@ class Request:
     samples: int | None = None
     #: With `reproducible=True`, what the pass's random numbers follow from.
     key: PassKey | None = None
+    #: Tells whether a batch of one sample would fail at this moment.
+    needs_pairs: Callable[[], bool] = bool
 
 
 class Pass:
@@ -101,14 +102,12 @@ class Pass:
         #: The first step at which this rank has only a filler.
         self.fillers_from: int | None = None
         self.filler_size = 0
-        #: What `handed` was when the script last read `is_filler`, and whether it has called `gather`.
-        self.filler_asked_at: int | None = None
-        self.gathered = False
         #: For the round that was read last: how its batches count, if they differ.
         self.latest_uneven: Uneven | None = None
         #: How `gather` has read the sequences among the results so far.
         self.result_forms: set[Any] = set()
         self._sizes = array("q")
+        self._first_size = 0
 
     @property
     def in_loop(self) -> bool:
@@ -140,6 +139,18 @@ class Pass:
     def uneven(self, step: int) -> Uneven | None:
         """How the batches of the step that was just read count, if the ranks' differ in size."""
         return self.latest_uneven
+
+    def ending(self) -> Ending | None:
+        """What is known of its uneven steps beforehand. None if any step may be one."""
+        return None if self.in_step else Ending()
+
+    def reading(self, batch: Any, step: int) -> Reading:
+        """The size of a batch that was just read. A guess is trusted unless it is larger than the first batch."""
+        if not self.guessed:
+            return Reading(self.size(step), 0)
+        size = count_samples(batch)
+        self._first_size = self._first_size or size
+        return Reading(size, self._first_size if size <= self._first_size else None)
 
     def place(self, step: int) -> Place:
         """Where this rank's samples are in the order of one process."""
@@ -176,17 +187,15 @@ class Pass:
             self._sizes.append(count_samples(batch))
             yield batch
 
-    def in_lockstep(self, batches: Iterator[Any], job: Job, batch_size: int | None = None) -> Iterator[Any]:
+    def in_lockstep(self, batches: Iterator[Any], job: Job) -> Iterator[Any]:
         """Go on, with a filler, for as long as any rank has a batch."""
         channel = job.loop_channel
-        sizes = SizeReader(batch_size)
         last = END
+        last_size = None
         step = 0
         while True:
             batch = next(batches, END) if self.fillers_from is None else END
-            reading = None
-            if batch is not END and channel.size > 1:
-                reading = sizes.read(batch, count_samples(batch)) if self.guessed else Reading(self.size(step), 0)
+            reading = self.reading(batch, step) if batch is not END and channel.size > 1 else None
             # Nothing here names the rank, so that ranks with batches of one size send one message between them.
             replies = channel.meet(STEP, (batch is not END, batch is END and last is END, reading and tuple(reading)))
             suppliers = [rank for rank, (has_batch, *_) in enumerate(replies) if has_batch]
@@ -201,9 +210,10 @@ class Pass:
                     last = borrowed
             if batch is not END:
                 last = batch
+                last_size = None if reading is None else reading.size
             elif self.fillers_from is None:
                 self.fillers_from = step
-                self.filler_size = count_samples(last)
+                self.filler_size = last_size or replies[suppliers[0]][2][0]
                 last = map_leaves(_alias, last)
             step += 1
             yield last

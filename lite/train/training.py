@@ -15,12 +15,13 @@ from lite.handles import ModelHandle, OptimizerHandle, plain_name, uncompiled
 from lite.precision import LossScale
 from lite.runtime.job import Job
 from lite.strategy import Strategy
-from lite.train.accumulate import Accumulation, without_nan
+from lite.train.accumulate import Accumulation
 from lite.train.float32 import refuse_training_in_half
 from lite.train.observer import Observer
 from lite.train.outside import listen
 from lite.train.replica_check import Moment, ReplicaCheck
 from lite.train.reproducible import Reproducibility, SameDraws
+from lite.train.rescale import scaled, without_nan
 from lite.train.saving import models_in, non_finite_weight
 from lite.train.setups import Setups
 from lite.train.unset_weights import stop_following_loads, unset_error, unset_weights
@@ -65,7 +66,7 @@ class Training:
         return self.setups.find_optimizer(optimizer)
 
     def add_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
-        with self.reproducibility.setting_up(module):
+        with self.reproducibility.setting_up(module), self.accumulation.setting_up(module):
             model = self.setups.add_model(module, move_to_device)
         self.same_draws.after_setup()
         self.replicas.start_afresh()
@@ -96,22 +97,33 @@ class Training:
 
     # Backward
 
-    def backward(self, loss: Tensor, chosen: ModelHandle | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def backward(
+        self,
+        loss: Tensor,
+        chosen: ModelHandle | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        rescale: bool | None,
+    ) -> None:
         self.job.patches.renew()  # the script may go on training after `launch` has returned
         self.setups.free_dropped_models()
         models = self.setups.models.alive()
-        weight = self.accumulation.begin_backward(loss)
+        weight = self.accumulation.begin_backward(loss, rescale)
         if self.observer is not None:
             self.observer.note_loss(loss, weight)
-        if weight is None and self.loss_scale is None:
-            self.strategy.backward(loss, models, chosen, *args, **kwargs)
-        else:
-            factor = 1.0 if weight is None else weight
-            if self.loss_scale is not None:
-                factor *= self.loss_scale.begin_backward(self._all_gradients)
-            scaled = _scaled(loss, factor)
-            with without_nan(scaled) if factor == 0 else nullcontext():
-                self.strategy.backward(scaled, models, chosen, *args, **kwargs)
+        factor = 1.0 if weight is None else weight
+        if self.loss_scale is not None:
+            factor *= self.loss_scale.begin_backward(self._all_gradients)
+        self.accumulation.plain_calls.paused = True
+        try:
+            if factor:
+                self.strategy.backward(scaled(loss, factor), models, chosen, *args, **kwargs)
+            else:
+                nothing = scaled(loss, 0.0)
+                with without_nan(nothing):
+                    self.strategy.backward(nothing, models, chosen, *args, **kwargs)
+        finally:
+            self.accumulation.plain_calls.paused = False
         for model in models:
             model.accumulating = True
 
@@ -309,13 +321,6 @@ class Training:
         names = [name for row in self.job.loop_channel.meet("save", spoiled) for name in row if name]
         if names:
             self.job.say_once(f"saving weights that are not finite, such as `{names[0]}`. The run may have diverged.")
-
-
-def _scaled(loss: Tensor, factor: float) -> Tensor:
-    if factor == 1.0:
-        return loss
-    wide = loss.float() if loss.itemsize < 4 else loss  # half precision cannot hold the loss scale
-    return wide * factor
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:

@@ -68,6 +68,8 @@ class LiteModule(nn.Module):
                 record.require_initialized(self._lite_handle)
             if record.inputs is not None:
                 record.inputs.before_call(args, kwargs)
+            if kwargs and kwargs.get("num_items_in_batch") is not None:  # transformers' name
+                self._lite_handle.window.note_divisor("num_items_in_batch")
         return self._lite_handle.call(self._lite_target, args, kwargs)
 
     # Hooks are registered on the model itself, so nn.Module's own dispatch would only cost time.
