@@ -27,6 +27,7 @@ _SIZES = {
 # Imported here, once, and not in each forked rank.
 _LLAMA = transformers.LlamaForCausalLM
 _QWEN = transformers.Qwen3ForCausalLM
+_BERT = transformers.BertForMaskedLM
 _PHI = transformers.Phi3ForCausalLM
 
 
@@ -42,6 +43,11 @@ def llama(**changes):
 def qwen(**changes):
     """It has a norm for each head, whose weight is whole and meets split activations, and tied embeddings."""
     return _QWEN(transformers.Qwen3Config(**_SIZES | changes, head_dim=6, tie_word_embeddings=True))
+
+
+def bert(**changes):
+    without_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return _BERT(transformers.BertConfig(**_SIZES | without_dropout | changes, max_position_embeddings=16))
 
 
 def phi():

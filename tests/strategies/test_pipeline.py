@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -16,11 +17,12 @@ from torch.utils.data import DataLoader
 from lite import LightningLite, MisconfigurationException
 from lite.strategies import MeshStrategy
 from tests.conformance.mesh_loops import prepare, run_from, sgd
-from tests.conformance.mesh_models import VOCABULARY, Encoder, llama, logits_of, loss_of, qwen, tokens
+from tests.conformance.mesh_models import VOCABULARY, Encoder, bert, llama, logits_of, loss_of, qwen, tokens
 from tests.support import Cases, assert_close, on_ranks
 
 _GPT2 = transformers.GPT2LMHeadModel
 _T5 = transformers.T5ForConditionalGeneration
+_OPT = transformers.OPTForCausalLM
 WIDTH = 8
 
 
@@ -41,13 +43,11 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """The head is defined first, so only `forward` tells where it belongs."""
-
     def __init__(self, block=Block, count=4):
         super().__init__()
-        self.head = nn.Linear(WIDTH, VOCABULARY)
-        self.blocks = nn.ModuleList(block() for _ in range(count))
         self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks = nn.ModuleList(block() for _ in range(count))
+        self.head = nn.Linear(WIDTH, VOCABULARY)
 
     def forward(self, tokens):
         return self.head(self.body(self.embedding(tokens)))
@@ -56,6 +56,20 @@ class Net(nn.Module):
         for block in self.blocks:
             hidden = block(hidden)
         return hidden
+
+
+class DefinedBackwards(Net):
+    """The first stage holds the head, with its batch norm, and the last one the embedding."""
+
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.norm = nn.BatchNorm1d(WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+        self.blocks = nn.ModuleList(Block() for _ in range(4))
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.body(self.embedding(tokens)).mT).mT)
 
 
 class ResidualsOutside(Net):
@@ -150,6 +164,28 @@ class Translator(nn.Module):
         return self.t5(input_ids=tokens, decoder_input_ids=tokens)
 
 
+def opt():
+    """Its last norm is defined before its blocks."""
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 8, "ffn_dim": 8, "num_hidden_layers": 3, "num_attention_heads": 2}
+    return _OPT(transformers.OPTConfig(**sizes, word_embed_proj_dim=4, dropout=0.0))
+
+
+def with_lora():
+    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    return get_peft_model(qwen(num_hidden_layers=3), config)
+
+
+class LastHiddenStates(nn.Module):
+    """transformers collects them with hooks, so the list must have an entry for each skipped block too."""
+
+    def __init__(self):
+        super().__init__()
+        self.llama = llama(num_hidden_layers=3)
+
+    def forward(self, tokens):
+        return self.llama.lm_head(self.llama(tokens, output_hidden_states=True).hidden_states[3])
+
+
 def frozen_start():
     model = Net()
     for layer in (model.embedding, *model.blocks[:3]):
@@ -173,6 +209,11 @@ MODELS = {
     "recomputing_llama": recomputing_llama,
     "gpt2": gpt2,
     "t5": Translator,
+    "opt": opt,
+    "bert": functools.partial(bert, num_hidden_layers=3),
+    "lora": with_lora,
+    "last_hidden_states": LastHiddenStates,
+    "defined_backwards": DefinedBackwards,
     "residuals_outside": ResidualsOutside,
     "conditioned": Conditioned,
     "shared_between_blocks": SharedBetweenBlocks,
@@ -352,6 +393,31 @@ def batch_statistics_come_from_their_stage(lite):
     assert_close(result, train_plainly(plain, plain_optimizer, functools.partial(step, plain)), 1e-5)
     with torch.inference_mode():
         assert_close(model.eval()(tokens()), plain.eval()(tokens()), 1e-5)
+
+
+@cases.add
+def extra_state_comes_from_the_stage_that_changes_it(lite):
+    class CountsCalls(nn.Module):
+        calls = 0
+
+        def get_extra_state(self):
+            return torch.tensor(self.calls)
+
+        def set_extra_state(self, state):
+            self.calls = int(state)
+
+    class CountingBlock(CountsCalls, Block):
+        def forward(self, hidden):
+            self.calls += 1
+            return super().forward(hidden) / self.calls
+
+    class CountingNet(CountsCalls, Net):
+        def body(self, hidden):
+            hidden = super().body(hidden)
+            self.calls += 1
+            return hidden
+
+    trains_as_one_process(functools.partial(CountingNet, CountingBlock), lite)
 
 
 @cases.add

@@ -9,9 +9,10 @@ from torch.utils.data import DataLoader
 
 from tests.conformance.mesh_loops import prepare, train, train_plainly
 from tests.conformance.mesh_models import Encoder, llama, logits_of, qwen, tokens
+from tests.strategies.test_pipeline import opt
 from tests.support import Cases, assert_close, on_ranks
 
-MODELS = {"llama": llama, "qwen": qwen, "encoder": Encoder}
+MODELS = {"llama": llama, "qwen": qwen, "encoder": Encoder, "opt": opt}
 MESHES = {
     "mesh:pipeline=2": 2,
     "mesh:replicate=2,pipeline=2": 4,

@@ -87,8 +87,8 @@ def with_side_losses(model, batch):
 REFUSED = {
     "skip_connections": (SkipConnections, loss_of, "blocks.3 needs the output of blocks.0"),
     "hidden_state": (HiddenState, loss_of, "blocks.3 needs the output of embedding"),
-    "side_losses": (functools.partial(Net, KeepsASideLoss), with_side_losses, "the loss needs"),
-    "router_loss": (mixtral, lambda model, batch: model(batch, labels=batch).loss, "the loss needs"),
+    "side_losses": (functools.partial(Net, KeepsASideLoss), with_side_losses, "blocks.0.side_loss is needed"),
+    "router_loss": (mixtral, lambda model, batch: model(batch, labels=batch).loss, "layers.1 computes but does not return"),
     "looped": (Looped, loss_of, "blocks.0 is on stage 0, but is called during stage 1"),
     "branch": (BranchesOnValues, loss_of, "reads values that depend on the output of embedding"),
     "reentrant": (Reentrant, loss_of, "use_reentrant=False"),

@@ -1,11 +1,10 @@
-"""What a block does beside returning its output reaches the later stages, in every batch, or its use is refused."""
+"""A block talks through its arguments and results. It may keep state for itself, and any other way out is refused."""
 
 import contextvars
 import functools
 
 import pytest
 import torch
-from torch import nn
 
 from lite import MisconfigurationException
 from tests.conformance.mesh_loops import prepare
@@ -13,7 +12,6 @@ from tests.conformance.mesh_models import logits_of, loss_of, tokens
 from tests.strategies.test_pipeline import WIDTH, Block, Net, prepare_plainly, train, train_plainly
 from tests.support import Cases, assert_close, on_ranks
 
-SIZES = []
 PENALTIES = {}
 HIDDEN = contextvars.ContextVar("hidden")
 
@@ -23,57 +21,28 @@ def is_rare(hidden):
     return hidden.shape[:2] == (3, 5) and bool(hidden.abs().sum() > 0)
 
 
-class Measures(Block):
-    """It leaves numbers on itself, on its class and in a global, and small tensors in an attribute and a buffer."""
+class WarmsUp(Block):
+    """It keeps a count, a table that it extends on demand, and an activation that nothing uses."""
 
-    latest = 0.0
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.zeros(()))
-
-    def forward(self, hidden):
-        output = super().forward(hidden)
-        self.size = output.abs().mean().item()
-        self.signs = output.detach().sign().mean((0, 1))
-        self.total += self.size
-        Measures.latest = self.size
-        SIZES.append(self.size)
-        return output
-
-
-class UsesMeasures(Net):
-    def __init__(self):
-        super().__init__(Measures)
-
-    def body(self, hidden):
-        SIZES.clear()
-        for block in self.blocks:
-            hidden = block(hidden)
-            hidden = hidden * (1 + Measures.latest)
-        first = self.blocks[0]
-        return hidden * (first.size + SIZES[1] + first.total.item() / 10) + first.signs
-
-
-class Table(nn.Module):
-    """All blocks share it. The first to be called with a longer batch extends it."""
-
+    calls = 0
     length = 0
 
-    def forward(self, length):
+    def forward(self, hidden):
+        self.calls += self.training
+        length = hidden.shape[1]
         if length > self.length:
             self.length = length
-            self.values = torch.arange(length * 1000.0 * WIDTH).sin().view(-1, WIDTH)
-        return self.values[:length]
+            self.table = torch.arange(length * 1.0 * WIDTH).sin().view(-1, WIDTH)
+        self.latest = super().forward(hidden + self.table[:length])
+        return self.latest * (1 - 1 / (1 + self.calls))
 
 
-class LooksUp(Block):
-    def __init__(self, table):
-        super().__init__()
-        self.table = table
-
-    def forward(self, hidden):
-        return super().forward(hidden + self.table(hidden.shape[1]))
+def with_logging_hooks():
+    model = Net()
+    sizes = []
+    for layer in (*model.blocks, model.blocks[0].linear):
+        layer.register_forward_hook(lambda layer, args, output: sizes.append(output.norm().item()))
+    return model
 
 
 class Appends(Block):
@@ -103,15 +72,15 @@ def trains_and_evaluates_as_one_process(build, lite):
 
 
 RIGHT = {
-    "numbers_and_small_tensors": UsesMeasures,
-    "a_shared_table": lambda: Net(functools.partial(LooksUp, Table())),
+    "state_of_its_own": functools.partial(Net, WarmsUp),
+    "logging_hooks": with_logging_hooks,
     "a_list_among_the_arguments": PassesAList,
 }
 right = Cases({name: functools.partial(trains_and_evaluates_as_one_process, build) for name, build in RIGHT.items()})
 
 
 @pytest.mark.parametrize("name", right)
-def test_side_effects_reach_the_later_stages(name):
+def test_side_effects_that_follow_the_rule_are_right(name):
     right.results(name, "mesh:pipeline=3", 3)
 
 
@@ -123,7 +92,7 @@ class RarePenalty(Block):
         return output
 
 
-def with_rare_penalties(model, batch):
+def with_penalties(model, batch):
     PENALTIES.clear()
     return loss_of(model, batch) + sum(PENALTIES.get("all", []))
 
@@ -158,21 +127,54 @@ class CountsAtItsEnd(Net):
         return hidden
 
 
+def with_a_penalty_in_the_first_block():
+    model = Net()
+    model.blocks[0].linear.register_forward_hook(lambda layer, args, output: PENALTIES.update(all=[output.mean()]))
+    return model
+
+
+def with_the_first_blocks_count(model, batch):
+    return loss_of(model, batch) / model.blocks[0].calls
+
+
+class Centred(Net):
+    """The first stage reads a buffer that only the last one updates."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(WIDTH))
+
+    def body(self, hidden):
+        hidden = super().body(hidden - self.centre)
+        self.centre.lerp_(hidden.detach().mean((0, 1)), 0.5)
+        return hidden
+
+
+def with_a_write_to_the_embedding(model, batch):
+    loss = loss_of(model, batch)
+    model.embedding.weight.data.clamp_(-1, 1)
+    return loss
+
+
 REFUSED = {
-    "rare_penalty": (functools.partial(Net, RarePenalty), with_rare_penalties, "the loss needs a value that blocks.0"),
-    "hidden_place": (functools.partial(Net, Hides), with_a_late_use_of_what_is_hidden, "the loss needs"),
-    "late_setting": (Net, with_a_late_setting, "`p` in blocks.0 is changed after"),
+    "rare_penalty": (functools.partial(Net, RarePenalty), with_penalties, "blocks.3 computes but does not return"),
+    "early_penalty": (with_a_penalty_in_the_first_block, with_penalties, "in or before blocks.0 is kept"),
+    "hidden_place": (functools.partial(Net, Hides), with_a_late_use_of_what_is_hidden, "blocks.1 is kept"),
+    "earlier_attribute": (functools.partial(Net, WarmsUp), with_the_first_blocks_count, "blocks.0.calls is needed"),
+    "late_setting": (Net, with_a_late_setting, "blocks.0.dropout.p is changed after"),
     "late_count": (CountsAtItsEnd, loss_of, r"blocks.0 gets the arguments \{1: '1'\}, but got \{1: '0'\}"),
+    "late_buffer": (Centred, loss_of, "blocks.0 needs the buffer centre"),
+    "late_write": (Net, with_a_write_to_the_embedding, "writes to embedding.weight"),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_side_path_is_refused_in_whichever_batch_it_opens(name):
+def test_any_other_way_between_stages_is_refused(name):
     build, step, cause = REFUSED[name]
 
     def run(lite):
         model, optimizer = prepare(lite, build)
         train(lite, model, optimizer, functools.partial(step, model))
 
-    with pytest.raises(MisconfigurationException, match=f"cannot run as a pipeline: on rank 1, .*{cause}"):
+    with pytest.raises(MisconfigurationException, match=f"cannot run as a pipeline: on rank [01], .*{cause}"):
         on_ranks(run, strategy="mesh:pipeline=2")

@@ -13,9 +13,9 @@ from lite.adapters.tensors import never_compiled
 
 PRIVATE_NAMES: PrivateNames = (
     "torch.autograd.grad_mode._unsafe_preserve_version_counter",
+    "torch.Tensor._base",
     "torch.nn.Module._call_impl",
     "torch.nn.Module._compiled_call_impl",
-    ("torch.nn.Module", "_forward_hooks"),
 )
 
 #: Gets a layer, the function that really calls it, and the call's arguments and keywords.
@@ -50,9 +50,23 @@ def _call_through(interceptor: Interceptor, layer: nn.Module, real: Any, /, *arg
     return interceptor(layer, real, args, kwargs)
 
 
-def has_forward_hooks(layer: nn.Module) -> bool:
-    """Nothing public lists them."""
-    return bool(layer._forward_hooks)
+@contextmanager
+def returning(layer: nn.Module, output: Any) -> Iterator[None]:
+    """Inside, a call of the layer runs only its hooks."""
+    attributes = vars(layer)
+    own_forward = attributes.get("forward")
+    attributes["forward"] = lambda *args, **kwargs: output
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        if own_forward is not None:
+            attributes["forward"] = own_forward
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def write_unnoticed(tensor: Tensor) -> AbstractContextManager[Any]:

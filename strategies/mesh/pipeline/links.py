@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from lite.adapters.tensors import without_subclass_overrides
 from lite.collectives.channel import Channel
 from lite.collectives.packing import from_bytes, to_bytes
 from lite.collectives.watchdog import group_timeout
 from lite.runtime.job import Job
+
+from ..layout import gather
 
 CALL = "forward_backward"
 #: What a letter begins with: its own length, and that of the pickled message in it.
@@ -44,6 +48,18 @@ def group_of_stages(job: Job, stages: Sequence[int], backend: str | None = None)
     group: dist.ProcessGroup
     group, _ = dist.new_subgroups_by_enumeration(members, group_timeout(job.timeout), backend)
     return group if mesh.index("pipeline") in stages else None
+
+
+def broadcast(call: str, tensors: Sequence[Tensor], source: int, job: Job) -> list[Tensor]:
+    """The whole values of one stage's tensors. The other stages pass any tensors of the same shapes and dtypes."""
+    with without_subclass_overrides():
+        forms = [Form(tensor.shape, tensor.dtype) for tensor in tensors]
+    if job.mesh.index("pipeline") == source:
+        packed = pack([gather(own, job.device) if isinstance(own, DTensor) else own for own in tensors], job.device)
+    else:
+        packed = room_for(forms, job.device)
+    job.collectives(job.mesh.group("pipeline")).channel.broadcast_tensor(call, packed, source)
+    return unpack(packed, forms)
 
 
 def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -18,10 +18,10 @@ from ...common.placeholders import Placeholder
 from ..layout import WholeResult
 from ..model import FSDPModel
 from ..section import section
-from .borrowing import Borrowing
-from .holdings import Holdings
-from .order import Slot
-from .stage_pass import StageEnd, StagePass
+from .evaluation import Evaluation
+from .forward import StageEnd, StageForward
+from .stages import Slot
+from .weights import StageWeights
 from .whole import WholeModel
 
 
@@ -30,21 +30,21 @@ class PipelineModel(ModelHandle):
 
     Args:
         inner: That handle. Its module is the script's whole model.
-        holdings: This stage's part of the model.
+        stage: This stage's part of the model.
         job: The whole job.
     """
 
     sharded = True
 
-    def __init__(self, inner: FSDPModel, holdings: Holdings, job: Job) -> None:
+    def __init__(self, inner: FSDPModel, stage: StageWeights, job: Job) -> None:
         self.inner = inner
         super().__init__(inner.module, job)
-        self.holdings = holdings
+        self.stage = stage
         self._channel = section(job, "pipeline").channel
         #: Set while `forward_backward` runs the script's `step`.
-        self.stage_pass: StagePass | None = None
+        self.stage_forward: StageForward | None = None
         self.is_whole = False
-        self._is_borrowing = False
+        self._is_evaluating = False
 
     # The core sets these, and the inner handle reads them.
 
@@ -75,23 +75,23 @@ class PipelineModel(ModelHandle):
     # Forward and backward
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        function = uncompiled(function)  # it would break at every block, and trace the stand-ins between them
+        function = uncompiled(function)  # it would break at every block, and trace the absent tensors between them
         if self.inner.trial is not None and not self.is_whole:  # now, since the inner handle gets another function
             self.inner.trial.run_once(function, args, kwargs)
-        if self.stage_pass is not None and not self.stage_pass.is_last:
-            return self._call_until_next_stage(self.stage_pass, function, args, kwargs)
-        if self.stage_pass is not None or self.is_whole or self._is_borrowing:
+        if self.stage_forward is not None and not self.stage_forward.is_last:
+            return self._call_until_next_stage(self.stage_forward, function, args, kwargs)
+        if self.stage_forward is not None or self.is_whole or self._is_evaluating:
             return self.inner.call(function, args, kwargs)
         self.inner.reshard()
-        self._is_borrowing = True
+        self._is_evaluating = True
         try:
-            with Borrowing(self.module, self.holdings, self._channel, self.job).running():
+            with Evaluation(self.module, self.stage, self._channel, self.job).running():
                 return self.inner.call(function, args, kwargs)
         finally:
-            self._is_borrowing = False
+            self._is_evaluating = False
 
     def _call_until_next_stage(
-        self, stage_pass: StagePass, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, stage_forward: StageForward, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """To the other axes the stage's end must look like that of any forward, with an output that has a backward."""
 
@@ -99,11 +99,11 @@ class PipelineModel(ModelHandle):
             try:
                 return function(*args, **kwargs)
             except StageEnd:
-                return stage_pass.link_to_next_stage()
+                return stage_forward.link_to_next_stage()
 
         method = MethodType(run, self.module)
         output = self.inner.call(method if inspect.ismethod(function) else method.__call__, args, kwargs)
-        if stage_pass.has_ended:
+        if stage_forward.has_ended:
             raise StageEnd
         return output
 
@@ -124,7 +124,7 @@ class PipelineModel(ModelHandle):
 
     def before_outside_step(self, optimizer: Any) -> None:
         self.refuse_if_whole("An optimizer's step")
-        with self.holdings.hidden():
+        with self.stage.hidden():
             self.inner.before_outside_step(optimizer)
 
     def parameter_ids(self) -> set[int]:
@@ -137,15 +137,15 @@ class PipelineModel(ModelHandle):
         if self.is_whole:
             yield
             return
-        if self.stage_pass is not None:
+        if self.stage_forward is not None:
             raise MisconfigurationException("Enter `whole_weights` outside the `step` of `forward_backward`.")
         with ExitStack() as stack:
             hiding = ExitStack()
             stack.enter_context(hiding)
-            with self.holdings.hidden():
+            with self.stage.hidden():
                 stack.enter_context(self.inner.whole_weights())
-            stack.callback(lambda: hiding.enter_context(self.holdings.hidden()))  # for the inner handle's exit
-            whole = WholeModel(self.module, self.holdings, self._channel)
+            stack.callback(lambda: hiding.enter_context(self.stage.hidden()))  # for the inner handle's exit
+            whole = WholeModel(self.module, self.stage, self._channel)
             try:
                 whole.open()
                 self.is_whole = True
@@ -174,6 +174,8 @@ class PipelineModel(ModelHandle):
     # State
 
     def weights(self) -> dict[str, Any]:
+        if not self.is_whole:
+            self.stage.state.share_extra_state("save")
         state = self.inner.weights()
         stale = self._other_stages_buffers()
         for key, value in state.items():
@@ -184,8 +186,8 @@ class PipelineModel(ModelHandle):
         return state
 
     def _other_stages_buffers(self) -> set[str]:
-        stages = self.holdings.stages.buffers
-        own_stage = self.holdings.stage
+        stages = self.stage.stages.state
+        own_stage = self.stage.index
         names = set()
         for path, layer in self.module.named_modules(remove_duplicate=False):
             for key, buffer in buffer_table(layer).items():
@@ -211,24 +213,25 @@ class PipelineModel(ModelHandle):
 
     def replicated_weights(self) -> dict[str, Tensor]:
         """Only a weight that several stages hold is compared between them."""
-        with self.holdings.hidden():
+        with self.stage.hidden():
             own = self.inner.replicated_weights()
-        tied = {weight.name for weight in self.holdings.stages.weights if len(weight.stages) > 1}
-        stage = self.holdings.stage
+        tied = {weight.name for weight in self.stage.stages.weights if len(weight.stages) > 1}
+        stage = self.stage.index
         weights = {}
         for key, value in own.items():
             is_tied = key.partition("[")[0] in tied
             weights[key if is_tied else f"{key} (stage {stage})"] = value
-        for name, (layer, key) in self.holdings.stages.shared_buffers.items():
-            buffer = buffer_table(layer).get(key)
+        for slot in self.stage.stages.shared_state:
+            buffer = buffer_table(slot.layer).get(slot.name)
             if buffer is not None:
+                name = self.stage.stages.name_of(slot)
                 weights[f"{name} (a buffer that several pipeline stages use, and none may change)"] = buffer
         return weights
 
     def private_state(self) -> dict[str, Any]:
-        with self.holdings.hidden():
+        with self.stage.hidden():
             return self.inner.private_state()
 
     def load_private_state(self, state: dict[str, Any]) -> None:
-        with self.holdings.hidden():
+        with self.stage.hidden():
             self.inner.load_private_state(state)

@@ -72,9 +72,9 @@ class PipelineOptimizer(OptimizerHandle):
         self._inner.window = self.window
         with self._own_parameters(), ExitStack() as stack:
             for model in self._job_models:
-                stack.enter_context(model.holdings.hidden())
+                stack.enter_context(model.stage.hidden())
             self._inner.after_linking()
-        placed = {id(weight.tensor) for model in self._job_models for weight in model.holdings.stages.weights}
+        placed = {id(weight.tensor) for model in self._job_models for weight in model.stage.stages.weights}
         known = set(map(id, self.loose))
         self.loose = [parameter for parameter in self.parameters() if id(parameter) not in placed]
         if self.models:  # before that, they may belong to a model that is about to be set up
@@ -82,7 +82,7 @@ class PipelineOptimizer(OptimizerHandle):
             copy_from_rank_zero(new, self.job, along=["pipeline"])
 
     def _find_absent(self) -> None:
-        absent = [parameter for model in self._job_models for parameter in model.holdings.absent.values()]
+        absent = [parameter for model in self._job_models for parameter in model.stage.absent.values()]
         self._absent_ids = set(map(id, absent))
         for parameter in absent:
             self.optimizer.state.pop(parameter, None)  # Adagrad has state from the start
@@ -121,7 +121,7 @@ class PipelineOptimizer(OptimizerHandle):
         stage = self.job.mesh.index("pipeline")
         repeated = list(self.loose) if stage != 0 else []
         for model in self._job_models:
-            repeated += [weight.tensor for weight in model.holdings.tied if weight.stages[0] != stage]
+            repeated += [weight.tensor for weight in model.stage.tied if weight.stages[0] != stage]
         addresses = {gradient.data_ptr() for gradient in local_gradients(repeated)}
         with self._own_parameters():
             return [gradient for gradient in self._inner.counted_gradients() if gradient.data_ptr() not in addresses]
@@ -158,8 +158,8 @@ class PipelineOptimizer(OptimizerHandle):
         state = self._inner.state()
         own = map_leaves(_as_piece, state["state"])
         entries: dict[int, Any] = {}
-        for outlines in self._channel.meet("save", map_leaves(_for_other_stages, own)):
-            entries |= outlines
+        for theirs in self._channel.meet("save", map_leaves(_for_other_stages, own)):
+            entries |= theirs
         return state | {"state": dict(sorted((entries | own).items()))}
 
     def load_state(self, state: dict[str, Any]) -> None:

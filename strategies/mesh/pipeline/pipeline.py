@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,15 +14,14 @@ from lite.strategy import MicroBatches
 from lite.train.registry import Registry
 
 from ..model import FSDPModel
-from .adapter import has_forward_hooks
-from .holdings import Holdings
-from .links import Link
+from .forward import StageForward, StageView
+from .links import CALL, Link
 from .model import PipelineModel
 from .optimizer import PipelineOptimizer
 from .schedule import Links, Schedule
-from .stage_pass import StagePass, StageView
+from .shared_weights import Tied, Ties, WindowCopies
 from .stages import cut_into_stages
-from .ties import Tied, Ties
+from .weights import StageWeights
 
 #: The first windows are checked in full, and after them one in each interval.
 _FIRST_WINDOWS = 2
@@ -46,6 +45,7 @@ class Pipeline:
         self._ties = Ties(job)
         self._ties.connect(self._all_stages)
         self._models: Registry[PipelineModel] = Registry()
+        self._model_count = 0
         self._optimizers: Registry[PipelineOptimizer] = Registry()
         #: How many windows each `step` has had, in each mode of the models.
         self._windows: Counter[Any] = Counter()
@@ -61,15 +61,14 @@ class Pipeline:
         for layer in module.modules():
             if isinstance(layer, nn.TransformerEncoder):
                 layer.use_nested_tensor = False  # it would decide by the first layer's weights, so stages would differ
-            elif type(layer).get_extra_state is not nn.Module.get_extra_state:
-                job.say_once(f"a checkpoint gets the first pipeline stage's extra state of {type(layer).__name__}.")
-        holdings = Holdings(stages, job)
-        holdings.keep_own_weights()
-        with holdings.hidden():
+        stage = StageWeights(stages, job)
+        stage.keep_own_weights()
+        with stage.hidden():
             inner = spread_stage(module)
         assert isinstance(inner, FSDPModel)
-        model = PipelineModel(inner, holdings, job)
+        model = PipelineModel(inner, stage, job)
         self._models.add(model)
+        self._model_count += 1
         self._windows.clear()
         return model
 
@@ -81,7 +80,7 @@ class Pipeline:
     def forward_backward(self, batches: MicroBatches) -> Tensor:
         """As `Strategy.forward_backward`."""
         batches.initialize_models()
-        models = list(self._models)
+        models = self._common_models()
         for model in models:
             model.refuse_if_whole("`forward_backward`")
         trains = torch.is_grad_enabled()
@@ -89,38 +88,39 @@ class Pipeline:
         self._windows[kind] += 1
         count = self._windows[kind]
         checks = count <= _FIRST_WINDOWS or count % _INTERVAL == 0
-        schedule = Schedule(batches, self._view(models), self._links, self._running, checks)
+        stages = [model.stage for model in models]
+        copies = [WindowCopies(stage, kind, self._job) for stage in stages]
         tied = self._tied() if trains else {}
         with self._ties.summing(tied):
-            loss = schedule.run()
-            if tied:
+            with ExitStack() as stack:
+                for stage, own in zip(stages, copies, strict=True):
+                    stack.enter_context(stage.replaced(own.copies))
+                    stack.enter_context(stage.state.during_window(checks))
+                view = StageView(self._job, stages)
+                loss = Schedule(batches, view, self._links, self._running, checks).run()
+            if trains and (tied or any(own.weights for own in copies)):
                 for model in models:
                     model.finish_sync()
                 for optimizer in self._optimizers:
                     if optimizer.loose:
                         optimizer.finish_sync()
-        for model in models:
-            model.holdings.after_window(trains)
+        for stage, own in zip(stages, copies, strict=True):
+            own.return_gradients()
+            stage.after_window(trains)
         return loss * self._stage_count  # the other stages' is 0
 
-    def _view(self, models: list[PipelineModel]) -> StageView:
-        view = StageView(self._job, [model.holdings for model in models])
-        for holdings in view.holdings:
-            for layer, part in holdings.stages.parts.items():
-                view.parts[layer] = (part, holdings)
-                absent = [weight in holdings.absent for weight in part.weights]
-                if not any(absent):
-                    view.own.add(layer)
-                elif all(absent):
-                    view.foreign.add(layer)
-                    if any(has_forward_hooks(inner) for inner in layer.modules() if inner is not layer):
-                        holdings.always_rehearse(layer, "have forward hooks inside")
-        return view
+    def _common_models(self) -> list[PipelineModel]:
+        """A model that the script has dropped may be freed on some ranks only, and must not start an exchange."""
+        models = self._models.numbered()
+        if self._model_count == 1 and self._windows:  # the usual case, once it has begun, needs no meeting
+            return list(models.values())
+        reports = self._job.channel.meet(CALL, set(models))
+        return [model for number, model in models.items() if all(number in report for report in reports)]
 
     def _tied(self) -> Tied:
         tied: Tied = {}
         for number, model in self._models.numbered().items():
-            for weight in model.holdings.tied:
+            for weight in model.stage.tied:
                 tied.setdefault(weight.stages, {})[f"{weight.name} of model {number}"] = weight.tensor
         seen = set()
         for number, optimizer in self._optimizers.numbered().items():
@@ -131,15 +131,15 @@ class Pipeline:
         return tied
 
     @contextmanager
-    def _running(self, stage_pass: StagePass) -> Iterator[None]:
+    def _running(self, stage_forward: StageForward) -> Iterator[None]:
         models = list(self._models)
         for model in models:
-            model.stage_pass = stage_pass
+            model.stage_forward = stage_forward
         try:
             yield
         finally:
             for model in models:
-                model.stage_pass = None
+                model.stage_forward = None
 
 
 def _connect(job: Job) -> Links:

@@ -1,4 +1,4 @@
-"""The order of a window's passes on one stage: one forward, one backward.
+"""1F1B: the order of the forward and backward passes of a window's micro-batches on one stage.
 
 It is the order of torch's `Schedule1F1B`, which cannot be borrowed. That class gives its order out only through private
 names, refuses fewer batches than stages, and drives only a `PipelineStage`. Such a stage needs a module that computes
@@ -15,9 +15,9 @@ from torch import Tensor
 
 from lite.strategy import MicroBatches
 
+from .forward import Handover, StageForward, StageView
 from .generators import WindowGenerators, all_states, set_all_states
 from .links import Link
-from .stage_pass import Handover, StagePass, StageView, check_comparisons
 
 
 class Links(NamedTuple):
@@ -30,7 +30,7 @@ class Links(NamedTuple):
 
 
 class _Waiting(NamedTuple):
-    """A batch between its forward and its backward."""
+    """A micro-batch between its forward and its backward."""
 
     position: int
     loss: Tensor
@@ -56,7 +56,7 @@ class Schedule:
         batches: MicroBatches,
         view: StageView,
         links: Links,
-        running: Callable[[StagePass], AbstractContextManager[Any]],
+        running: Callable[[StageForward], AbstractContextManager[Any]],
         checks: bool,
     ) -> None:
         self._batches = batches
@@ -82,7 +82,9 @@ class Schedule:
         while self._waiting:
             self._backward()
         self._finish_sending()
-        check_comparisons(self._view)
+        self._view.check_comparisons()
+        if self._checks:
+            self._view.kept_graphs.check()
         return torch.stack(self._losses).sum().to(self._loss_dtype)
 
     def _forward(self, position: int) -> None:
@@ -103,16 +105,16 @@ class Schedule:
             self._generators.seed_for(position)
             seeded = all_states(self._device) if self._links.to_later is None else None
 
-        stage_pass = StagePass(self._view, incoming, received, checks=self._checks and position == 0)
-        with self._running(stage_pass):
-            loss = stage_pass.run(self._batches.loss_of, batch)
+        forward = StageForward(self._view, incoming, received, checks=self._checks and position == 0)
+        with self._running(forward):
+            loss = forward.run(self._batches.loss_of, batch)
         if self._links.to_later is None:
             self._generators.note_batch(seeded)
         else:
-            self._links.to_later.send(stage_pass.outgoing, stage_pass.sent)
-            stage_pass.sent = []
+            self._links.to_later.send(forward.outgoing, forward.sent)
+            forward.sent = []
         leaves = [tensor if tensor.requires_grad else tensor.new_empty(0) for tensor in received]
-        self._waiting.append(_Waiting(position, loss, leaves, stage_pass.gradients))
+        self._waiting.append(_Waiting(position, loss, leaves, forward.gradients))
 
     def _backward(self) -> None:
         batch = self._waiting.popleft()

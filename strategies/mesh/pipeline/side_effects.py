@@ -1,200 +1,208 @@
-"""What a layer does beside returning its output, such as keeping a count or a side loss on itself.
+"""What a layer does beside returning its results. The stage that runs it looks before and after each call.
 
-The stage that runs the layer notes each change to its surroundings, in every batch, and the later stages make the same
-changes. Numbers and small tensors arrive with their values. Any other tensor becomes a stand-in, whose use is refused.
+What it has changed in its arguments counts as a result. What it has changed on itself stays on its stage, and a later
+stage that uses it is refused. So is an activation that leaves a block in another way, which shows in autograd's graph.
 """
 
-import dis
-from collections.abc import Iterator, Sequence
-from functools import cache
+import gc
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Number
-from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from lite.adapters.tensors import without_subclass_overrides
+from lite.adapters.nn import buffer_table
+from lite.adapters.tensors import write_count
+from lite.nested import walk
 
-from .outlines import AbsentObject
-from .stand_ins import StandIn, mark, new_stand_in, unmark
-from .surroundings import Change, Kind, Surroundings, assign, delete, find
+from ..adapter import node_number
+from .absent import absent_value, cannot_be_cut, mark_absent
+from .adapter import CALL_ATTRIBUTE, base_of
 
-#: A tensor or an array with at most this many elements is sent whole, unless it needs a gradient.
-_SMALL = 4096
-_PLAIN = (Number, str, bytes, type(None), torch.dtype, torch.Size, np.bool_)
-#: In place of the value from a rehearsal, where there is none.
-_NOTHING = object()
+#: A root's name, and the keys that lead from it to a value.
+Path = tuple[Any, ...]
 
-
-class _Device:
-    """Each rank has its own."""
-
-
-class _Values:
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.detach().clone()
-        self.is_cpu = tensor.is_cpu
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"tensor": self.tensor.cpu()}  # only now does the host wait for a GPU
+#: torch's tables, and what the engines and the pipeline put on a module.
+_NOT_STATE = {*vars(nn.Module()), "forward", CALL_ATTRIBUTE} - {"training"}
+#: Their objects, such as loggers and process groups, are no part of a model.
+_INFRASTRUCTURE = {"torch", "lite", *sys.stdlib_module_names} - {"types", "collections"}
+_ATOMS = (Tensor, nn.Module, str, int, float, type(None))
+#: Of a larger container, such as a data set, only the length is compared.
+_LARGEST_CONTAINER = 512
+_RETURN_IT = (
+    "A block talks to the rest of the model through its arguments and results. Return the value from the block and "
+    "pass it on to the next, `detach()` one that is only logged, or use the mesh's `shard` axis in place of `pipeline`."
+)
 
 
-class _Form:
-    def __init__(self, tensor: Tensor) -> None:
-        self.shape = () if tensor.is_nested else tuple(tensor.shape)
-        self.dtype = tensor.dtype
-        self.is_cpu = tensor.is_cpu
-        #: Whether it may depend on no weight, as a table of positions does that all blocks share.
-        self.may_be_constant = not tensor.requires_grad
+class Change(NamedTuple):
+    """How a container, or the attributes of an object, differ from before."""
+
+    #: All of its keys now.
+    keys: list[Any]
+    #: The entries that are new, or hold another object.
+    assigned: dict[Any, Any]
+    #: The keys of the tensors that were changed in place.
+    written: list[Any]
 
 
-class _Object:
-    def __init__(self, instance: Any) -> None:
-        attributes = getattr(instance, "__dict__", {})
-        self.numbers = {name: value for name, value in attributes.items() if isinstance(value, Number)}
+class Snapshot:
+    """What some objects hold now, down to `depth` levels. It enters no module but those among the `roots`."""
+
+    def __init__(self, roots: Mapping[Any, Any], depth: int = 6) -> None:
+        self._held: dict[Path, tuple[Any, dict[Any, Any], dict[Any, int]]] = {}
+        pending: deque[tuple[Path, Any]] = deque(((name,), root) for name, root in roots.items())
+        seen = set()
+        while pending:
+            path, holder = pending.popleft()
+            entries = _entries(holder)
+            if entries is None or id(holder) in seen:
+                continue
+            seen.add(id(holder))
+            self._held[path] = holder, entries, _write_counts(entries)
+            if len(path) < depth:
+                pending += [((*path, key), value) for key, value in entries.items() if not isinstance(value, _ATOMS)]
+
+    def changes(self) -> dict[Path, Change]:
+        found = {}
+        for path, (holder, before, counts) in self._held.items():
+            now = _entries(holder) or {}
+            assigned = {key: value for key, value in now.items() if key not in before or _differ(before[key], value)}
+            written = [key for key, count in counts.items() if write_count(before[key]) != count]
+            if assigned or written or len(now) != len(before):
+                found[path] = Change(list(now), assigned, written)
+        return found
+
+    def changed_attributes(self) -> set[tuple[Any, str]]:
+        """For roots that are modules: the root's name and the attribute, wherever something has changed at or in it."""
+        found = set()
+        for path, change in self.changes().items():
+            deleted = self._held[path][1].keys() - change.keys
+            names = path[1:2] or (*change.assigned, *change.written, *deleted)
+            found |= {(path[0], name) for name in names}
+        return found
+
+    def apply(self, changes: Mapping[Path, Change], origin: str) -> None:
+        """Make the changes that another stage has seen in its own copies of the objects."""
+        for path in changes.keys() & self._held.keys():  # any other lies inside an object that only that stage has
+            holder, before, _ = self._held[path]
+            keys, assigned, written = changes[path]
+            for key in written:
+                mark_absent(before[key], origin)
+            if assigned or keys != list(before):
+                _refill(holder, {key: (before | assigned)[key] for key in keys})
 
 
-def side_effects(before: Surroundings) -> list[Change]:
-    """The changes since then, in a form that can be pickled."""
-    with without_subclass_overrides():
-        return [change._replace(value=_describe(change.value)) for change in before.changes()]
+@contextmanager
+def attribute_absent(module: nn.Module, name: str, description: str) -> Iterator[None]:
+    """Inside, any use of an attribute or a buffer is refused, since its value is out of date on this stage."""
+    attributes = vars(module)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = absent_value(f"{description} is needed, which an earlier stage changes", _RETURN_IT)
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        attributes.update(before)
 
 
-class Replay:
-    """Makes one skipped layer's changes on this stage.
+class BlockGraphs:
+    """The parts of one micro-batch's graph that the last stage's blocks have built.
 
-    Args:
-        name: The layer's name.
-        device: The job's device.
+    If the loss reaches into one past its results, as for a router's balancing loss, it lacks the earlier blocks' terms.
     """
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self._origin = f"a value that {name} leaves behind (which an earlier stage runs)"
-        self._device = device
-        #: The places in which a rehearsal has left nothing but stand-ins.
-        self._absent: set[Any] = set()
+    def __init__(self) -> None:
+        self._blocks: list[tuple[str, range]] = []
+        self._results: set[int] = set()
+        self._inputs: list[Any] = []
 
-    def needs_rehearsal(self, changes: Sequence[Change], roots: dict[Any, Any]) -> bool:
-        """Whether only running the layer here can make one of the changes, or tell that a tensor is a constant."""
-        for change in changes:
-            if change.kind is Kind.UNNAMED or find(roots, change.path) is None:
-                return True
-            if _place(change) not in self._absent and any(map(_may_be_made_here, _leaves(change.value))):
-                return True
-        return False
+    def add(self, name: str, numbers: range, inputs: list[Any], results: list[Any]) -> None:
+        """Note a block's call: the numbers of the nodes that it has made, and the nodes of its inputs and results."""
+        self._blocks.append((name, numbers))
+        self._inputs += inputs
+        self._results.update(number for number in map(node_number, results) if number in numbers)
 
-    def apply(self, changes: Sequence[Change], roots: dict[Any, Any], rehearsed: Sequence[Change]) -> None:
-        """Make the changes. `rehearsed` has those that running the layer here has made, and that were undone."""
-        own_values = {_place(change): change.value for change in rehearsed}
-        holders = [find(roots, change.path) for change in changes]  # first, since a change may cut a path
-        for change, holder in zip(changes, holders, strict=True):
-            if holder is None or change.kind is Kind.UNNAMED:
+    def check(self, loss: Tensor) -> None:
+        pending = [loss.grad_fn, *self._inputs]
+        seen = {None}
+        while pending:
+            node = pending.pop()
+            if node in seen or node_number(node) in self._results:
                 continue
-            own = own_values.get(_place(change), _NOTHING)
-            if own is not _NOTHING and all(isinstance(leaf, (StandIn, *_PLAIN)) for leaf in _leaves(own)):
-                self._absent.add(_place(change))
-            if change.kind is Kind.ASSIGNED:
-                assign(holder, change.key, self._value(change.value, own))
-            elif change.kind is Kind.DELETED:
-                delete(holder, change.key)
-            elif change.kind is Kind.APPENDED:
-                holder.append(self._value(change.value, own))
-            elif change.kind is Kind.POPPED and holder:
-                holder.pop()
-            elif change.kind is Kind.OVERWRITTEN:
-                self._overwrite(holder, change.value, was_rehearsed=own is holder)
-
-    def _value(self, described: Any, own: Any) -> Any:
-        if type(described) in (list, tuple):
-            fits = type(own) is type(described) and len(own) == len(described)
-            items = [self._value(item, own[index] if fits else _NOTHING) for index, item in enumerate(described)]
-            return type(described)(items)
-        if type(described) is dict:
-            own_items = own if type(own) is dict else {}
-            return {key: self._value(item, own_items.get(key, _NOTHING)) for key, item in described.items()}
-        if isinstance(described, _Device):
-            return self._device
-        if isinstance(described, _Values):
-            return described.tensor.to("cpu" if described.is_cpu else self._device, copy=True)
-        if isinstance(described, _Form):
-            return self._tensor(described, own)
-        if isinstance(described, _Object):
-            return self._object(described, own)
-        return described
-
-    def _tensor(self, form: _Form, own: Any) -> Tensor:
-        if isinstance(own, Tensor) and own.shape == form.shape and (form.may_be_constant or isinstance(own, StandIn)):
-            return own
-        return new_stand_in(form.shape, form.dtype, torch.device("cpu") if form.is_cpu else self._device, self._origin)
-
-    def _object(self, described: _Object, own: Any) -> Any:
-        if own is _NOTHING or isinstance(own, (*_PLAIN, np.ndarray)):
-            return AbsentObject(self._origin)
-        if described.numbers and isinstance(getattr(own, "__dict__", None), dict):
-            vars(own).update(described.numbers)  # the rehearsal has computed its own from zeros
-        return own
-
-    def _overwrite(self, tensor: Tensor, described: _Values | _Form, was_rehearsed: bool) -> None:
-        if isinstance(described, _Form):
-            if not (was_rehearsed and described.may_be_constant):
-                mark(tensor, self._origin)
-        elif isinstance(tensor, StandIn) or tensor.shape != described.tensor.shape:
-            unmark(tensor)
-            tensor.data = described.tensor.to(tensor.device, copy=True)
-        else:
-            tensor.data.copy_(described.tensor)
+            seen.add(node)
+            for name, numbers in self._blocks:
+                if node_number(node) in numbers:
+                    raise cannot_be_cut(f"the loss needs a value that {name} computes but does not return", _RETURN_IT)
+            pending += [parent for parent, _ in node.next_functions]
 
 
-def changed_setting(layer: nn.Module, before: Surroundings) -> str | None:
-    """The name of an attribute that the layer's code reads, and that has been given another value since then."""
-    for change in before.changes():
-        key = change.path[-1] if change.kind is Kind.OVERWRITTEN else change.key
-        name = key[1] if isinstance(key, tuple) else key
-        earlier = before.earlier_value(change)
-        if isinstance(earlier, StandIn) or (isinstance(earlier, Number) and earlier == change.value):
-            continue  # the layer's own result is being cleared, or the value is the same
-        classes = {kind for module in layer.modules() for kind in type(module).__mro__}
-        methods = [method for kind in classes for method in vars(kind).values() if isinstance(method, FunctionType)]
-        if any(name in _attributes_read(getattr(method, "__wrapped__", method).__code__) for method in methods):
-            return str(name)
-    return None
+class KeptGraphs:
+    """Tells whether a window's graphs outlive it, on a stage before the last.
+
+    The code that would use and clear a side loss comes after the cut, so here it stays wherever a layer has put it.
+    """
+
+    class _Tag:
+        """It lives as long as the nodes that it is put on."""
+
+    def __init__(self) -> None:
+        self._tags: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        #: Whether a layer keeps activations in a way that the later stages know of, and refuse the use of.
+        self.are_expected = False
+
+    def add(self, name: str, nodes: list[Any]) -> None:
+        tag = self._tags.setdefault(name, self._Tag())
+        for node in nodes:
+            node.metadata[f"lite {name}"] = tag
+
+    def check(self) -> None:
+        if self._tags and not self.are_expected:
+            gc.collect()
+            for name in reversed(list(self._tags)):
+                raise cannot_be_cut(
+                    f"an activation in or before {name} is kept where the later stages cannot see it, as in a global",
+                    _RETURN_IT,
+                )
 
 
-@cache
-def _attributes_read(code: CodeType) -> set[str]:
-    return {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_ATTR"}
+def nodes_of(values: Any) -> list[Any]:
+    """The nodes that made these tensors. A change in place to a view goes on from its base's node, so that counts."""
+    tensors = [leaf for _, leaf in walk(values) if isinstance(leaf, Tensor)]
+    return [each.grad_fn for tensor in tensors for each in (tensor, base_of(tensor)) if each.grad_fn is not None]
 
 
-def _describe(value: Any) -> Any:
-    if isinstance(value, _PLAIN):
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(map(_describe, value))
-    if type(value) is dict and all(isinstance(key, _PLAIN) for key in value):
-        return {key: _describe(item) for key, item in value.items()}
-    if isinstance(value, torch.device):
-        return value if value.type == "cpu" else _Device()
-    if isinstance(value, np.ndarray) and value.size <= _SMALL and not value.dtype.hasobject:
-        return value.copy()
-    if not isinstance(value, Tensor):
-        return _Object(value)
-    is_ordinary = type(value) is Tensor and value.layout == torch.strided and not value.is_nested
-    return _Values(value) if is_ordinary and not value.requires_grad and value.numel() <= _SMALL else _Form(value)
+def _entries(holder: Any) -> dict[Any, Any] | None:
+    if isinstance(holder, nn.Module):
+        attributes = vars(holder)
+        return {name: attributes[name] for name in attributes.keys() - _NOT_STATE} | buffer_table(holder)
+    if isinstance(holder, (dict, list, tuple, deque)):
+        if len(holder) > _LARGEST_CONTAINER:
+            return {"length": len(holder)}
+        return dict(holder) if isinstance(holder, dict) else dict(enumerate(holder))
+    is_infrastructure = type(holder).__module__.partition(".")[0] in _INFRASTRUCTURE
+    return dict(vars(holder)) if hasattr(holder, "__dict__") and not is_infrastructure else None
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if type(value) not in (list, tuple, dict):
-        yield value
-        return
-    for item in value.values() if type(value) is dict else value:
-        yield from _leaves(item)
+def _refill(holder: Any, entries: dict[Any, Any]) -> None:
+    table = holder if isinstance(holder, (dict, list, deque)) else vars(holder)
+    if len(table) > _LARGEST_CONTAINER:
+        raise cannot_be_cut(f"a layer changes an argument of more than {_LARGEST_CONTAINER} entries", _RETURN_IT)
+    table.clear()
+    if isinstance(table, dict):
+        table.update(entries)
+    else:
+        table.extend(entries.values())
 
 
-def _may_be_made_here(described: Any) -> bool:
-    return isinstance(described, _Object) or (isinstance(described, _Form) and described.may_be_constant)
+def _write_counts(entries: dict[Any, Any]) -> dict[Any, int]:
+    tensors = {key: value for key, value in entries.items() if type(value) is Tensor}
+    return {key: write_count(tensor) for key, tensor in tensors.items() if not tensor.is_inference()}
 
 
-def _place(change: Change) -> Any:
-    return change.path, change.kind, change.key
+def _differ(before: Any, now: Any) -> bool:
+    return before is not now and not (isinstance(before, (Number, str)) and type(now) is type(before) and now == before)

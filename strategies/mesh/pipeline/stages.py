@@ -1,10 +1,10 @@
 """Cutting a model into stages: which of them runs each layer, and which hold each weight."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -13,7 +13,19 @@ from lite.errors import MisconfigurationException
 from lite.handles import plain_name
 
 from ..units import repeated_blocks
-from .order import Member, Slot, has_forward, positions_of_members
+
+#: In a slot, this stands for what the layer's `get_extra_state` gives.
+EXTRA_STATE = "_extra_state"
+
+
+class Slot(NamedTuple):
+    """Where a layer keeps a parameter, a buffer or its extra state."""
+
+    layer: nn.Module
+    name: str
+
+
+Member = nn.Module | Slot
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +56,9 @@ class Part:
     weights: tuple[Weight, ...]
     #: For a block, the stage that runs it.
     block_stage: int | None
+    #: Its modules by their names in the model, and the names of those that are in no other part.
+    modules: dict[str, nn.Module]
+    unshared: list[str]
 
 
 @dataclass(frozen=True)
@@ -52,16 +67,16 @@ class Stages:
 
     weights: list[Weight]
     parts: dict[nn.Module, Part]
-    #: For each buffer in the model's state, the stage that has its true value. All stages keep a copy.
-    buffers: dict[Slot, int]
-    #: Those of them that several stages use, by name. That is right only while they stay the same on all.
-    shared_buffers: dict[str, Slot]
+    #: For each buffer and extra state in the model's state, the stage that has its true value. All keep a copy.
+    state: dict[Slot, int]
+    #: Those of them in layers that several stages hold. That is right only while they stay the same on all.
+    shared_state: list[Slot]
+    #: The layers in the blocks.
+    inside_blocks: set[nn.Module]
+    names: dict[nn.Module, str]
 
-    def outside_blocks(self) -> list[Weight]:
-        """The weights that are not in a block alone."""
-        blocks = [layer for layer, part in self.parts.items() if part.block_stage is not None]
-        inside = {inner for block in blocks for inner in block.modules()}
-        return [weight for weight in self.weights if any(slot.layer not in inside for slot in weight.slots)]
+    def name_of(self, slot: Slot) -> str:
+        return f"{self.names[slot.layer]}.{slot.name}".lstrip(".")
 
 
 def check_block_names(names: Any, count: int) -> None:
@@ -80,10 +95,7 @@ def cut_into_stages(model: nn.Module, count: int, first_blocks: Sequence[str] | 
     """Cut the model at the named blocks, or else so that the largest stage is as small as it can be."""
     names = {layer: plain_name(name) for name, layer in model.named_modules()}
     blocks = _find_blocks(model, count)
-    positions = positions_of_members(model, blocks)
-    # What comes before all blocks goes with the first.
-    positions = {member: {max(position, 0) for position in used} for member, used in positions.items()}
-    positions |= {block: {position} for position, block in enumerate(blocks)}
+    positions = _positions(model, blocks)
     if first_blocks is None:
         starts = _balanced_starts(_sizes(positions, len(blocks)), count)
     else:
@@ -97,14 +109,38 @@ def cut_into_stages(model: nn.Module, count: int, first_blocks: Sequence[str] | 
             slot_stages[slot].update(stage_at[position] for position in used)
     weights = _weights(model, slot_stages)
     block_stages = dict(zip(blocks, stage_at, strict=True))
+    layers = dict.fromkeys(layer for member in positions for layer in _outermost_with_weights(member))
+    uses = Counter(inner for layer in layers for inner in layer.modules())
     parts = {}
-    for member in positions:
-        for layer in _outermost_with_weights(member):
-            own = tuple(weights[parameter] for parameter in layer.parameters())
-            parts[layer] = Part(names[layer], own, block_stages.get(layer))
-    buffers = {slot: min(stages) for slot, stages in slot_stages.items() if _is_saved_buffer(slot)}
-    shared = {f"{names[slot.layer]}.{slot.name}".lstrip("."): slot for slot in buffers if len(slot_stages[slot]) > 1}
-    return Stages(list(weights.values()), parts, buffers, shared)
+    for layer in layers:
+        own = tuple(weights[parameter] for parameter in layer.parameters())
+        modules = {names[inner]: inner for inner in layer.modules()}
+        unshared = [name for name, inner in modules.items() if uses[inner] == 1]
+        parts[layer] = Part(names[layer], own, block_stages.get(layer), modules, unshared)
+    state = {slot: min(stages) for slot, stages in slot_stages.items() if slot.name not in parameter_table(slot.layer)}
+    shared = [slot for slot in state if len(slot_stages[slot]) > 1]
+    inside = {inner for block in blocks for inner in block.modules()}
+    return Stages(list(weights.values()), parts, state, shared, inside, names)
+
+
+def _positions(model: nn.Module, blocks: list[nn.Module]) -> dict[Member, set[int]]:
+    """The block that each layer and tensor goes with: the last that is defined before it, or else the first."""
+    numbers = {block: number for number, block in enumerate(blocks)}
+    positions: dict[Member, set[int]] = defaultdict(set)
+
+    def place(layer: nn.Module, latest: int) -> int:
+        if layer in numbers or numbers.keys().isdisjoint(layer.modules()):
+            latest = numbers.get(layer, latest)
+            positions[layer].add(latest)
+            return latest
+        for slot in _own_slots(layer):
+            positions[slot].add(latest)
+        for child in layer.children():
+            latest = place(child, latest)
+        return latest
+
+    place(model, 0)
+    return positions
 
 
 def _find_blocks(model: nn.Module, count: int) -> list[nn.Module]:
@@ -121,24 +157,23 @@ def _find_blocks(model: nn.Module, count: int) -> list[nn.Module]:
     return blocks
 
 
-def _slots(member: Member) -> Iterator[Slot]:
-    if isinstance(member, Slot):
-        yield member
-        return
-    for layer in member.modules():
-        for name, tensor in (*parameter_table(layer).items(), *buffer_table(layer).items()):
-            if tensor is not None:
-                yield Slot(layer, name)
+def _slots(member: Member) -> list[Slot]:
+    return [member] if isinstance(member, Slot) else [slot for layer in member.modules() for slot in _own_slots(layer)]
 
 
-def _is_saved_buffer(slot: Slot) -> bool:
-    return slot.name in buffer_table(slot.layer) and slot.name not in unsaved_buffer_names(slot.layer)
+def _own_slots(layer: nn.Module) -> list[Slot]:
+    """What the layer itself puts into a `state_dict`."""
+    tensors = parameter_table(layer) | buffer_table(layer)
+    names = [name for name in tensors if tensors[name] is not None and name not in unsaved_buffer_names(layer)]
+    if type(layer).get_extra_state is not nn.Module.get_extra_state:
+        names.append(EXTRA_STATE)
+    return [Slot(layer, name) for name in names]
 
 
 def _outermost_with_weights(member: Member) -> Iterator[nn.Module]:
     if isinstance(member, Slot) or next(member.parameters(), None) is None:
         return
-    if has_forward(member):
+    if type(member).forward is not nn.Module.forward:
         yield member
         return
     for child in member.children():

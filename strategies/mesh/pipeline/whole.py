@@ -11,8 +11,9 @@ from lite.collectives.packing import to_bytes
 from lite.errors import MisconfigurationException
 
 from ...common.placeholders import unseal
-from .holdings import Holdings
+from .links import broadcast
 from .stages import Weight
+from .weights import StageWeights
 
 _CALL = "whole_weights"
 _END = "the end of whole_weights"
@@ -23,30 +24,30 @@ class WholeModel:
 
     Args:
         module: The model.
-        holdings: This stage's part of it.
+        stage_weights: This stage's part of it.
         channel: The ranks along the pipeline.
     """
 
-    def __init__(self, module: nn.Module, holdings: Holdings, channel: Channel) -> None:
+    def __init__(self, module: nn.Module, stage_weights: StageWeights, channel: Channel) -> None:
         self._module = module
-        self._holdings = holdings
+        self._stage_weights = stage_weights
         self._channel = channel
         self._checksums: dict[Weight, int] = {}
-        self._forms = {weight: _form(weight.tensor) for weight in holdings.stages.weights}
+        self._forms = {weight: _form(weight.tensor) for weight in stage_weights.stages.weights}
 
     def open(self) -> None:
-        holdings = self._holdings
-        weights = holdings.stages.weights
+        stage_weights = self._stage_weights
+        weights = stage_weights.stages.weights
         has_gradient = self._channel.meet(_CALL, [weight.tensor.grad is not None for weight in weights])
-        holdings.share_buffers(_CALL)
+        stage_weights.state.share(_CALL)
         for position, weight in enumerate(weights):
             parameter = weight.tensor
             source = weight.stages[0]
             sent: list[Tensor] = [parameter]
             if has_gradient[source][position]:
                 sent.append(parameter if parameter.grad is None else parameter.grad)
-            values = [holdings.broadcast(_CALL, [tensor], source)[0] for tensor in sent]
-            if weight in holdings.absent:
+            values = [broadcast(_CALL, [tensor], source, stage_weights.job)[0] for tensor in sent]
+            if weight in stage_weights.absent:
                 unseal(parameter)
                 parameter.grad = None
                 parameter.data = values[0].clone()  # in memory of its own, as `save_pretrained` expects
@@ -59,10 +60,10 @@ class WholeModel:
             if together:
                 self._agree()
         finally:
-            for weight, parameter in self._holdings.absent.items():
+            for weight, parameter in self._stage_weights.absent.items():
                 if isinstance(weight.tensor, nn.Parameter) and weight.tensor is not parameter:
                     parameter.requires_grad = weight.tensor.requires_grad
-                self._holdings.free(weight)
+                self._stage_weights.free(weight)
 
     def _agree(self) -> None:
         """What one stage alone has written is kept. If several have, the first one's values are."""
@@ -79,7 +80,7 @@ class WholeModel:
                 )
             if len(set(checksums)) > 1:
                 writer = next(stage for stage, checksum in enumerate(checksums) if checksum != self._checksums[weight])
-                (values,) = self._holdings.broadcast(_END, [weight.tensor], writer)
+                (values,) = broadcast(_END, [weight.tensor], writer, self._stage_weights.job)
                 weight.tensor.data.copy_(values)
 
     def _report(self, weight: Weight) -> int | None:

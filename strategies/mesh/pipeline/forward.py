@@ -1,35 +1,30 @@
-"""The forward of one batch on one stage."""
+"""The forward of one micro-batch on one stage."""
 
-import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lite.collectives.packing import to_bytes
+from lite.adapters.nn import forward_hooks
 from lite.errors import CollectiveError
 from lite.nested import walk
 from lite.runtime.job import Job
 
 from ..adapter import next_node_number
-from .adapter import intercepted
+from .absent import AbsentTensor, ValuesNeeded, absent_results, cannot_be_cut, fill_in, without_values
+from .adapter import intercepted, returning
 from .generators import States, set_torch_states, torch_states
-from .holdings import Holdings
-from .outlines import outline_of, stand_ins_for
-from .side_effects import changed_setting, side_effects
-from .skipping import Call, Skipper
+from .side_effects import BlockGraphs, Change, KeptGraphs, Path, Snapshot, attribute_absent, nodes_of
 from .stages import Part
-from .stand_ins import StandIn, cannot_be_cut, fill_in
-from .surroundings import Surroundings, roots_of
+from .state import digest
+from .weights import StageWeights
 
-_Path = tuple[Any, ...]
-_IN_ORDER = "Define the model's layers in the order in which they run, and call them as `self.name(...)`."
+_IN_ORDER = "Define a layer that only some windows use next to the blocks that run beside it."
 _ONE_CALL = (
     "The stages run in the order in which the blocks are defined, and once for each batch. Call one model once in "
     "`step`, and compute a teacher's or a reference's output before `forward_backward`. Otherwise use the mesh's "
@@ -48,7 +43,7 @@ class StageEnd(BaseException):
 class Argument(NamedTuple):
     """One of the tensors that a stage's first block is called with."""
 
-    path: _Path
+    path: Path
     requires_grad: bool
 
 
@@ -56,8 +51,22 @@ class Comparison(NamedTuple):
     """Of an argument of a stage's first block that the stage before has computed too, as both do a mask."""
 
     block: str
-    path: _Path
+    path: Path
     are_close: Tensor
+
+
+class Call(NamedTuple):
+    """What the later stages need in order to skip a layer."""
+
+    name: str
+    #: The numbers among its arguments.
+    numbers: dict[Any, str]
+    #: Its output, and the changes to its arguments, without the tensors' values.
+    results: tuple[Any, dict[Path, Change]]
+    #: The attributes that it has changed in this or an earlier call, each with its module's name.
+    changed_attributes: set[tuple[str, str]]
+    #: torch's generators afterwards, if they have moved.
+    generators: States | None
 
 
 @dataclass
@@ -71,7 +80,7 @@ class Handover:
     arguments: list[Argument] = field(default_factory=list)
     #: With a window's first batch: the state in which the first stage's generators began it.
     generators: States | None = None
-    batch_checksum: int | None = None
+    batch_digest: list[Any] | None = None
 
 
 class _Phase(Enum):
@@ -80,29 +89,38 @@ class _Phase(Enum):
     ENDED = auto()
 
 
-@dataclass
 class StageView:
     """The job's models, as one stage sees them during a window."""
 
-    job: Job
-    holdings: list[Holdings]
-    parts: dict[nn.Module, tuple[Part, Holdings]] = field(default_factory=dict)
-    #: The layers that have all their weights here.
-    own: set[nn.Module] = field(default_factory=set)
-    #: Those that have none here.
-    foreign: set[nn.Module] = field(default_factory=set)
-    #: Those that have not been looked at yet.
-    comparisons: list[Comparison] = field(default_factory=list)
+    def __init__(self, job: Job, models: list[StageWeights]) -> None:
+        self.job = job
+        self.models = models
+        self.parts = {layer: (part, model) for model in models for layer, part in model.stages.parts.items()}
+        #: The weights that this stage neither holds nor has a copy of.
+        self.missing = {
+            weight for model in models for weight, absent in model.absent.items() if weight.tensor is absent
+        }
+        #: Those that have not been looked at yet.
+        self.comparisons: list[Comparison] = []
+        self.kept_graphs = KeptGraphs()
+        self.kept_graphs.are_expected = any(model.has_hooks for model in models)
+
+    def check_comparisons(self) -> None:
+        """This makes the host wait for a GPU, so there it comes once in a window."""
+        comparisons, self.comparisons = self.comparisons, []
+        for block, path, are_close in comparisons:
+            if not are_close:
+                raise _other_argument(block, path)
 
 
-class StagePass:
+class StageForward:
     """Runs `step` from the call of this stage's first block up to that of the next stage's.
 
     Args:
         view: The models.
         incoming: From the stage before. It is empty on the first stage.
         received: The tensors that came with it.
-        checks: Whether the batch is compared with the stage before's, and all skipped layers are rehearsed.
+        checks: Whether the batch is compared with the stage before's.
     """
 
     def __init__(self, view: StageView, incoming: Handover, received: list[Tensor], checks: bool) -> None:
@@ -115,7 +133,9 @@ class StagePass:
         self._phase = _Phase.COMPUTING if self._stage == 0 else _Phase.SKIPPING
         self._skipped = 0
         #: On the last stage, the skipped layers as they were when this stage had passed them.
-        self._skipped_layers: dict[nn.Module, Surroundings] = {}
+        self._skipped_layers: dict[str, Snapshot] = {}
+        self._graphs = BlockGraphs()
+        self._until_the_end = ExitStack()
         self._inside_a_layer = False
         self._with_gradients = torch.is_grad_enabled()
         self._generators = {} if self.is_last else torch_states(self._device)
@@ -136,19 +156,21 @@ class StagePass:
         """Return the batch's loss, or before the last stage an empty tensor whose backward uses `gradients`."""
         if self._checks:
             self._check_same_batch(batch)
-        with ExitStack() as stack:
-            stack.enter_context(intercepted(self._view.parts, self._call_layer))
-            for holdings in self._view.holdings:
-                stack.enter_context(holdings.standing_in(holdings.outside_blocks))
+        view = self._view
+        with self._until_the_end as stack:
+            stack.enter_context(intercepted(view.parts, self._call_layer))
+            for model in view.models:
+                stack.enter_context(model.as_absent_tensors(view.missing.intersection(model.outside_blocks)))
             try:
                 loss = loss_of(batch)
             except StageEnd:
                 return self.link_to_next_stage()
-        if not self.is_last or self._phase is _Phase.SKIPPING:
-            raise cannot_be_cut("`step` has ended without calling a block of every stage", _ONE_CALL)
-        if isinstance(loss, StandIn):
-            raise cannot_be_cut(f"the loss needs {loss.origin}")
-        self._refuse_late_settings()
+            if not self.is_last or self._phase is _Phase.SKIPPING:
+                raise cannot_be_cut("`step` has ended without calling a block of every stage", _ONE_CALL)
+            if isinstance(loss, AbsentTensor):
+                raise cannot_be_cut(f"the loss needs {loss.origin}")
+            self._graphs.check(loss)
+            self._refuse_late_settings()
         return loss
 
     def link_to_next_stage(self) -> Tensor:
@@ -161,7 +183,7 @@ class StagePass:
     def _call_layer(self, layer: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if self._inside_a_layer:
             return call(*args, **kwargs)
-        part, holdings = self._view.parts[layer]
+        part, _ = self._view.parts[layer]
         if self._phase is _Phase.SKIPPING:
             if self._skipped < len(self._incoming.calls):
                 return self._skip(layer, call, args, kwargs)
@@ -171,12 +193,13 @@ class StagePass:
         if part.block_stage == self._stage + 1:
             self._hand_over(part, args, kwargs)
             raise StageEnd
-        if layer not in self._view.own or part.block_stage not in (None, self._stage):
-            stage = next((weight.stages[0] for weight in part.weights if weight in holdings.absent), part.block_stage)
+        missing = self._view.missing.intersection(part.weights)
+        if missing or part.block_stage not in (None, self._stage):
+            stage = missing.pop().stages[0] if missing else part.block_stage
             advice = _ONE_CALL if part.block_stage is not None else f"{_IN_ORDER} {_ONE_CALL}"
             raise cannot_be_cut(f"{part.name} is on stage {stage}, but is called during stage {self._stage}", advice)
         _real_tensors(part, args, kwargs)
-        return self._call(call, args, kwargs) if self.is_last else self._call_and_record(layer, call, args, kwargs)
+        return self._compute(layer, call, args, kwargs)
 
     def _call(self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         self._inside_a_layer = True
@@ -185,22 +208,52 @@ class StagePass:
         finally:
             self._inside_a_layer = False
 
+    def _compute(self, layer: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+        part, model = self._view.parts[layer]
+        leaves = _leaves(args, kwargs)
+        arguments = Snapshot({0: args, 1: kwargs})
+        attributes = Snapshot(part.modules)
+        inputs = nodes_of(leaves)
+        first_node = next_node_number()
+        output = self._call(call, args, kwargs)
+        numbers = range(first_node, next_node_number())
+        results = output, arguments.changes()
+        changed = model.state.note_changes(part, attributes.changed_attributes())
+        if self.is_last:
+            if part.block_stage is not None:
+                self._graphs.add(part.name, numbers, inputs, nodes_of((results, leaves)))
+            return output
+
+        kept = self._view.kept_graphs
+        kept.add(part.name, inputs + nodes_of(output))
+        kept.are_expected |= bool(nodes_of([vars(part.modules[module]).get(name) for module, name in changed]))
+        generators = torch_states(self._device)
+        moved = generators if generators != self._generators else None
+        self._generators = generators
+        described = without_values(results, leaves)
+        self.outgoing.calls.append(Call(part.name, _numbers(args, kwargs), described, set(changed), moved))
+        return output
+
     # Before this stage
 
     def _skip(self, layer: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        part, holdings = self._view.parts[layer]
+        part, model = self._view.parts[layer]
         recorded = self._incoming.calls[self._skipped]
         self._skipped += 1
         self._expect(part, recorded.name, recorded.numbers, args, kwargs)
         origin = f"the output of {part.name} (which an earlier stage runs)"
-        output = stand_ins_for(recorded.outline, (args, kwargs), self._device, origin)
-        if layer in self._view.foreign:
-            if layer not in holdings.skippers:
-                holdings.skippers[layer] = Skipper(layer, holdings, self._device)
-            skipper = holdings.skippers[layer]
-            skipper.skip(recorded, output, partial(self._call, call, args, kwargs), (args, kwargs), self._checks)
-            if self.is_last:
-                self._skipped_layers[layer] = Surroundings(skipper.own_roots, follows=False)
+        output, changes = absent_results(recorded.results, _leaves(args, kwargs), self._device, origin)
+        if changes:
+            Snapshot({0: args, 1: kwargs}).apply(changes, origin)
+        if forward_hooks(layer)[1] and all(weight in model.absent for weight in part.weights):
+            # Its hooks may collect the outputs, so none may be missing. One that logs values works on its own stage.
+            weights = self._view.missing.intersection(part.weights)
+            with suppress(ValuesNeeded), returning(layer, output), model.as_absent_tensors(weights):
+                self._call(call, args, kwargs)
+        for module, name in recorded.changed_attributes:
+            self._until_the_end.enter_context(attribute_absent(part.modules[module], name, f"{module}.{name}"))
+        if self.is_last and self._view.missing.issuperset(part.weights):
+            self._skipped_layers[part.name] = Snapshot({name: part.modules[name] for name in part.unshared}, depth=1)
         if recorded.generators is not None:
             set_torch_states(recorded.generators, self._device)
             self._generators = recorded.generators
@@ -218,23 +271,19 @@ class StagePass:
 
     def _refuse_late_settings(self) -> None:
         """The stages that run these layers have stopped before the code that has changed them."""
-        for layer, before in self._skipped_layers.items():
-            setting = changed_setting(layer, before)
-            if setting is not None:
-                name = self._view.parts[layer][0].name
-                raise cannot_be_cut(
-                    f"`{setting}` in {name} is changed after that layer's stage has ended", _AFTER_A_CUT
-                )
+        for before in self._skipped_layers.values():
+            for module, name in before.changed_attributes():
+                raise cannot_be_cut(f"{module}.{name} is changed after that layer's stage has ended", _AFTER_A_CUT)
 
     def _take_arguments(self, part: Part, args: tuple[Any, ...], kwargs: Any) -> None:
         own = {path: leaf for path, leaf in walk((args, kwargs)) if isinstance(leaf, Tensor)}
         if list(own) != [argument.path for argument in self._incoming.arguments]:
             raise cannot_be_cut(f"an earlier layer has put tensors among the arguments of {part.name}")
-        absent = {path for path, tensor in own.items() if isinstance(tensor, StandIn)}
+        absent = {path for path, tensor in own.items() if isinstance(tensor, AbsentTensor)}
         for (path, requires_grad), values in zip(self._incoming.arguments, self.received, strict=True):
             tensor = own[path]
             same_form = (tensor.shape, tensor.dtype) == (values.shape, values.dtype)
-            if same_form and isinstance(tensor, StandIn):
+            if same_form and isinstance(tensor, AbsentTensor):
                 if requires_grad and self._with_gradients and not torch.is_grad_enabled():
                     raise cannot_be_cut(
                         f"{part.name} is called without gradients, but its input needs them",
@@ -247,41 +296,18 @@ class StagePass:
             if path not in absent:  # otherwise it has just been filled in, under another name
                 self._view.comparisons.append(Comparison(part.name, path, _are_close(tensor, values)))
         if self._checks or self._device.type == "cpu":
-            check_comparisons(self._view)
+            self._view.check_comparisons()
 
     def _check_same_batch(self, batch: Any) -> None:
         """The first stage uses its inputs, and the last stage its labels."""
-        checksum = 0
-        for _, leaf in walk(batch):
-            if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
-                checksum = zlib.crc32(to_bytes(leaf).cpu().numpy().data, checksum)
-        self.outgoing.batch_checksum = checksum
-        if self._incoming.batch_checksum not in (None, checksum):
+        self.outgoing.batch_digest = digest([leaf for _, leaf in walk(batch) if isinstance(leaf, Tensor)])
+        if self._incoming.batch_digest not in (None, self.outgoing.batch_digest):
             raise CollectiveError(
                 f"Rank {self._view.job.mesh.rank} has another batch than the pipeline stage before it. Take the "
                 "batches from a loader that went through `setup_dataloaders`, or else give all stages the same ones."
             )
 
     # After this stage
-
-    def _call_and_record(self, layer: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        before = Surroundings(roots_of(layer, args, kwargs))
-        first_node = next_node_number()
-        output = self._call(call, args, kwargs)
-        operations = next_node_number() - first_node
-        generators = torch_states(self._device)
-        moved = generators != self._generators
-        self._generators = generators
-        recorded = Call(
-            name=self._view.parts[layer][0].name,
-            numbers=_numbers(args, kwargs),
-            outline=outline_of(output, (args, kwargs)),
-            side_effects=side_effects(before),
-            operations=operations,
-            generators=generators if moved else None,
-        )
-        self.outgoing.calls.append(recorded)
-        return output
 
     def _hand_over(self, part: Part, args: tuple[Any, ...], kwargs: Any) -> None:
         tensors = _real_tensors(part, args, kwargs)
@@ -318,24 +344,19 @@ def _numbers(args: tuple[Any, ...], kwargs: Any) -> dict[Any, str]:
     return {name: repr(value) for name, value in (*enumerate(args), *kwargs.items()) if isinstance(value, Number)}
 
 
-def _real_tensors(part: Part, args: tuple[Any, ...], kwargs: Any) -> dict[_Path, Tensor]:
+def _real_tensors(part: Part, args: tuple[Any, ...], kwargs: Any) -> dict[Path, Tensor]:
     tensors = {path: leaf for path, leaf in walk((args, kwargs)) if isinstance(leaf, Tensor)}
     for tensor in tensors.values():
-        if isinstance(tensor, StandIn):
+        if isinstance(tensor, AbsentTensor):
             raise cannot_be_cut(f"{part.name} needs {tensor.origin}")
     return tensors
 
 
-def check_comparisons(view: StageView) -> None:
-    """This makes the host wait for a GPU, so there it comes once in a window."""
-    comparisons = list(view.comparisons)
-    view.comparisons.clear()
-    for block, path, are_close in comparisons:
-        if not are_close:
-            raise _other_argument(block, path)
+def _leaves(args: tuple[Any, ...], kwargs: Any) -> list[Any]:
+    return [leaf for _, leaf in walk((args, kwargs))]
 
 
-def _other_argument(block: str, path: _Path) -> Exception:
+def _other_argument(block: str, path: Path) -> Exception:
     return cannot_be_cut(
         f"the argument {path[1]!r} of {block} is not what the stage before has computed",
         "Every stage runs the code outside the model's layers, which must give the same on all. Draw random numbers "

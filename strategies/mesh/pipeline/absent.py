@@ -1,15 +1,13 @@
-"""Tensors that stand for values which only another stage has.
+"""What a stage has in place of the results of the layers that it skips.
 
-The model's code between its layers computes on them as usual, so shapes, dtypes and random draws come out as on that
-stage. But whatever is computed from a stand-in is one too. So if a stage's result needs a value that was not sent to
-it, by whichever way, the result is a stand-in, and is refused.
+The model's code between its layers computes on absent tensors as usual, so shapes, dtypes and random draws come out as
+on the stage that has the values. But whatever is computed from one is absent too. So if a stage's result needs a value
+that was not sent to it, the result is absent, and is refused.
 """
 
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,10 +16,17 @@ from lite.adapters.tensors import without_subclass_overrides
 from lite.errors import MisconfigurationException
 from lite.nested import map_leaves, walk
 
-from ...common.placeholders import DESCRIPTIONS, LIKE_ANOTHER, SHAPE_QUERIES, operation_name
+from ...common.placeholders import (
+    DESCRIPTIONS,
+    LIKE_ANOTHER,
+    SHAPE_QUERIES,
+    Placeholder,
+    new_placeholder,
+    operation_name,
+)
 from .adapter import write_unnoticed
 
-_WITHOUT_VALUES = {*DESCRIPTIONS, *SHAPE_QUERIES, "__hash__", "grad"}
+WITHOUT_VALUES = {*DESCRIPTIONS, *SHAPE_QUERIES, "__hash__", "grad"}
 _FROM_THE_SHAPE = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
@@ -37,11 +42,14 @@ _IN_PLACE = {
 }
 #: The stage that has the value does these.
 _IGNORED = {"requires_grad_", "requires_grad=", "retain_grad"}
-#: During a rehearsal, weak references to the stand-ins that it has computed.
-_rehearsed: ContextVar[list[Any] | None] = ContextVar("rehearsed", default=None)
+_PLAIN = (Number, str, type(None), torch.dtype, torch.device)
 
 
-class StandIn(Tensor):
+class ValuesNeeded(MisconfigurationException):
+    """The script has read the values of an absent tensor."""
+
+
+class AbsentTensor(Tensor):
     """It has no memory until it is used, and then holds NaN, so that what gets past this class is not plausible."""
 
     #: What it was computed from, in the words of an error.
@@ -54,74 +62,92 @@ class StandIn(Tensor):
         kwargs = kwargs or {}
         operation = operation_name(func)
         with without_subclass_overrides():
-            if operation in _WITHOUT_VALUES:
+            if operation in WITHOUT_VALUES:
                 return func(*args, **kwargs)
             if operation in _IGNORED:
                 return args[0]
             operands = [leaf for _, leaf in walk((args, kwargs)) if isinstance(leaf, Tensor)]
-            absent = [operand for operand in operands if isinstance(operand, StandIn)]
-            gives_only_its_form = operation in LIKE_ANOTHER and not isinstance(args[0], StandIn)
+            absent = [operand for operand in operands if isinstance(operand, AbsentTensor)]
+            gives_only_its_form = operation in LIKE_ANOTHER and not isinstance(args[0], AbsentTensor)
             if not absent or operation in _FROM_THE_SHAPE or gives_only_its_form:
                 return func(*args, **kwargs)
             origin = absent[0].origin
-            if operation in _READS and _rehearsed.get() is None:
-                raise cannot_be_cut(f"the code outside the model's layers reads values that depend on {origin}")
+            if operation in _READS:
+                cause = f"the code outside the model's layers reads values that depend on {origin}"
+                raise ValuesNeeded(str(cannot_be_cut(cause)))
             for operand in absent:
                 _give_memory(operand)
             with torch.no_grad():
                 result = func(*args, **kwargs)
             for target in _written(operation, args, kwargs):
-                mark(target, origin)
+                mark_absent(target, origin)
             return map_leaves(lambda leaf: _marked_result(leaf, operands, origin), result)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"StandIn(shape={tuple(self.shape)}, computed on another stage from {self.origin})"
+        return f"AbsentTensor(shape={tuple(self.shape)}, computed on another stage from {self.origin})"
 
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
 
-def new_stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: str) -> Tensor:
+def absent_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: str) -> Tensor:
     tensor = torch.full((), _filler(dtype), dtype=dtype, device=device).expand(shape).detach()
-    mark(tensor, origin)
+    mark_absent(tensor, origin)
     return tensor
 
 
-def fill_in(stand_in: Tensor, received: Tensor) -> None:
+def fill_in(absent: Tensor, received: Tensor) -> None:
     """Make it an ordinary tensor with these values, in place: the model may use it again, under any of its names."""
-    unmark(stand_in)
-    stand_in.detach_()
-    stand_in.data = received.detach()
+    mark_present(absent)
+    absent.detach_()
+    absent.data = received.detach()
     if received.requires_grad:
-        with write_unnoticed(stand_in):
-            _Arrival.apply(stand_in, received)  # type: ignore[no-untyped-call]
+        with write_unnoticed(absent):
+            _Arrival.apply(absent, received)  # type: ignore[no-untyped-call]
 
 
-def mark(tensor: Tensor, origin: str) -> None:
-    """Make an ordinary tensor a stand-in, in place."""
+def mark_absent(tensor: Tensor, origin: str) -> None:
+    """Make an ordinary tensor absent, in place."""
     if type(tensor) is Tensor:
-        tensor.__class__ = StandIn
+        tensor.__class__ = AbsentTensor
         vars(tensor)["origin"] = origin
 
 
-def unmark(tensor: Tensor) -> None:
-    if isinstance(tensor, StandIn):
+def mark_present(tensor: Tensor | None) -> None:
+    if isinstance(tensor, AbsentTensor):
         del tensor.origin
         tensor.__class__ = Tensor  # type: ignore[assignment]
 
 
-@contextmanager
-def rehearsal() -> Iterator[list[Any]]:
-    """Inside, stand-ins are zeros that may be read, so that a layer of another stage can run to its end.
+def absent_value(cause: str, advice: str = "") -> Tensor:
+    """A placeholder for any object, which refuses every use."""
+    return new_placeholder(torch.empty(1, device="cpu"), str(cannot_be_cut(cause, advice)), kind=_AbsentValue)
 
-    It gives weak references to those that are computed meanwhile.
-    """
-    results: list[Any] = []
-    token = _rehearsed.set(results)
-    try:
-        yield results
-    finally:
-        _rehearsed.reset(token)
+
+def without_values(results: Any, arguments: list[Any]) -> Any:
+    """A layer's results in a form that can be pickled. `arguments` has the leaves of those of its call."""
+    positions = {id(leaf): position for position, leaf in enumerate(arguments)}
+    return map_leaves(
+        lambda leaf: leaf if isinstance(leaf, _PLAIN) else _Result(leaf, positions.get(id(leaf))), results
+    )
+
+
+def absent_results(described: Any, arguments: list[Any], device: torch.device, origin: str) -> Any:
+    """What the layer returns on a stage that skips it: the reverse of `without_values`."""
+
+    def make(leaf: Any) -> Any:
+        if isinstance(leaf, torch.device):
+            return leaf if leaf.type == "cpu" else device
+        if not isinstance(leaf, _Result):
+            return leaf
+        if leaf.position is not None:
+            return arguments[leaf.position]
+        if leaf.form is None:
+            return absent_value(f"an object that is neither a tensor nor a container is needed from {origin}")
+        shape, dtype, is_cpu = leaf.form
+        return absent_tensor(shape, dtype, torch.device("cpu") if is_cpu else device, origin)
+
+    return map_leaves(make, described)
 
 
 def cannot_be_cut(cause: str, advice: str = "") -> MisconfigurationException:
@@ -132,6 +158,22 @@ def cannot_be_cut(cause: str, advice: str = "") -> MisconfigurationException:
     return MisconfigurationException(
         f"This model cannot run as a pipeline: on rank {torch.distributed.get_rank()}, {cause}. {advice}"
     )
+
+
+class _Result:
+    """Describes a tensor or another object. It is no dataclass or tuple, since `map_leaves` would look inside those."""
+
+    def __init__(self, value: Any, position: int | None) -> None:
+        #: Set if the layer has returned one of its arguments, such as a cache, which every stage has.
+        self.position = position
+        self.form = (value.shape, value.dtype, value.is_cpu) if isinstance(value, Tensor) else None
+
+
+class _AbsentValue(Placeholder):
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise MisconfigurationException(self.lite_placeholder)
 
 
 class _Arrival(torch.autograd.Function):
@@ -148,7 +190,7 @@ class _Arrival(torch.autograd.Function):
 
 
 def _filler(dtype: torch.dtype) -> float:
-    return torch.nan if dtype.is_floating_point and _rehearsed.get() is None else 0
+    return torch.nan if dtype.is_floating_point else 0
 
 
 def _give_memory(tensor: Tensor) -> None:
@@ -168,8 +210,5 @@ def _marked_result(leaf: Any, operands: list[Tensor], origin: str) -> Any:
     if type(leaf) is not Tensor:  # it has met a weight that is split, so it is inside one of the stage's own layers
         raise cannot_be_cut(f"a layer needs {origin}")
     result = leaf.detach()  # a view could not be filled in later
-    mark(result, origin)
-    results = _rehearsed.get()
-    if results is not None:
-        results.append(weakref.ref(result))
+    mark_absent(result, origin)
     return result

@@ -1,4 +1,4 @@
-"""A call without gradients. Every stage runs all of it, and borrows the weights that it lacks, one block at a time.
+"""A call without gradients. Every stage runs all of it, and receives the weights that it lacks, one block at a time.
 
 That costs what it costs under FSDP. In return the output is true on every rank, for any model, and so is all that the
 call leaves behind, such as the cache from which `generate` goes on.
@@ -18,35 +18,35 @@ from lite.runtime.job import Job
 
 from .adapter import intercepted
 from .generators import all_states, set_all_states
-from .holdings import Holdings
 from .stages import Weight
+from .weights import StageWeights
 
 _CALL = "a forward of a model in a pipeline (outside `whole_weights` it needs all ranks)"
 
 
-class Borrowing:
+class Evaluation:
     """One call of one of the model's methods. One that calls no layer does not communicate.
 
     Args:
         module: The model.
-        holdings: This stage's part of it.
+        weights: This stage's part of it.
         channel: The ranks along the pipeline.
         job: The job.
     """
 
-    def __init__(self, module: nn.Module, holdings: Holdings, channel: Channel, job: Job) -> None:
+    def __init__(self, module: nn.Module, weights: StageWeights, channel: Channel, job: Job) -> None:
         self._module = module
-        self._holdings = holdings
+        self._weights = weights
         self._channel = channel
         self._job = job
         #: Taken now, since inside the call the model may hold other forms of them.
-        self._tensors: dict[Weight, Tensor] = {weight: weight.tensor for weight in holdings.stages.weights}
+        self._tensors: dict[Weight, Tensor] = {weight: weight.tensor for weight in weights.stages.weights}
         self._whole_call = ExitStack()
         self._has_begun = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with intercepted([self._module, *self._holdings.stages.parts], self._call_layer), self._whole_call:
+        with intercepted([self._module, *self._weights.stages.parts], self._call_layer), self._whole_call:
             yield
 
     def _call_layer(self, layer: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -54,11 +54,11 @@ class Borrowing:
             self._refuse_training()
         if not self._has_begun:
             self._begin()
-        part = self._holdings.stages.parts.get(layer)
+        part = self._weights.stages.parts.get(layer)
         if part is None or part.block_stage is None:
             return call(*args, **kwargs)
         self._channel.meet(f"{_CALL}, at {part.name}")
-        with self._borrowed(part.weights):
+        with self._received(part.weights):
             return call(*args, **kwargs)
 
     def _refuse_training(self) -> None:
@@ -74,17 +74,10 @@ class Borrowing:
         self._has_begun = True
         device = self._job.device
         set_all_states(self._channel.broadcast(_CALL, all_states(device)), device)  # so that all sample alike
-        self._holdings.share_buffers(_CALL)
+        self._weights.state.share(_CALL)
         # The model may use these anywhere, also without calling their layers.
-        self._whole_call.enter_context(self._borrowed(self._holdings.outside_blocks))
+        self._whole_call.enter_context(self._received(self._weights.outside_blocks))
 
-    def _borrowed(self, weights: Sequence[Weight]) -> AbstractContextManager[None]:
-        missed_somewhere = [weight for weight in weights if len(weight.stages) < self._channel.size]
-        borrowed = {}
-        for source in sorted({weight.stages[0] for weight in missed_somewhere}):
-            lent = [weight for weight in missed_somewhere if weight.stages[0] == source]
-            values = self._holdings.broadcast(_CALL, [self._tensors[weight] for weight in lent], source)
-            for weight, tensor in zip(lent, values, strict=True):
-                if weight in self._holdings.absent:
-                    borrowed[weight] = nn.Parameter(tensor, requires_grad=False)
-        return self._holdings.replaced(borrowed)
+    def _received(self, weights: Sequence[Weight]) -> AbstractContextManager[None]:
+        copies = self._weights.copies_of(_CALL, {weight: self._tensors[weight] for weight in weights})
+        return self._weights.replaced({weight: nn.Parameter(copy, False) for weight, copy in copies.items()})
