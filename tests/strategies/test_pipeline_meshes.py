@@ -9,10 +9,21 @@ from torch.utils.data import DataLoader
 
 from tests.conformance.mesh_loops import prepare, train, train_plainly
 from tests.conformance.mesh_models import Encoder, llama, logits_of, qwen, tokens
-from tests.strategies.test_pipeline import opt
 from tests.support import Cases, assert_close, on_ranks
 
-MODELS = {"llama": llama, "qwen": qwen, "encoder": Encoder, "opt": opt}
+
+class TiedInItsForward(nn.Module):
+    """The last stage uses a weight that only the first holds, and that the other axes split."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = llama().model
+
+    def forward(self, tokens):
+        return self.body(tokens).last_hidden_state @ self.body.embed_tokens.weight.T
+
+
+MODELS = {"llama": llama, "qwen": qwen, "encoder": Encoder, "tied_in_its_forward": TiedInItsForward}
 MESHES = {
     "mesh:pipeline=2": 2,
     "mesh:replicate=2,pipeline=2": 4,

@@ -88,7 +88,11 @@ REFUSED = {
     "skip_connections": (SkipConnections, loss_of, "blocks.3 needs the output of blocks.0"),
     "hidden_state": (HiddenState, loss_of, "blocks.3 needs the output of embedding"),
     "side_losses": (functools.partial(Net, KeepsASideLoss), with_side_losses, "blocks.0.side_loss is needed"),
-    "router_loss": (mixtral, lambda model, batch: model(batch, labels=batch).loss, "layers.1 computes but does not return"),
+    "router_loss": (
+        mixtral,
+        lambda model, batch: model(batch, labels=batch).loss,
+        "layers.1 computes but does not return",
+    ),
     "looped": (Looped, loss_of, "blocks.0 is on stage 0, but is called during stage 1"),
     "branch": (BranchesOnValues, loss_of, "reads values that depend on the output of embedding"),
     "reentrant": (Reentrant, loss_of, "use_reentrant=False"),
@@ -117,17 +121,18 @@ def test_stages_with_different_batches_are_refused():
         on_ranks(run, strategy="mesh:pipeline=2")
 
 
-def test_a_stage_that_skips_a_window_is_an_error(monkeypatch):
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_a_stage_that_skips_a_window_is_an_error(skipped, monkeypatch):
     monkeypatch.setenv("_LITE_CLOCK_SCALE", "0.2")
 
     def run(lite):
         model, _ = prepare(lite, Net)
-        for window in lite.accumulate([tokens()]):
-            if lite.is_global_zero:
+        for position, window in enumerate(lite.accumulate([tokens()] * 2)):
+            if lite.is_global_zero or position != skipped:
                 lite.forward_backward(window, functools.partial(loss_of, model))
         lite.barrier()
 
-    with pytest.raises(CollectiveError, match=r"(?s)wait for each other.*forward_backward"):
+    with pytest.raises(CollectiveError, match=r"(?s)in different calls.*forward_backward"):
         on_ranks(run, strategy="mesh:pipeline=2")
 
 

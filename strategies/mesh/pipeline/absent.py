@@ -14,32 +14,24 @@ from torch import Tensor
 
 from lite.adapters.tensors import without_subclass_overrides
 from lite.errors import MisconfigurationException
-from lite.nested import map_leaves, walk
-
-from ...common.placeholders import (
+from lite.nested import map_leaves
+from lite.operators import (
     DESCRIPTIONS,
+    FACTORIES,
     LIKE_ANOTHER,
+    READS,
     SHAPE_QUERIES,
-    Placeholder,
-    new_placeholder,
     operation_name,
+    tensors_in,
+    written_by,
 )
+
+from ...common.placeholders import Placeholder, new_placeholder
 from .adapter import write_unnoticed
 
 WITHOUT_VALUES = {*DESCRIPTIONS, *SHAPE_QUERIES, "__hash__", "grad"}
-_FROM_THE_SHAPE = {
-    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
-    *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
-}
 #: Through these, values would reach Python, or the shape of a result.
-_READS = {
-    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "nonzero", "argwhere", "unique", "masked_select"),
-    *("__bool__", "__int__", "__float__", "__complex__", "__index__", "__contains__", "__array__", "__dlpack__"),
-}
-_IN_PLACE = {
-    *("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__", "__imod__"),
-    *("__ipow__", "__iand__", "__ior__", "__ixor__"),
-}
+_READS = {*READS, "nonzero", "argwhere", "unique", "masked_select"}
 #: The stage that has the value does these.
 _IGNORED = {"requires_grad_", "requires_grad=", "retain_grad"}
 _PLAIN = (Number, str, type(None), torch.dtype, torch.device)
@@ -66,10 +58,10 @@ class AbsentTensor(Tensor):
                 return func(*args, **kwargs)
             if operation in _IGNORED:
                 return args[0]
-            operands = [leaf for _, leaf in walk((args, kwargs)) if isinstance(leaf, Tensor)]
+            operands = list(tensors_in((args, kwargs)))
             absent = [operand for operand in operands if isinstance(operand, AbsentTensor)]
             gives_only_its_form = operation in LIKE_ANOTHER and not isinstance(args[0], AbsentTensor)
-            if not absent or operation in _FROM_THE_SHAPE or gives_only_its_form:
+            if not absent or operation in FACTORIES or gives_only_its_form:
                 return func(*args, **kwargs)
             origin = absent[0].origin
             if operation in _READS:
@@ -79,7 +71,7 @@ class AbsentTensor(Tensor):
                 _give_memory(operand)
             with torch.no_grad():
                 result = func(*args, **kwargs)
-            for target in _written(operation, args, kwargs):
+            for target in written_by(func, args, kwargs):
                 mark_absent(target, origin)
             return map_leaves(lambda leaf: _marked_result(leaf, operands, origin), result)
 
@@ -196,12 +188,6 @@ def _filler(dtype: torch.dtype) -> float:
 def _give_memory(tensor: Tensor) -> None:
     if tensor.layout == torch.strided and not any(tensor.stride()):
         tensor.data = torch.full(tensor.shape, _filler(tensor.dtype), dtype=tensor.dtype, device=tensor.device)
-
-
-def _written(operation: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    in_place = operation in _IN_PLACE or (operation.endswith("_") and not operation.endswith("__"))
-    targets = [args[:1] if in_place else (), kwargs.get("out")]
-    return [leaf for _, leaf in walk(targets) if isinstance(leaf, Tensor)]
 
 
 def _marked_result(leaf: Any, operands: list[Tensor], origin: str) -> Any:

@@ -22,7 +22,6 @@ from .evaluation import Evaluation
 from .forward import StageEnd, StageForward
 from .stages import Slot
 from .weights import StageWeights
-from .whole import WholeModel
 
 
 class PipelineModel(ModelHandle):
@@ -139,23 +138,19 @@ class PipelineModel(ModelHandle):
             return
         if self.stage_forward is not None:
             raise MisconfigurationException("Enter `whole_weights` outside the `step` of `forward_backward`.")
-        with ExitStack() as stack:
-            hiding = ExitStack()
-            stack.enter_context(hiding)
+        # The inner handle sees only this stage's weights when it gathers them, and when it scatters them.
+        with ExitStack() as hiding, ExitStack() as inner:
             with self.stage.hidden():
-                stack.enter_context(self.inner.whole_weights())
-            stack.callback(lambda: hiding.enter_context(self.stage.hidden()))  # for the inner handle's exit
-            whole = WholeModel(self.module, self.stage, self._channel)
+                inner.enter_context(self.inner.whole_weights())
             try:
-                whole.open()
+                self.stage.gather_absent()
                 self.is_whole = True
                 yield
-            except BaseException:
-                whole.close(together=False)
-                raise
             finally:
                 self.is_whole = False
-            whole.close(together=True)
+                self.stage.free_absent()
+                hiding.enter_context(self.stage.hidden())
+            self._channel.together("the end of `whole_weights`", inner.close)
 
     def refuse_if_whole(self, action: str) -> None:
         if self.is_whole:

@@ -14,18 +14,17 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lite.adapters.tensors import without_subclass_overrides
+from lite.checksums import checksums
 from lite.collectives.channel import Channel
-from lite.nested import walk
+from lite.operators import operation_name, tensors_in
 from lite.runtime.job import Job
 
-from ...common.placeholders import operation_name
 from ...common.replicas import mark_averaged
 from ..adapter import local_tensor, spread_like
 from ..layout import clear_gradients, local_gradients, own_box
 from .absent import WITHOUT_VALUES, cannot_be_cut
 from .links import CALL, group_of_stages
 from .stages import Weight
-from .state import digest
 from .weights import StageWeights
 
 #: Parameters by the stages that hold them, under names that are the same on those.
@@ -97,7 +96,7 @@ class WindowCopies:
         self.weights = stage.used_elsewhere.get(kind, stage.outside_blocks)
         values = stage.copies_of(CALL, {weight: weight.tensor for weight in self.weights})
         self.copies = {weight: _Copy(copy, stage.absent[weight].requires_grad) for weight, copy in values.items()}
-        self._digests = {weight: digest(copy) for weight, copy in values.items()}
+        self._checksums = checksums(values)
 
     def return_gradients(self) -> None:
         """Add the copies' gradients to those of the weights, after the other axes have exchanged theirs."""
@@ -107,8 +106,9 @@ class WindowCopies:
         reports = self._job.channel.meet(CALL, used)
         self.weights = [weight for weight in self.weights if any(weight.name in report for report in reports)]
         self._stage.used_elsewhere.setdefault(self._kind, self.weights)
+        now = checksums({weight: copy.data for weight, copy in self.copies.items()})
         for weight in self.weights:
-            if weight in self.copies and digest(self.copies[weight].data) != self._digests[weight]:
+            if now.get(weight) != self._checksums.get(weight):
                 raise cannot_be_cut(
                     f"`step` writes to {weight.name}, which stage {weight.stages[0]} holds",
                     "Write to it outside `step`, in `with lite.whole_weights(model):`.",
@@ -142,7 +142,7 @@ class _Copy(nn.Parameter):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if operation_name(func) not in WITHOUT_VALUES:
-            for _, leaf in walk((args, kwargs)):
+            for leaf in tensors_in((args, kwargs)):
                 if isinstance(leaf, _Copy):
                     leaf.is_used = True
         if any(kind is not _Copy and kind is not Tensor for kind in types):  # an absent tensor must see the operation

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
@@ -40,8 +40,7 @@ class Weight:
     @property
     def tensor(self) -> nn.Parameter:
         layer, name = self.slots[0]
-        parameter: nn.Parameter = parameter_table(layer)[name]
-        return parameter
+        return cast(nn.Parameter, parameter_table(layer).get(name))
 
     def put(self, tensor: Any) -> None:
         for layer, name in self.slots:

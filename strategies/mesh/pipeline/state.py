@@ -3,7 +3,6 @@
 Every stage has a copy of all of it, but only the stage that changes an entry has its true value.
 """
 
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from lite.adapters.nn import buffer_table
-from lite.adapters.tensors import without_subclass_overrides
-from lite.collectives.packing import to_bytes
+from lite.checksums import checksums
 from lite.nested import map_leaves, move, walk
 from lite.pieces import is_dense
 from lite.runtime.job import Job
@@ -123,11 +121,9 @@ class StageState:
 
 def digest(values: Any) -> list[Any]:
     """What tells whether nested values are the same as others, or as before."""
-    with without_subclass_overrides():
-        leaves = [leaf for _, leaf in walk(values)]
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        checksums = [zlib.crc32(to_bytes(tensor).cpu().numpy().data) for tensor in tensors if is_dense(tensor)]
-        return [*checksums, *(repr(leaf) for leaf in leaves if not isinstance(leaf, Tensor))]
+    leaves = dict(walk(values))
+    tensors = {path: leaf for path, leaf in leaves.items() if is_dense(leaf)}
+    return [*checksums(tensors).values(), *(repr(leaf) for leaf in leaves.values() if not isinstance(leaf, Tensor))]
 
 
 def _value(slot: Slot) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table, forward_hooks
 from lite.adapters.tensors import without_subclass_overrides
@@ -16,6 +16,7 @@ from lite.runtime.job import Job
 from ...common.placeholders import new_placeholder, seal, unseal
 from ..axes import STAGE_AXES
 from ..building import release_freed_memory
+from ..section import section
 from .absent import absent_tensor
 from .links import broadcast
 from .stages import Stages, Weight
@@ -57,14 +58,40 @@ class StageWeights:
             if weight.stages != (0,):
                 self._take_from_first_stage(weight.tensor, is_kept=weight not in self.absent)
             if weight in self.absent:
-                self.free(weight)
+                self._free(weight)
         for (layer, name), stage in self.stages.state.items():
             buffer = buffer_table(layer).get(name)
             if stage != 0 and buffer is not None:
                 self._take_from_first_stage(buffer, is_kept=True)
         release_freed_memory()
 
-    def free(self, weight: Weight) -> None:
+    def gather_absent(self) -> None:
+        """Fill the placeholders with the other stages' weights and gradients, which must be whole there."""
+        call = "whole_weights"
+        weights = self.stages.weights
+        channel = section(self.job, "pipeline").channel
+        has_gradient = channel.meet(call, [weight.tensor.grad is not None for weight in weights])
+        self.state.share(call)
+        for position, weight in enumerate(weights):
+            parameter = weight.tensor
+            source = weight.stages[0]
+            sent: list[Tensor] = [parameter]
+            if has_gradient[source][position]:
+                sent.append(parameter if parameter.grad is None else parameter.grad)
+            values = [broadcast(call, [tensor], source, self.job)[0] for tensor in sent]
+            if weight in self.absent:
+                unseal(parameter)
+                parameter.grad = None
+                parameter.data = values[0].clone()  # in memory of its own, as `save_pretrained` expects
+                parameter.grad = values[1] if len(values) > 1 else None
+
+    def free_absent(self) -> None:
+        for weight, parameter in self.absent.items():
+            if isinstance(weight.tensor, nn.Parameter):  # the script may have put another in its place
+                parameter.requires_grad = weight.tensor.requires_grad
+            self._free(weight)
+
+    def _free(self, weight: Weight) -> None:
         parameter = self.absent[weight]
         unseal(parameter)
         parameter.grad = None
