@@ -1,13 +1,12 @@
 """Finding the tensors that differ between the ranks, and merging buffers."""
 
-import zlib
 from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from lite.collectives.packing import to_bytes
+from lite.checksums import checksums
 from lite.errors import CollectiveError, MisconfigurationException, invalid_choice
 from lite.runtime.job import Job
 
@@ -44,10 +43,7 @@ def differing(call: str, tensors: Mapping[Key, Tensor], job: Job) -> dict[Key, T
     """The tensors that are not the same on all ranks. Only checksums travel."""
     if not tensors or job.mesh.world_size == 1:
         return {}
-    checksums = {
-        key: (tensor.shape, zlib.crc32(to_bytes(tensor).cpu().numpy().data)) for key, tensor in tensors.items()
-    }
-    rows = job.channel.meet(call, checksums)
+    rows = job.channel.meet(call, {key: (tensors[key].shape, total) for key, total in checksums(tensors).items()})
     for key in dict.fromkeys(key for row in rows for key in row):
         shapes = [f"shape {tuple(row[key][0])}" if key in row else "absent" for row in rows]
         if len(set(shapes)) > 1:

@@ -1,27 +1,27 @@
 """The private side of torch that several strategies need, and their patches."""
 
-import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 from lite.adapters import PrivateNames
 
 PRIVATE_NAMES: PrivateNames = (
     "torch.Tensor._backward_hooks",
-    "torch.Tensor._base",
-    "torch.Tensor._use_count",
     "torch.UntypedStorage._cdata",
     "torch._C._storage_Use_Count",
-    "torch.Tensor._post_accumulate_grad_hooks",
+    "torch._C._current_autograd_node",
+    "torch._C._will_engine_execute_node",
     "torch.autograd.Variable._execution_engine",
     "torch.autograd._get_sequence_nr",
     "torch.autograd.graph.Node._sequence_nr",
+    "torch._C._FunctionBase._set_sequence_nr",
     "torch._has_compatible_shallow_copy_type",
     "torch.utils._python_dispatch.TorchDispatchMode",
     ("torch._ops.OpOverload", "_schema"),
@@ -34,9 +34,29 @@ Observer = Callable[[str, list[Tensor], list[Tensor]], None]
 _libraries: list[torch.library.Library] = []
 
 
-def with_hooks(parameters: list[Tensor]) -> list[Tensor]:
-    """Those that have gradient hooks. This runs before every backward, so it makes no call per parameter."""
-    return [parameter for parameter in parameters if parameter._backward_hooks or parameter._post_accumulate_grad_hooks]
+def register_first_hook(tensor: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+    """As `register_hook`, but ahead of the hooks that are there, and also on a frozen parameter."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+    table = tensor._backward_hooks
+    handle = RemovableHandle(table)
+    hooks = {handle.id: hook, **table}
+    table.clear()  # autograd goes by the order of insertion, which `move_to_end` does not change
+    table.update(hooks)
+    return handle
+
+
+def is_accumulating() -> bool:
+    """From a parameter's hook: whether the gradient goes into `.grad`, and not out of `autograd.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+    except RuntimeError:  # it refuses the question for the inputs of `autograd.grad`
+        return False
+
+
+def run_last(node: Any) -> None:
+    """Make the backward run this node only when no other is ready."""
+    node._set_sequence_nr(0)
 
 
 def before_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
@@ -79,23 +99,6 @@ def node_number(node: Any) -> int:
 def users_of(storage: torch.UntypedStorage) -> int:
     """How many tensors have this memory."""
     return torch._C._storage_Use_Count(storage._cdata)
-
-
-def shares_its_memory(tensor: Tensor) -> bool:
-    """Whether this is a view, and anything else refers to the tensor that it is a view of."""
-    return tensor._base is not None and _references_to_base(tensor) != _references_when_alone()
-
-
-def _references_to_base(view: Tensor) -> tuple[int, int]:
-    base: Any = view._base
-    return base._use_count(), sys.getrefcount(base)
-
-
-@cache
-def _references_when_alone() -> tuple[int, int]:
-    """The numbers depend on the versions of torch and Python."""
-    with torch.inference_mode(False), torch.no_grad():
-        return _references_to_base(torch.empty(2, 2, device="cpu").t())
 
 
 def observing(observer: Observer) -> AbstractContextManager[Any]:

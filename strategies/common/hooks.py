@@ -1,207 +1,137 @@
-"""A script's gradient hooks, which autograd would call on each rank's own gradient instead of the average."""
+"""Gradient hooks on parameters, for every strategy: each hook sees the mean over the ranks, on all ranks.
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
-from typing import Any, Protocol
+Autograd would call a hook on this rank's own gradient. So Lite puts a hook of its own in front of the script's, which
+all-reduces the gradient if any rank has a hook on that parameter. Autograd then calls the script's hooks as it does on
+one process, and the strategy's own all-reduce leaves the equal results as they are.
+"""
+
+import operator
+import weakref
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lite.adapters.tensors import gradient_hooks
-from lite.runtime.job import Job
+from lite.collectives.ops import Collectives
+from lite.handles import graph_nodes
 
-from .adapter import observing
-from .outside import memory_of
-from .placeholders import Placeholder
+from .adapter import is_accumulating, register_first_hook, run_last
 
-Hook = Callable[[Tensor], Any]
-
-#: A hook that does no more than this, such as a mask, gives the same result before the average and after it.
-_LINEAR_OPERATIONS = {
-    *("add", "sub", "mul", "div", "neg", "sum", "mean", "mm", "masked_fill", "index_fill", "index_put", "fill", "zero"),
-    *("clone", "copy", "to_copy", "detach", "select", "slice", "index", "view", "t", "expand", "unsqueeze"),
-    *("zeros_like", "ones_like", "empty_like", "lift_fresh", "scalar_tensor", "where", "tril", "triu", "index_select"),
-    # After the average, each rank's own noise would make the replicas differ.
-    *("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "bernoulli"),
-}
-#: Whether a hook is not linear, by its key, which is unique in the process. Its first call shows that.
-_is_nonlinear: dict[int, bool] = {}
+_LATE_HOOK = "the gradient hook of `{}` (after the first backward, every rank must register the same hooks)"
 
 
-class HookedModel(Protocol):
-    def hooked_parameters(self) -> list[Tensor]:
-        """The parameters with gradient hooks of the script's."""
+class GradientHooks:
+    """Averages the gradients of hooked parameters as they arrive, for as long as this object lives.
 
-    def hold_hooks(self, parameters: list[Tensor], delay: "HookDelay") -> None: ...
+    The ranks tell each other about their hooks in the first backward, so one that was registered by then may exist on
+    some ranks only, as a logger's does.
 
-
-def hooks_after_exchange(models: Iterable[HookedModel], job: Job) -> AbstractContextManager[None]:
-    """Surrounds a backward and its exchange."""
-    delay = None
-    if job.mesh.world_size > 1:
-        for model in models:
-            if hooked := model.hooked_parameters():
-                delay = delay or HookDelay(job)
-                model.hold_hooks(hooked, delay)
-    return nullcontext() if delay is None else delay.released_afterwards()
-
-
-@contextmanager
-def replaced(table: dict[int, Hook], replacement: Callable[[int, Hook, Tensor], Any]) -> Iterator[None]:
-    """Autograd calls `replacement(key, hook, tensor)` in place of each hook. The script can still remove them."""
-    originals = dict(table)
-    table.update({key: partial(replacement, key, hook) for key, hook in originals.items()})
-    try:
-        yield
-    finally:
-        table.update({key: hook for key, hook in originals.items() if key in table})
-
-
-@contextmanager
-def silenced(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """For a backward of Lite's own."""
-    with ExitStack() as stack:
-        for parameter in parameters:
-            for table in gradient_hooks(parameter):
-                stack.enter_context(replaced(table, lambda *_: None))
-        yield
-
-
-def call_and_judge(hook: Hook, tensor: Tensor, gradient: Tensor) -> tuple[Any, bool]:
-    """The result of `hook(tensor)`, and whether it changed or replaced the gradient other than linearly."""
-    operations: set[str] = set()
-    written: set[int] = set()
-
-    def observe(name: str, taken: list[Tensor], changed: list[Tensor]) -> None:
-        operations.add(name.strip("_"))
-        written.update(memory_of(changed))
-
-    with observing(observe):
-        result = hook(tensor)
-    changes = bool(written & memory_of([gradient])) or (result is not None and result is not tensor)
-    return result, changes and not operations <= _LINEAR_OPERATIONS
-
-
-class HookDelay:
-    """Holds hooks back during one backward that exchanges gradients, and calls them on the averages afterwards.
-
-    That concerns every hook that follows the accumulation, such as an optimizer's step, and a `register_hook` one that
-    is not linear, such as a clamp. Hooks that only look or mask stay where they are, and so may exist on one rank only.
-
-    In a window, a backward's share of the average is never there by itself. A hook that is not linear then gets it
-    from an exchange of its own.
+    Args:
+        ranks: Those that have the same parameters and different data.
+        has_hooks: Whether the script has hooked the parameter of this name. By default every hook on the watched
+            tensor counts, from `register_hook` or `register_post_accumulate_grad_hook`.
     """
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._restore = ExitStack()
-        self._held: set[Tensor] = set()
-        self._earlier: dict[Tensor, Tensor] = {}
-        self._on_gradient: dict[Tensor, list[Hook]] = {}
-        self._on_parameter: dict[Tensor, list[Hook]] = {}
-        self._without_gradient: list[Tensor] = []
+    def __init__(self, ranks: Collectives, has_hooks: Callable[[str], bool] | None = None) -> None:
+        self._ranks = ranks
+        self._has_hooks = has_hooks
+        #: Set it once all ranks are sure to run a backward. Before that, one may use the plain model by itself.
+        self.expects_backward = False
+        #: The ids of the parameters whose gradient has ever been averaged here.
+        self.averaged: set[int] = set()
+        self._parameters: dict[str, Tensor] = {}
+        #: The parameters that only some ranks have hooked. None until the ranks have compared.
+        self._hooked_by_some: set[str] | None = None
+        self._handles: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._handles)
 
-    def hold(self, parameter: Tensor, *, in_window: bool, may_be_unused: bool = False) -> None:
-        """Hold back a parameter's hooks, in a backward that exchanges.
+    def watch(self, parameters: Mapping[str, Tensor]) -> None:
+        """Replace the watched tensors: those that autograd sees, under the same names on all ranks."""
+        if self._ranks.channel.size == 1:
+            return
+        _remove(self._handles)
+        self._parameters = dict(parameters)
+        self._hooked_by_some = None
+        self._handles += [register_first_hook(tensor, _Averaging(self, name)) for name, tensor in parameters.items()]
 
-        Args:
-            parameter: It has hooks.
-            in_window: Whether its gradient from earlier backward passes is still local.
-            may_be_unused: Whether only other ranks' losses may depend on it.
+    def reaching_the_same_hooks(self, loss: Tensor) -> Tensor:
+        """The loss plus zero, for ranks that may use different parameters.
+
+        Its backward ends with every hooked parameter that any rank has used, in the same order on all ranks.
         """
-        if parameter in self._held:
-            return
-        self.hold_gradient_hooks(parameter, in_window=in_window)
-        self._restore.enter_context(replaced(gradient_hooks(parameter)[1], self._after_accumulation))
-        if may_be_unused and parameter.grad is None:
-            self._without_gradient.append(parameter)
+        self._compare_once()
+        hooked = {name: parameter for name, parameter in self._parameters.items() if self._is_hooked(name)}
+        if not hooked:
+            return loss
+        leaves = graph_leaves(loss)
+        used = {name for name, parameter in hooked.items() if id(parameter) in leaves}
+        used = self._ranks.channel.reduce(_LATE_HOOK.format(next(iter(hooked))), used, operator.or_)
+        if not used:
+            return loss
+        with torch.enable_grad():
+            nothing = torch.cat([hooked[name].flatten()[:0].real for name in sorted(used)])
+            run_last(nothing.grad_fn)
+            return loss + nothing.sum().to(loss)
 
-    def hold_gradient_hooks(self, parameter: Tensor, *, in_window: bool) -> None:
-        """As `hold`, but only for the hooks from `register_hook`. With `in_window` the backward need not exchange."""
-        table = gradient_hooks(parameter)[0]
-        is_new = parameter not in self._held
-        self._held.add(parameter)
-        if not is_new or not any(_is_nonlinear.get(key, True) for key in table):
-            return
-        if in_window:
-            self._restore.enter_context(replaced(table, self._call_on_average))
-            return
-        if parameter.grad is not None:
-            self._earlier[parameter] = parameter.grad.detach().clone()
-        self._restore.enter_context(replaced(table, partial(self._before_accumulation, parameter)))
+    def mean_if_hooked(self, name: str, gradient: Tensor) -> Tensor | None:
+        """The mean over the ranks of a gradient that has just arrived, or None if no rank has a hook for it."""
+        if self._hooked_by_some is None and self.expects_backward and is_accumulating():
+            self._compare_once()
+        if not self._is_hooked(name):
+            return None
+        key = id(self._parameters[name])
+        if key not in self.averaged:
+            self.averaged.add(key)
+            self._ranks.channel.meet(_LATE_HOOK.format(name))
+        own = {f"the hooked gradient of {name}": gradient.detach().to_dense()}
+        (mean,) = self._ranks.all_reduce(own).values()
+        mean = mean.to(gradient.device)
+        if gradient.is_sparse:
+            return mean.to_sparse(gradient.sparse_dim())  # type: ignore[no-any-return]
+        # With `create_graph`, each rank differentiates its own term of the mean.
+        return mean + (gradient - gradient.detach()) if gradient.requires_grad else mean  # type: ignore[no-any-return]
 
-    def until_released(self, context: Any) -> None:
-        self._restore.enter_context(context)
+    def _compare_once(self) -> None:
+        if self._hooked_by_some is None:
+            own = set(filter(self._is_hooked, self._parameters))
+            on_any, on_all = self._ranks.channel.reduce("the first backward", (own, own), _union_and_intersection)
+            self._hooked_by_some = on_any - on_all
 
-    @contextmanager
-    def released_afterwards(self) -> Iterator[None]:
-        with self._restore:
-            yield
-        for parameter in self._without_gradient:
-            if parameter.grad is not None:
-                self._add_calls_of_other_ranks(parameter)
-        with torch.no_grad():
-            for parameter, hooks in self._on_gradient.items():
-                self._call_on_gradient(parameter, hooks)
-            for parameter, hooks in self._on_parameter.items():
-                for hook in hooks:
-                    hook(parameter)
-
-    def _before_accumulation(self, parameter: Tensor, key: int, hook: Hook, gradient: Tensor | None) -> Any:
-        if gradient is None:
-            return hook(gradient)  # type: ignore[arg-type]
-        if parameter not in self._on_gradient:  # or it follows one that was held back
-            result = _call_if_linear(key, hook, gradient)
-            if not _is_nonlinear[key]:
-                return result
-        _add_once(self._on_gradient.setdefault(parameter, []), hook)
-        return None
-
-    def _call_on_average(self, key: int, hook: Hook, gradient: Tensor | None) -> Any:
-        """All ranks get the same result, which the later exchange leaves as it is."""
-        if gradient is None:
-            return hook(gradient)  # type: ignore[arg-type]
-        result = _call_if_linear(key, hook, gradient)
-        if not _is_nonlinear[key]:
-            return result
-        mesh = self._job.mesh
-        average = self._job.collectives().all_reduce(gradient.detach(), "sum") / mesh.data_count
-        result = hook(average)
-        return (average if result is None else result) / len(mesh.same_data_ranks)  # those ranks' are summed
-
-    def _after_accumulation(self, key: int, hook: Hook, parameter: Tensor) -> None:
-        _add_once(self._on_parameter.setdefault(parameter, []), hook)
-
-    def _add_calls_of_other_ranks(self, parameter: Tensor) -> None:
-        on_gradient, on_parameter = gradient_hooks(parameter)
-        nonlinear = [hook for key, hook in on_gradient.items() if _is_nonlinear.get(key)]
-        if nonlinear:
-            self._on_gradient.setdefault(parameter, nonlinear)
-        self._on_parameter.setdefault(parameter, list(on_parameter.values()))
-
-    def _call_on_gradient(self, parameter: Tensor, hooks: list[Hook]) -> None:
-        if parameter.grad is None or isinstance(parameter.grad, Placeholder):  # it went to another rank
-            return
-        earlier = self._earlier.get(parameter)
-        gradient = parameter.grad.clone() if earlier is None else parameter.grad - earlier
-        for hook in hooks:
-            result = hook(gradient)
-            if result is not None:
-                gradient = result
-        parameter.grad.copy_(gradient if earlier is None else earlier + gradient)
+    def _is_hooked(self, name: str) -> bool:
+        if self._hooked_by_some and name in self._hooked_by_some:
+            return True
+        if self._has_hooks is not None:
+            return self._has_hooks(name)
+        before, after = gradient_hooks(self._parameters[name])
+        return bool(after) or (len(before) > 1 and not all(isinstance(hook, _Averaging) for hook in before.values()))
 
 
-def _call_if_linear(key: int, hook: Hook, gradient: Tensor) -> Any:
-    """The hook's result, which counts only if it is linear. Afterwards that is known."""
-    if key in _is_nonlinear:
-        return None if _is_nonlinear[key] else hook(gradient)
-    trial = gradient.clone()
-    result, _is_nonlinear[key] = call_and_judge(hook, trial, trial)
-    return trial if result is None else result
+class _Averaging:
+    """Lite's own hook on a parameter. It must not keep a dropped model alive."""
+
+    __torch_unserializable__ = True  # or pickling the parameter would warn that its hook is left out
+
+    def __init__(self, hooks: GradientHooks, name: str) -> None:
+        self._hooks = weakref.ref(hooks)
+        self._name = name
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        hooks = self._hooks()
+        return None if hooks is None or gradient is None else hooks.mean_if_hooked(self._name, gradient)
 
 
-def _add_once(hooks: list[Hook], hook: Hook) -> None:
-    """Reentrant checkpoints can bring a parameter several gradients in one backward."""
-    if hook not in hooks:
-        hooks.append(hook)
+def graph_leaves(loss: Tensor) -> set[int]:
+    """The ids of the tensors in which the loss's backward will leave gradients."""
+    return {id(getattr(node, "variable", None)) for node in graph_nodes(loss)}
+
+
+def _union_and_intersection(*pairs: tuple[set[str], set[str]]) -> tuple[set[str], set[str]]:
+    unions, intersections = zip(*pairs, strict=True)
+    return set.union(*unions), set.intersection(*intersections)
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()

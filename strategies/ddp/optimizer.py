@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,7 +13,7 @@ from lite.runtime.job import Job
 from lite.train.registry import Registry
 
 from ..common.outside import call_with_exchanged_gradients, exchange_before_clipping
-from ..common.replicas import LooseParameters, as_shares, local_gradients, was_averaged
+from ..common.replicas import ExtraParameters, local_gradients
 from .model import DDPModel
 
 
@@ -29,7 +29,7 @@ class ReplicatedOptimizer(OptimizerHandle):
     def __init__(self, optimizer: Optimizer, job: Job, all_models: Registry[DDPModel]) -> None:
         super().__init__(optimizer, job)
         self._all_models = all_models
-        self._loose = LooseParameters(job)
+        self._extra = ExtraParameters(job)
         self._communicates = job.mesh.world_size > 1
         if self._communicates:
             exchange_before_clipping(self)
@@ -38,39 +38,52 @@ class ReplicatedOptimizer(OptimizerHandle):
     def exchanges_in_step(self) -> bool:  # type: ignore[override]
         if not self._communicates:
             return False
-        for model in self.models:
-            if isinstance(model, DDPModel) and model.has_exchange_left:
+        for model in self._ddp_models():
+            if model.has_local_gradients:
                 return True
-        return bool(self._loose.parameters and local_gradients(self._loose.parameters))
+        return bool(self._extra.parameters and local_gradients(self._extra.parameters))
 
     def after_linking(self) -> None:
         taken = set[int]().union(*(model.trained.keys() | model.ignored for model in self._all_models))
-        self._loose.update(self, lambda parameter: id(parameter) not in taken)
-
-    def before_backward(self) -> None:
-        if self._loose.parameters:
-            as_shares(filter(was_averaged, self._loose.parameters.values()), self.job)
+        self._extra.update(self, lambda parameter: id(parameter) not in taken)
 
     def after_backward(self) -> None:
         """Average at once, so that a script which reads or clips the gradients sees those of the whole batch."""
-        if self._loose.parameters and not self.window.continues and all(model.syncs for model in self.models):
-            self._loose.average()
+        if self._extra.parameters and not self.window.continues and all(model.syncs for model in self.models):
+            self._extra.average()
 
     def before_clipping(self, parameters: list[Tensor]) -> None:
-        loose = set(map(id, self._loose.parameters.values()))
-        if loose and any(id(parameter) in loose for parameter in parameters):
-            self._loose.average()
+        extra = set(map(id, self._extra.parameters.values()))
+        if extra and any(id(parameter) in extra for parameter in parameters):
+            self._extra.average()
 
     def finish_sync(self) -> None:
         if in_backward():
-            for model in self.models:
-                assert isinstance(model, DDPModel)
+            for model in self._ddp_models():
                 model.finish_sync_of(self.parameters())
         else:
             super().finish_sync()
-        self._loose.average()
+        self._extra.average()
+
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        result = super().step(closure, **kwargs)
+        for model in self._ddp_models():
+            model.buffers.after_step()
+        return result
 
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.exchanges_in_step:
             return call_with_exchanged_gradients(self, partial(method, *args, **kwargs))
         return method(*args, **kwargs)
+
+    def private_state(self) -> dict[str, Any]:
+        """Where the ranks' weights differ on purpose, so does their state. The checkpoint's plain one is rank 0's."""
+        differs = any(model.own_parameters() for model in self._ddp_models())
+        return {"optimizer": self.state()} if differs and self.job.mesh.rank > 0 else {}
+
+    def load_private_state(self, state: dict[str, Any]) -> None:
+        if "optimizer" in state:
+            self.load_state(state["optimizer"])
+
+    def _ddp_models(self) -> list[DDPModel]:
+        return cast(list[DDPModel], self.models)

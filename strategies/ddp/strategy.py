@@ -1,4 +1,4 @@
-"""The strategy itself."""
+"""`DDPStrategy`."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -14,9 +14,9 @@ from lite.handles import ModelHandle, OptimizerHandle
 from lite.strategy import Strategy
 from lite.train.registry import Registry
 
-from ..common.hooks import hooks_after_exchange
 from ..common.replicas import check_same_model
-from .engine import EngineFactory
+from .adapter import IGNORED
+from .factory import DDPFactory
 from .model import DDPModel
 from .optimizer import ReplicatedOptimizer
 
@@ -28,13 +28,14 @@ class DDPStrategy(Strategy):
         start_method: How the ranks start: "popen", "spawn" or "fork".
         process_group_backend: By default NCCL for CUDA tensors and gloo for the rest.
         timeout: How long a rank may wait for the others. It replaces the job's.
-        ddp_comm_hook: Exchanges a bucket of gradients in place of the average, as in torch's `register_comm_hook`.
-        ddp_comm_state: The hook's first argument.
-        **kwargs: Passed to torch's `DistributedDataParallel`. `gradient_as_bucket_view` defaults to True.
+        ddp_comm_hook: Reduces a bucket of gradients in place of the all-reduce, as in torch's `register_comm_hook`.
+        ddp_comm_state: The hook's first argument. Its data is saved with the model.
+        **kwargs: Passed to torch's `DistributedDataParallel`.
     """
 
     needs_group = True
     synchronous = True
+    _model_class = DDPModel
 
     def __init__(
         self,
@@ -59,16 +60,20 @@ class DDPStrategy(Strategy):
         self._forget_job()
 
     def _forget_job(self) -> None:
-        self._factory: EngineFactory | None = None
+        self._factory: DDPFactory | None = None
         self._ddp_models: Registry[DDPModel] = Registry()
         self._ddp_optimizers: Registry[ReplicatedOptimizer] = Registry()
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         module = self.place(module, move_to_device)
-        check_same_model(module, self.job)
+        has_own_buffers = self.ddp_kwargs.get("broadcast_buffers") is False or not self.ddp_kwargs.get(
+            "init_sync", True
+        )
+        own_buffers = dict(module.named_buffers()) if has_own_buffers else getattr(module, IGNORED, ())
+        check_same_model(module, self.job, own_buffers)
         if self._factory is None:
-            self._factory = EngineFactory(self.job, self.ddp_kwargs, self.comm_hook, self.comm_state)
-        return DDPModel(module, self.job, self._factory, self._ddp_models)
+            self._factory = DDPFactory(self.job, self.ddp_kwargs, self.comm_hook, self.comm_state)
+        return self._model_class(module, self.job, self._factory, self._ddp_models)
 
     def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
         handle = ReplicatedOptimizer(optimizer, self.job, self._ddp_models)
@@ -78,17 +83,15 @@ class DDPStrategy(Strategy):
     def backward(
         self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any
     ) -> None:
-        ddp_models = [model for model in models if isinstance(model, DDPModel)]
-        for model in ddp_models:
+        for model in models:
+            assert isinstance(model, DDPModel)
             model.follow_changes(loss)
+            if model.finds_unused_parameters:
+                loss = model.hooks.reaching_the_same_hooks(loss)
+        super().backward(loss, models, chosen, *args, **kwargs)
         # Newest first, since one that the script has dropped is collected at a different moment on each rank.
-        optimizers = list(self._ddp_optimizers)[::-1]
-        with hooks_after_exchange(ddp_models, self.job):
-            for optimizer in optimizers:
-                optimizer.before_backward()
-            super().backward(loss, models, chosen, *args, **kwargs)
-            for optimizer in optimizers:
-                optimizer.after_backward()
+        for optimizer in reversed(self._ddp_optimizers.alive()):
+            optimizer.after_backward()
 
 
 class DDPSpawnStrategy(DDPStrategy):

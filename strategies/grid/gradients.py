@@ -107,6 +107,11 @@ class GradientDivider:
             self._last_kinds[axis] = kinds[root]
             for node, position in _full_gradients_of_weights(graph, flows, kinds, trained):
                 divisors[node][position] = divisors[node].get(position, 1) * grid.size(axis)
+        for node, inputs in graph.items():
+            for position, source in inputs.items():
+                leaf = getattr(source, "variable", None)
+                if leaf is not None and not _is_weight(leaf, trained):  # no mean takes the loss's factor out again
+                    divisors[node][position] = divisors[node].get(position, 1) * self._tiles.size
         return divisors
 
     def _never_differs(self, graph: Graph, losses: Callable[[], Tensor], dim: int) -> bool:
@@ -216,7 +221,7 @@ def _full_gradients_of_weights(
     gets_a_share: set[Node] = set()
     for node, inputs in reversed(graph.items()):
         leaf = getattr(node, "variable", None)
-        summed_over_tiles = node in gets_a_share or isinstance(leaf, nn.Parameter) or id(leaf) in trained
+        summed_over_tiles = node in gets_a_share or _is_weight(leaf, trained)
         if node in flows:
             passes_full = flows[node].takes_whole
         elif kinds[node] is not Kind.UNDECIDED:
@@ -231,6 +236,10 @@ def _full_gradients_of_weights(
                 full_gradients[source].append((node, position))
             else:
                 gets_a_share.add(source)
+
+
+def _is_weight(leaf: object, trained: set[int]) -> bool:
+    return isinstance(leaf, nn.Parameter) or id(leaf) in trained
 
 
 def _divide(divisors: dict[int, int], gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:

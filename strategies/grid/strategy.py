@@ -1,7 +1,6 @@
 """DDP in which h x w ranks share each sample."""
 
 import copy
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,23 +8,23 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lite.adapters.nn import buffer_table, unsaved_buffer_names
-from lite.collectives.packing import to_bytes
+from lite.checksums import checksums
 from lite.collectives.watchdog import group_timeout
 from lite.errors import CollectiveError, MisconfigurationException, check_count
-from lite.handles import ModelHandle, OptimizerHandle
+from lite.handles import ModelHandle
 from lite.runtime.cluster import Cluster
 from lite.runtime.mesh import Axis, Mesh
 from lite.strategy import MicroBatches
-from lite.train.registry import Registry
 
 from ..common.replicas import check_same_model
 from ..ddp.adapter import IGNORED
+from ..ddp.model import DDPModel
 from ..ddp.strategy import DDPStrategy
 from .gradients import GradientDivider
 from .mesh import AXES, SPATIAL, Grid
+from .model import GridModel
 
 
 class _Connected(NamedTuple):
@@ -60,7 +59,6 @@ class GridStrategy(DDPStrategy):
         super().__init__(**kwargs)
         self.h = h
         self.w = w
-        self._optimizer_handles: Registry[OptimizerHandle] = Registry()
 
     @property
     def grid(self) -> Grid:
@@ -76,7 +74,7 @@ class GridStrategy(DDPStrategy):
     def validate(self) -> None:
         super().validate()
         self._connected = None
-        self._optimizer_handles = Registry()
+        self._model_class = GridModel if self.h * self.w > 1 else DDPModel
         processes = self.job.cluster.world_size
         if processes % (self.h * self.w):
             raise MisconfigurationException(
@@ -111,14 +109,11 @@ class GridStrategy(DDPStrategy):
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         with _own_buffers_hidden(self.place(module, move_to_device)):
             if self.job.mesh.size(*SPATIAL) > 1:
-                check_same_model(module, self.job)  # first, since its error is the better one
+                check_same_model(
+                    module, self.job, own_buffers=dict(module.named_buffers())
+                )  # first, since its error is the better one
                 self._check_same_buffers(module)
             return super().setup_model(module, move_to_device=False)
-
-    def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
-        handle = super().setup_optimizer(optimizer)
-        self._optimizer_handles.add(handle)
-        return handle
 
     def backward(
         self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any
@@ -126,9 +121,10 @@ class GridStrategy(DDPStrategy):
         if self._connected is None or self._connected.divider is None:
             super().backward(loss, models, chosen, *args, **kwargs)
             return
-        trained = {id(parameter) for handle in self._optimizer_handles for parameter in handle.parameters()}
+        trained = {id(parameter) for handle in self._ddp_optimizers for parameter in handle.parameters()}
         with self._connected.divider.dividing(loss, trained):
-            super().backward(loss, models, chosen, *args, **kwargs)
+            # DDP takes the mean over all ranks, and this makes it a sum over the tiles.
+            super().backward(loss * (self.h * self.w), models, chosen, *args, **kwargs)
 
     def forward_backward(self, batches: MicroBatches) -> Tensor:
         if self._connected is None or self._connected.divider is None:
@@ -168,12 +164,12 @@ class GridStrategy(DDPStrategy):
     def _check_same_buffers(self, module: nn.Module) -> None:
         """DDP would replace every tile's buffer with rank 0's, or abort on their sizes."""
         ignored = getattr(module, IGNORED)
-        own = {name: _fingerprint(buffer) for name, buffer in module.named_buffers() if name not in ignored}
+        own = checksums({name: buffer.to_dense() for name, buffer in module.named_buffers() if name not in ignored})
         of_first_tile: dict[int, dict[str, Any]] = {}
         differing: set[str] = set()
-        for data_index, fingerprints in self.job.channel.meet("setup", (self.job.mesh.data_index, own)):
-            expected = of_first_tile.setdefault(data_index, fingerprints)
-            differing.update(name for name, _ in fingerprints.items() ^ expected.items())
+        for data_index, found in self.job.channel.meet("setup", (self.job.mesh.data_index, own)):
+            expected = of_first_tile.setdefault(data_index, found)
+            differing.update(name for name, _ in found.items() ^ expected.items())
         if differing:
             raise CollectiveError(
                 f"The buffers {sorted(differing)[:8]} differ between the tiles, but a checkpoint keeps only one of "
@@ -182,11 +178,6 @@ class GridStrategy(DDPStrategy):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_connected": None}  # groups belong to the process that made them
-
-
-def _fingerprint(buffer: Tensor) -> tuple[tuple[int, ...], int]:
-    raw = to_bytes(buffer.to_dense()).cpu().numpy()
-    return tuple(buffer.shape), zlib.crc32(raw.data)
 
 
 @contextmanager

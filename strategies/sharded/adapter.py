@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lite.adapters import PrivateNames
+from lite.adapters.tensors import is_view
 
 PRIVATE_NAMES: PrivateNames = (
     "fairscale.optim.OSS._broadcast_params",
@@ -87,6 +88,13 @@ class Engine:
         """`refresh_trainable` would do it too, but also moves the weights to new buffers."""
         with all_trainable(self.parameters):
             self._reducer._setup_backward_hooks()
+
+    def safe_to_reduce(self, gradient: Tensor) -> Tensor:
+        """fairscale averages `.grad` in place, and autograd may make that a view of a gradient that still flows on.
+
+        It does for `x + bias.view(1, -1)` with one sample.
+        """
+        return gradient.clone() if is_view(gradient) else gradient
 
     def arm(self, index: int) -> None:
         """Send this parameter's gradient once autograd has added to it, or at `send_armed`."""

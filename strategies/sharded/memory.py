@@ -43,6 +43,10 @@ class MemoryEngine:
         with all_trainable(self.parameters):
             self.nodes = [get_gradient_edge(parameter).node for parameter in self.parameters]
 
+    def safe_to_reduce(self, gradient: Tensor) -> Tensor:
+        """Any gradient is, since the average goes into a new tensor."""
+        return gradient
+
     def arm(self, index: int) -> None:
         """Send this parameter's gradient after autograd has added to it. The earlier ones are complete by now."""
         if self._armed_bytes >= _BUCKET_BYTES * self._memory.size:
@@ -78,18 +82,18 @@ class MemoryEngine:
             terms[self.owners[parameter]].append(_flat_gradient(parameter))
         names = ", ".join(self._names[index] for index in indices)
         topic = Topic("backward", f"the gradients of {self._model_name}: {names}", _RULE, _ADVICE)
-        memory.sum_for_owners(topic, terms, terms[memory.rank], 1 / memory.size)
+        owned = [parameter for parameter in parameters if self.owners[parameter] == memory.rank]
+        means = [torch.empty_like(parameter, memory_format=torch.contiguous_format) for parameter in owned]
+        memory.sum_for_owners(topic, terms, [mean.view(-1) for mean in means], 1 / memory.size)
         for parameter in parameters:
-            if self.owners[parameter] != memory.rank:
-                parameter.grad = None
+            parameter.grad = None
+        for parameter, mean in zip(owned, means, strict=True):
+            parameter.grad = mean
 
 
 def _flat_gradient(parameter: Tensor) -> Tensor:
-    """A view of `.grad`, through which its owner gets the average."""
     gradient = parameter.grad
     assert gradient is not None
     if gradient.layout != torch.strided:
         raise refusal("ddp_sharded", "exchange sparse gradients")
-    if not gradient.is_contiguous():
-        gradient = parameter.grad = gradient.contiguous()
-    return gradient.detach().view(-1)
+    return gradient.detach().reshape(-1)

@@ -1,4 +1,4 @@
-"""The gradient exchange of a model whose gradients go to their owners."""
+"""A model whose gradients are reduced to their owners."""
 
 import copy
 from collections.abc import Callable
@@ -8,32 +8,29 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lite.adapters.tensors import gradient_hooks
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, plain_name
 from lite.runtime.job import Job
 
-from ..common.adapter import with_hooks
-from ..common.hooks import Hook, HookDelay, call_and_judge, replaced
+from ..common.buffers import BufferSync
+from ..common.hooks import GradientHooks
 from ..common.layout import Layout, renew_autograd_node
 from ..common.outside import exchange_before_clipping
 from ..common.replicas import (
-    SavedBuffers,
     average_gradients,
     by_position,
     check_same_model,
     copy_from_rank_zero,
-    local_gradients,
 )
-from ..common.sharding import check_same_use, refusal
+from ..common.sharding import check_same_use
 from .gradients import is_elsewhere
 from .partition import NAME, Partition, changed_form, partition_of, without_placeholders
 
 
 class ShardedModel(ModelHandle):
-    """The exchange hangs on the parameters, so forward passes do not communicate.
+    """Hooks on the parameters reduce the gradients, so a forward prepares nothing.
 
-    A parameter gets its owner from an optimizer that is set up. Until then it is *loose*: every rank gets its average.
+    A parameter gets its owner from an optimizer that is set up. Until then every rank gets its average.
     """
 
     def __init__(self, module: nn.Module, job: Job) -> None:
@@ -41,6 +38,8 @@ class ShardedModel(ModelHandle):
         self.partitions: list[Partition] = []
         #: By id, the name of every parameter that the model has had.
         self.names: dict[int, str] = {}
+        self.buffers = BufferSync(module, job)
+        self.hooks = GradientHooks(job.collectives())
         self._list_parameters()
         #: The parameters that took rank 0's values at `setup`.
         self.first_parameters = set(self._layout.parameters)
@@ -49,7 +48,8 @@ class ShardedModel(ModelHandle):
 
     def _list_parameters(self) -> None:
         self._layout = Layout(self.module)
-        self.buffers = SavedBuffers(self.module, self.job)
+        self.buffers.find_buffers()
+        self.hooks.watch({plain_name(name): parameter for name, parameter in self._layout.named.items()})
         self.names |= {id(parameter): plain_name(name) for name, parameter in self._layout.named.items()}
 
     def follow_changes(self) -> None:
@@ -57,7 +57,7 @@ class ShardedModel(ModelHandle):
         if resized := list(self._layout.resized().values()):
             if any(map(partition_of, resized)):
                 raise changed_form()
-            check_same_model(self.module, self.job)
+            check_same_model(self.module, self.job, own_buffers=dict(self.module.named_buffers()))
             copy_from_rank_zero(resized, self.job)  # each rank drew its own new rows
             for parameter in resized:
                 renew_autograd_node(parameter)
@@ -66,7 +66,7 @@ class ShardedModel(ModelHandle):
             for partition in self.partitions:
                 partition.follow_new_nodes()
 
-    def _loose(self) -> dict[str, Tensor]:
+    def _ownerless(self) -> dict[str, Tensor]:
         if sum(len(partition.parameters) for partition in self.partitions) == len(self.names):
             return {}  # the usual case: all have an owner
         return {
@@ -76,11 +76,15 @@ class ShardedModel(ModelHandle):
         }
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and self._layout.resized():
-            self.follow_changes()
-        return super().call(function, args, kwargs)
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            self.hooks.expects_backward = True
+            if self._layout.resized():
+                self.follow_changes()
+        return super().call(self.buffers.before_call(function), args, kwargs)
 
     def before_backward(self, loss: Tensor) -> None:
+        self.hooks.expects_backward = True
+        self.follow_changes()
         for partition in self.partitions:
             partition.put_off_waiting()
 
@@ -93,28 +97,12 @@ class ShardedModel(ModelHandle):
         for partition in self.partitions:
             partition.settle()
         if self.syncs:
-            average_gradients(self._loose(), self.job)
-
-    def hooked_parameters(self) -> list[Tensor]:
-        """The parameters with gradient hooks of the script's."""
-        return with_hooks(self._layout.parameters)
-
-    def hold_hooks(self, parameters: list[Tensor], delay: HookDelay) -> None:
-        local = {parameter for partition in self.partitions for parameter in partition.local()}
-        local.update(self._layout.named[name] for name in local_gradients(self._loose()))
-        for parameter in parameters:
-            if not self.syncs:
-                delay.hold_gradient_hooks(parameter, in_window=True)
-            elif partition_of(parameter) is None:
-                delay.hold(parameter, in_window=parameter in local)
-            else:  # after the exchange, only one rank would have a gradient for the hooks that follow the accumulation
-                delay.hold_gradient_hooks(parameter, in_window=parameter in local)
-                delay.until_released(replaced(gradient_hooks(parameter)[1], _call_on_local_gradient))
+            average_gradients(self._ownerless(), self.job)
 
     def finish_sync(self) -> None:
         for partition in self.partitions:
             partition.finish()
-        average_gradients(self._loose(), self.job)
+        average_gradients(self._ownerless(), self.job)
 
     def gradients(self) -> list[Tensor]:
         with without_placeholders(self.partitions):
@@ -134,7 +122,7 @@ class ShardedModel(ModelHandle):
                 "holds. Pass it to `setup` and call `step` on the optimizer that comes back, or use `strategy='ddp'`."
             )
         average_gradients(by_position(parameters), self.job)
-        self.buffers.broadcast()
+        self.buffers.after_step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for partition in self.partitions:
@@ -146,10 +134,11 @@ class ShardedModel(ModelHandle):
         with without_placeholders(self.partitions):
             state = super().private_state()
         local = [self.names[id(parameter)] for partition in self.partitions for parameter in partition.local()]
-        return state and state | {"local": local, "elsewhere": elsewhere}
+        return (state and state | {"local": local, "elsewhere": elsewhere}) | self.buffers.private_state()
 
     def load_private_state(self, state: dict[str, Any]) -> None:
         super().load_private_state(state)
+        self.buffers.load_private_state(state)
         if "local" in state:
             local = set(state["local"])
             for partition in self.partitions:
@@ -161,12 +150,3 @@ class ShardedModel(ModelHandle):
 
     def standalone(self) -> nn.Module:
         return copy.deepcopy(self.module)  # pickle would write a whole flat buffer for each of its views
-
-
-def _call_on_local_gradient(key: int, hook: Hook, parameter: Tensor) -> None:
-    """Looking at this rank's gradient is harmless, and masking it gives the same average."""
-    assert parameter.grad is not None
-    weight = parameter.detach().clone()
-    _, is_nonlinear = call_and_judge(hook, parameter, parameter.grad)
-    if is_nonlinear or parameter.grad is None or not torch.allclose(weight, parameter, 0, 0, equal_nan=True):
-        raise refusal(NAME, "run a gradient hook that steps or clips: it would get this rank's gradient, not the mean")

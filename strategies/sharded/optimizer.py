@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lite.adapters.tensors import in_backward
-from lite.errors import MisconfigurationException
+from lite.errors import CollectiveError, MisconfigurationException
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.nested import map_leaves
 from lite.pieces import Piece
@@ -17,7 +17,7 @@ from lite.runtime.job import Job
 
 from ..common.adapter import observing
 from ..common.outside import exchange_before_clipping, memory_of
-from ..common.replicas import LooseParameters
+from ..common.replicas import ExtraParameters, describe, differences
 from ..common.sharding import refusal
 from .clipping import clip_by_the_norm_over_all_ranks
 from .model import ShardedModel
@@ -37,7 +37,7 @@ class ShardedOptimizer(OptimizerHandle):
         super().__init__(optimizer, job)
         self._partitions: list[Partition] = []
         self._ownerless = self.parameters()  # frozen so far, or not known to be in their final place
-        self._newcomers = LooseParameters(job)
+        self._newcomers = ExtraParameters(job)
         self._steps = 0
         if job.mesh.world_size > 1:
             exchange_before_clipping(self)
@@ -97,7 +97,7 @@ class ShardedOptimizer(OptimizerHandle):
             partition.gradients_used()
             partition.broadcast()
         for model in self._sharded_models():
-            model.buffers.broadcast()
+            model.buffers.after_step()
         return result
 
     def _begin_meeting(self) -> Callable[[], object]:
@@ -208,7 +208,13 @@ class ShardedOptimizer(OptimizerHandle):
             if partition_of(parameter) is None:
                 kinds.setdefault((homes.get(id(parameter)), parameter.dtype), []).append(parameter)
         for (model, _), parameters in kinds.items():
-            created = Partition(parameters, self.job, model, self.window)
+            # Owners go by position, so a rank with another order would send its gradients to the wrong one.
+            names = {} if model is None else model.names
+            outline = [describe(names.get(id(parameter), "parameter"), parameter) for parameter in parameters]
+            if table := differences("setup", outline, self.job):
+                raise CollectiveError(f"The ranks set up different optimizers. They differ in:{table}")
+            hooks = self._newcomers.hooks if model is None else model.hooks
+            created = Partition(parameters, self.job, model, self.window, hooks.averaged)
             self._partitions.append(created)
             if model is not None:
                 model.partitions.append(created)

@@ -14,7 +14,7 @@ from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, WindowPosition, plain_name
 from lite.runtime.job import Job
 
-from ..common.adapter import after_this_backward, shares_its_memory
+from ..common.adapter import after_this_backward
 from ..common.layout import has_new_node
 from ..common.transport import shared_memory_of
 from .adapter import Engine, Owners
@@ -49,8 +49,12 @@ class Partition:
     in training or evaluation mode. Once it has gone to its owner, the other ranks have a placeholder in `.grad`.
     """
 
-    def __init__(self, parameters: list[Tensor], job: Job, model: ModelHandle | None, window: WindowPosition) -> None:
+    def __init__(
+        self, parameters: list[Tensor], job: Job, model: ModelHandle | None, window: WindowPosition, hooked: set[int]
+    ) -> None:
         self.job = job
+        #: The ids of the parameters whose gradients stay on all ranks until the step, for the script's hooks.
+        self._hooked = hooked
         self._model = None if model is None else weakref.ref(model)
         self._window = window
         self._engine = _engine_for(parameters, job, model)
@@ -104,8 +108,8 @@ class Partition:
         self._local = {index for index, parameter in enumerate(self.parameters) if is_local(parameter)}
         self._accounted_for = True
 
-    def arriving(self, index: int) -> None:
-        """Called just before autograd adds to a parameter's gradient."""
+    def arriving(self, index: int, new: Tensor) -> Tensor:
+        """Called just before autograd adds `new` to a parameter's gradient. Returns what is to be added."""
         self._accounted_for = True
         if index in self._in_flight:
             self._engine.wait()
@@ -115,7 +119,7 @@ class Partition:
                 self._remove_placeholder(index)
             elif index not in self._local:
                 gradient.detach().mul_(self.job.mesh.data_count)  # this average is about to be averaged again
-        if self._syncs():
+        if self._syncs() and id(self.parameters[index]) not in self._hooked:
             if self._settles_itself and not self._sent:  # the script has called `loss.backward()`
                 after_this_backward(self.settle)
             self._engine.arm(index)
@@ -124,6 +128,7 @@ class Partition:
             self._local.discard(index)
         else:
             self._local.add(index)
+        return self._engine.safe_to_reduce(new)
 
     def _syncs(self) -> bool:
         model = None if self._model is None else self._model()
@@ -256,10 +261,7 @@ def _arriving(reference: "weakref.ref[Partition]", index: int, gradients: Any) -
     (gradient,) = gradients
     if gradient is None or partition is None:
         return None
-    partition.arriving(index)
-    # Autograd may make `.grad` a view of a gradient that is still on its way to earlier layers, as for
-    # `x + bias.view(1, -1)` with one sample. The engine averages `.grad` in place.
-    return (gradient.clone(),) if shares_its_memory(gradient) else None
+    return (partition.arriving(index, gradient),)
 
 
 def _unhook(hooks: list[Any]) -> None:

@@ -1,16 +1,12 @@
-"""The strategy itself."""
+"""`DDPShardedStrategy`."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lite.errors import import_extra
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.strategy import Strategy
 
-from ..common.hooks import hooks_after_exchange
 from ..common.probe import StepScope, step_fits
 from ..common.replicas import broadcast_state, check_same_model
 from ..common.sharding import refusal, refuse_sparse
@@ -48,15 +44,6 @@ class DDPShardedStrategy(Strategy):
             name = type(optimizer).__name__
             raise refusal(NAME, f"run {name}: its step needs all gradients at once, and each rank has only some")
         return ShardedOptimizer(optimizer, self.job)
-
-    def backward(
-        self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any
-    ) -> None:
-        sharded_models = [model for model in models if isinstance(model, ShardedModel)]
-        for model in sharded_models:
-            model.follow_changes()
-        with hooks_after_exchange(sharded_models, self.job):
-            super().backward(loss, models, chosen, *args, **kwargs)
 
 
 class DDPSpawnShardedStrategy(DDPShardedStrategy):

@@ -33,7 +33,7 @@ def with_sgd(lite, net, *extra):
 
 def test_keywords_reach_torchs_ddp():
     def run(lite):
-        return lite.setup(Net())._lite_handle.engine.bucket_bytes_cap
+        return lite.setup(Net())._lite_handle.ddp.bucket_bytes_cap
 
     assert on_ranks(run, strategy=DDPStrategy(bucket_cap_mb=3)) == [3 << 20] * 2
     with pytest.raises(MisconfigurationException, match="Did you mean 'bucket_cap_mb'"):
@@ -125,13 +125,13 @@ def test_no_backward_sync_keeps_gradients_local_until_they_are_needed():
     assert on_ranks(run) == [(1.0, 2.0), (3.0, 2.0)]
 
 
-def test_buffers_agree_after_each_step_and_two_forwards_may_share_a_backward():
+def test_buffers_agree_in_the_evaluation_after_a_step_and_two_forwards_may_share_a_backward():
     def run(lite):
         model, optimizer = with_sgd(lite, nn.BatchNorm1d(1))
         x = torch.randn(4, 1) + lite.global_rank
         lite.backward(model(x).square().sum() + model(2 * x).sum())
         optimizer.step()
-        return model.state_dict()
+        return model.eval()(torch.ones(1, 1)).detach(), model.state_dict()
 
     assert_close(*on_ranks(run))
 

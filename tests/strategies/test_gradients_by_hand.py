@@ -1,4 +1,4 @@
-"""Scripts that keep, change or read `.grad` themselves, where its memory is an engine's or another rank's."""
+"""Scripts that keep, change or read `.grad` themselves, where its memory could be a bucket's or another rank's."""
 
 import pytest
 import torch
@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 from lite import MisconfigurationException
 from lite.strategies import DDPStrategy
-from lite.strategies.common.adapter import shares_its_memory
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import Net, dataset, loader, prepare, train
 from tests.support import Cases, assert_close, on_ranks
@@ -95,15 +94,6 @@ def test_a_kept_gradient_keeps_its_values_when_ddp_searches_for_unused_parameter
     assert_close(on_ranks(kept.functions[name], strategy=searching()), [kept.functions[name](Plain())] * 2, 1e-5)
 
 
-def test_gradients_are_not_copied_unless_they_are_kept():
-    def run(lite):
-        addresses, _ = keeping(lite, lambda gradient: (gradient.data_ptr(), gradient._base is not None))
-        return set(addresses[1:])
-
-    for addresses in on_ranks(run):
-        assert [is_view for _, is_view in addresses] == [True]
-
-
 # Under ddp_sharded, a gradient that another rank owns
 
 
@@ -177,16 +167,6 @@ def in_a_closure(lite):
 @pytest.mark.parametrize("name", edits)
 def test_work_on_each_gradient_by_itself_is_right(name):
     assert_close(edits.results(name, "ddp_sharded"), [edits.functions[name](Plain())] * 2, 1e-5)
-
-
-def test_only_a_gradient_that_flows_on_counts_as_shared():
-    layer = nn.Linear(3, 3)
-    shift = nn.Parameter(torch.zeros(3))
-    found = {}
-    layer.weight.register_hook(lambda gradient: found.update(weight=shares_its_memory(gradient)))
-    shift.register_hook(lambda gradient: found.update(shift=shares_its_memory(gradient)))
-    (layer(torch.ones(1, 3)) + shift.view(1, -1)).square().sum().backward()
-    assert found == {"weight": False, "shift": True}
 
 
 def total_norm(weights):

@@ -1,4 +1,4 @@
-"""Making torch's DistributedDataParallel for a model, with the way in which its buckets are summed."""
+"""Making torch's DistributedDataParallel for a model, with the way in which its buckets are reduced."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from lite.collectives.ops import Collectives
 from lite.collectives.shared_memory import SharedMemory, Topic
 from lite.errors import MisconfigurationException
 from lite.handles import Entry
 from lite.runtime.job import Job
 
-from ..common.hooks import silenced
 from ..common.transport import shared_memory_of
 from . import adapter
 
@@ -24,16 +24,23 @@ _RULE = "The ranks are exchanging the gradients of different models"
 _ADVICE = "Every rank must call `backward` for the same models in the same order."
 
 
-class EngineFactory:
-    """Makes the engines of one job."""
+class DDPFactory:
+    """Makes each `DistributedDataParallel` of one job."""
 
     def __init__(
         self, job: Job, options: dict[str, Any], comm_hook: Callable[..., Any] | None, comm_state: object
     ) -> None:
         self._job = job
-        self._options: dict[str, Any] = {"gradient_as_bucket_view": True} | options
+        self._options = options
         self._comm_hook = comm_hook
-        self._comm_state = comm_state
+        self.comm_state = comm_state
+        mesh = options.get("device_mesh")
+        self._group = options.get("process_group") if mesh is None else mesh.get_group()
+
+    @property
+    def ranks(self) -> Collectives:
+        """Those whose gradients are averaged with this rank's."""
+        return self._job.collectives(self._group)
 
     @property
     def keeps_ranks_alike(self) -> bool:
@@ -42,46 +49,38 @@ class EngineFactory:
         return averages and bool(self._options.get("init_sync", True))
 
     def build(self, module: nn.Module, ignored: Collection[str], *, again: bool = False) -> DistributedDataParallel:
-        """An engine for all tensors but the named ones. Unless it is made `again`, they take rank 0's values."""
-        if self._comm_hook is None and "process_group" not in self._options:  # either may know another way
+        """A DDP for all tensors but the named ones. Unless it is made `again`, they take rank 0's values."""
+        if self._comm_hook is None and self._group is None:  # either may know another way
             _refuse_sparse_over_nccl(module, self._job)
         entry = Entry(module, self._job)
         adapter.ignore(entry, [f"module.{name}" for name in ignored])
         options = self._options | {"init_sync": False} if again else self._options
-        # The engine would make them views of its buckets, which `_fix_bucket_layout` overwrites.
+        # `_fix_bucket_layout` would overwrite them.
         gradients = {parameter: parameter.grad for parameter in module.parameters() if parameter.grad is not None}
         for parameter in gradients:
             parameter.grad = None
-        engine = DistributedDataParallel(entry, **options)
+        ddp = DistributedDataParallel(entry, **options)
         if not adapter.steps_in_backward(module.parameters()):
-            self._choose_reduction(engine, module)
-        elif not adapter.engine_takes_steps(list(module.parameters())):
-            adapter.leave_steps_in_backward(engine)
+            self._choose_reduction(ddp, module)
+        elif not adapter.ddp_takes_steps(list(module.parameters())):
+            adapter.leave_steps_in_backward(ddp)
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
-        return engine
+        return ddp
 
-    def _choose_reduction(self, engine: DistributedDataParallel, module: nn.Module) -> None:
+    def _choose_reduction(self, ddp: DistributedDataParallel, module: nn.Module) -> None:
         if self._comm_hook is not None:
-            engine.register_comm_hook(self._comm_state, self._comm_hook)
+            if self.comm_state is not None:
+                _fix_bucket_layout(ddp, module)
+            ddp.register_comm_hook(self.comm_state, self._comm_hook)
             return
-        memory = self._shared_memory(module)
-        sharing = len(self._job.mesh.same_data_ranks)
-        factor = sharing / engine.process_group.size()
+        may_share = self._group is None and next(module.parameters()).is_cpu
+        memory = shared_memory_of(self._job, explains=True) if may_share else None
         if memory is not None:
             topic = Topic("backward", f"the gradients of {memory.name_model()}", _RULE, _ADVICE)
-            engine.register_comm_hook((memory, topic, factor), _sum_in_memory)
-            return
-        if sharing > 1:
-            engine.register_comm_hook(factor, _sum_in_group)
-        if self._job.mesh.world_size > 2:
-            _fix_bucket_layout(engine, module)
-
-    def _shared_memory(self, module: nn.Module) -> SharedMemory | None:
-        has_own_group = "process_group" in self._options or "device_mesh" in self._options
-        if has_own_group or not next(module.parameters()).is_cpu:
-            return None
-        return shared_memory_of(self._job, explains=True)
+            ddp.register_comm_hook((memory, topic), _average_in_memory)
+        elif self._job.mesh.world_size > 2:
+            _fix_bucket_layout(ddp, module)
 
 
 def _refuse_sparse_over_nccl(module: nn.Module, job: Job) -> None:
@@ -96,34 +95,29 @@ def _refuse_sparse_over_nccl(module: nn.Module, job: Job) -> None:
             )
 
 
-def _fix_bucket_layout(engine: DistributedDataParallel, module: nn.Module) -> None:
+def _fix_bucket_layout(ddp: DistributedDataParallel, module: nn.Module) -> None:
     """Run a first backward now, after which DDP rearranges its buckets.
 
-    With three or more ranks the order of a ring's additions depends on that layout. A resumed run has the same bits
-    only if the layout is there from the start.
+    A communication hook keeps its state by bucket, and with three or more ranks the order of a ring's additions
+    depends on the buckets too. A resumed run has the same bits only if their layout is there from the start.
     """
     is_sparse = any(getattr(layer, "sparse", False) for layer in module.modules())
-    if is_sparse or engine.static_graph or engine.find_unused_parameters:
+    if is_sparse or ddp.static_graph or ddp.find_unused_parameters:
         return
-    parameters = adapter.exchanged_parameters(engine)
-    adapter.set_next_forward(engine, arms=True)
-    with torch.enable_grad(), silenced(parameters):
-        engine(lambda: sum(parameter.sum().real for parameter in parameters)).backward()
+    parameters = adapter.bucketed_parameters(ddp)
+    adapter.set_next_forward(ddp, syncs=True)
+    with torch.enable_grad(), adapter.without_gradient_hooks(parameters):
+        ddp(lambda: sum(parameter.sum().real for parameter in parameters)).backward()
     for parameter in parameters:
         parameter.grad = None
 
 
-def _sum_in_group(factor: float, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    summed: Any = dist.all_reduce(bucket.buffer().mul_(factor), async_op=True)
-    return summed.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
-
-
-def _sum_in_memory(state: tuple[SharedMemory, Topic, float], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    memory, topic, factor = state
+def _average_in_memory(state: tuple[SharedMemory, Topic], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    memory, topic = state
     flat = bucket.buffer()
     if flat.is_sparse:
-        return _sum_in_group(factor, bucket)
-    memory.sum_(topic, flat, factor)
+        return default_hooks.allreduce_hook(None, bucket)  # type: ignore[arg-type]
+    memory.sum_(topic, flat, 1 / memory.size)
     future: torch.futures.Future[Tensor] = torch.futures.Future()
     future.set_result(flat)
     return future
