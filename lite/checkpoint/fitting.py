@@ -41,7 +41,8 @@ def optimizer_problem(handle: OptimizerHandle, saved: Mapping[str, Any]) -> str 
 
 def _absent_names(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[str]:
     # Flags come and go with torch's versions, but another kind of optimizer has other numbers.
-    numbers = {name for name, value in optimizer.defaults.items() if type(value) in (int, float, tuple)}
+    defaults = getattr(optimizer, "defaults", {})  # a wrapper such as `PostLocalSGDOptimizer` has none
+    numbers = {name for name, value in defaults.items() if type(value) in (int, float, tuple)}
     absent = sorted(numbers - saved["param_groups"][0].keys())
     moment = _SECOND_MOMENT.get(type(optimizer))
     if moment and any(state and moment not in state for state in saved["state"].values()):

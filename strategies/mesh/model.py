@@ -18,9 +18,10 @@ from lite.pieces import Piece
 from lite.runtime.job import Job
 from lite.train.registry import Registry
 
+from ..common.buffers import BufferSync
 from ..common.gathering import GatherOrder
 from ..common.probe import StepScope, step_fits
-from ..common.replicas import SavedBuffers, average_gradients
+from ..common.replicas import average_gradients
 from ..common.sharding import refusal
 from .attachments import Attachments
 from .axes import DATA_AXES, strategy_name
@@ -76,7 +77,7 @@ class FSDPModel(ModelHandle):
         trial: ModelTrial | None = None,
     ) -> None:
         super().__init__(module, job)
-        self.buffers = SavedBuffers(module, job)
+        self.buffers = BufferSync(module, job)
         self.parameters = [parameter for unit in units for parameter in unit.parameters]
         #: The parameters that FSDP has not sharded, by name. That includes those which the script adds later.
         self.whole_parameters: dict[str, Tensor] = {}
@@ -123,8 +124,9 @@ class FSDPModel(ModelHandle):
     # Forward
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        called = self.buffers.before_call(function)
         if self._form is _Form.WHOLE:
-            return super().call(function, args, kwargs)
+            return super().call(called, args, kwargs)
         if self._peers is not None and not self._root.model_is_running():
             self._peers.before_call(args, kwargs)
             if self.trial is not None:
@@ -132,7 +134,7 @@ class FSDPModel(ModelHandle):
         if inspect.ismethod(function) and not torch.compiler.is_compiling():
             self._root.expect_method()
         try:
-            output = self._order.call(self._root.module, function, *args, **kwargs)
+            output = self._order.call(self._root.module, called, *args, **kwargs)
         except BaseException:
             self.forget_pass()
             raise
@@ -278,7 +280,7 @@ class FSDPModel(ModelHandle):
         self.find_whole_parameters()
         self.finish_sync()
         self.reshard()
-        self.buffers.broadcast()
+        self.buffers.after_step()
 
     # Whole weights
 
@@ -358,11 +360,12 @@ class FSDPModel(ModelHandle):
 
     def private_state(self) -> dict[str, Any]:
         if not self.accumulating:
-            return {}
+            return self.buffers.private_state()
         with self.on_shards():
-            return pending_gradients(self.parameters, self.whole_parameters)
+            return pending_gradients(self.parameters, self.whole_parameters) | self.buffers.private_state()
 
     def load_private_state(self, state: dict[str, Any]) -> None:
+        state = self.buffers.load_private_state(state)
         self.accumulating = bool(state)
         if state:
             with self.on_shards():

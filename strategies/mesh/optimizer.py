@@ -16,7 +16,7 @@ from lite.runtime.job import Job
 from lite.train.registry import Registry
 
 from ..common.probe import StepScope, step_scope
-from ..common.replicas import LooseParameters, average_gradients
+from ..common.replicas import ExtraParameters, average_gradients
 from ..common.sharding import is_from_torch
 from .axes import DATA_AXES
 from .layout import WholeResult, as_piece, gather, is_split, local_gradients, split_axes, split_like
@@ -39,7 +39,7 @@ class FSDPOptimizer(OptimizerHandle):
     def __init__(self, optimizer: Optimizer, job: Job, job_models: Registry[FSDPModel]) -> None:
         super().__init__(optimizer, job)
         self._job_models = job_models
-        self._loose = LooseParameters(job)
+        self._loose = ExtraParameters(job)
         self._data_job = section(job, *DATA_AXES)
         #: Any other optimizer gets `Shard`s, which gather a tensor for each operation that needs all of it.
         self._is_elementwise = is_from_torch(optimizer) and step_scope(optimizer, job.device) is StepScope.ELEMENT
@@ -51,7 +51,7 @@ class FSDPOptimizer(OptimizerHandle):
 
     @property
     def exchanges_in_step(self) -> bool:  # type: ignore[override]
-        if not self.models or any(model.buffers for model in self._models):
+        if not self.models:
             return True
         if self._data_job.mesh.world_size == 1 and self.job.mesh.world_size > 1:
             return False
@@ -146,7 +146,7 @@ class FSDPOptimizer(OptimizerHandle):
             else:
                 result = super().step(closure, **kwargs)
             for model in self._models:
-                model.buffers.broadcast()
+                model.buffers.after_step()
         return result
 
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
