@@ -89,7 +89,7 @@ def verified_load(sharded, with_optimizer, rounds=7):
         lite.load(Path(folder, "checkpoint"), state)
 
     def unverified():
-        with mock.patch("lite.checkpoint.files.verify"), mock.patch("lite.checkpoint.chunks.verify"):
+        with mock.patch("lite.checkpoint.archive.verify"), mock.patch("lite.checkpoint.chunks.verify"):
             verified()
 
     rows = {}

@@ -218,7 +218,7 @@ def test_saving_weights_that_are_not_finite_gets_a_note(strategy, tmp_path, capf
         lite.save({"model": model}, tmp_path / "bad")
 
     on_ranks(run, strategy=strategy)
-    assert capfd.readouterr().err.count("saving weights that are not finite, such as `0.bias`") == 1
+    assert capfd.readouterr().err.count("saving weights that hold NaN, such as `model.0.bias`") == 1
     assert LightningLite("cpu").load(tmp_path / "bad")["model"]["0.bias"].isnan().any()
 
 

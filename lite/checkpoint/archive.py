@@ -1,17 +1,23 @@
-"""Verifying what `torch.save` wrote. It is a zip archive with a CRC-32 for each record, which `torch.load` ignores."""
+"""Verifying and opening what `torch.save` wrote: a zip archive whose CRC-32s `torch.load` ignores."""
 
+import os
+import pickle
 import re
 import struct
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, NamedTuple, cast
+
+import torch
 
 from lite.adapters.serialization import record_names
-from lite.checkpoint.location import Location
-from lite.checkpoint.window import BadArchive, Extent, ReadFailure, Window
+from lite.checkpoint.byte_range import BadArchive, ByteRange, Extent, FileRange, ReadFailure
+from lite.checkpoint.capture import numpy_types
+from lite.checkpoint.storage import Location, local_file, reading
 from lite.errors import MisconfigurationException
 
+TRUST_ADVICE = "If you trust it, pass `weights_only=False`, or `--trust` to `lite export`."
 #: The header before a record's bytes: its flags, its checksum, and the lengths of the name and padding that follow.
 _LOCAL_HEADER = struct.Struct("<6xH6xI8xHH")
 #: With this flag, the checksum stands after the record's bytes instead, behind the mark.
@@ -45,10 +51,10 @@ EVERYTHING = Share(0, 1)
 
 
 @contextmanager
-def opened_archive(window: Window) -> Iterator[zipfile.ZipFile]:
+def opened_archive(data: ByteRange) -> Iterator[zipfile.ZipFile]:
     """Whatever goes wrong inside is raised as `BadArchive`, but for the storage's own errors."""
     try:
-        with zipfile.ZipFile(cast(IO[bytes], window)) as archive:
+        with zipfile.ZipFile(cast(IO[bytes], data)) as archive:
             yield archive
     except ReadFailure as failure:
         raise failure.__cause__ or failure from None
@@ -60,27 +66,27 @@ def opened_archive(window: Window) -> Iterator[zipfile.ZipFile]:
         raise BadArchive("it is truncated, or its end is wrong" if is_cut else first_line[:200]) from error
 
 
-def verify(window: Window, share: Share = EVERYTHING) -> bool:
+def verify(data: ByteRange, share: Share = EVERYTHING) -> bool:
     """Raise `BadArchive` unless the archive is as it was written. Returns whether it has checksums at all.
 
     Every reader verifies the headers and the pickle, since it is about to parse them.
     """
-    with opened_archive(window) as archive:
+    with opened_archive(data) as archive:
         records = archive.infolist()
         if not records or min(record.header_offset for record in records) != 0:
             raise BadArchive("its table of contents is wrong")
         has_checksums = any(record.CRC for record in records)  # `set_crc32_options(False)` leaves them all 0
         own = []
         for record in records:
-            _check_header(archive, record, window.length)
-            if not _TENSOR_RECORD.fullmatch(record.filename) or share.includes(record.header_offset, window.length):
+            _check_header(archive, record, data.length)
+            if not _TENSOR_RECORD.fullmatch(record.filename) or share.includes(record.header_offset, data.length):
                 own.append(record)
-        extents = [_extent_of(archive, record, window) for record in own]
+        extents = [_extent_of(archive, record, data) for record in own]
         if has_checksums:
-            for record, checksum in zip(own, window.checksums(extents), strict=True):
+            for record, checksum in zip(own, data.checksums(extents), strict=True):
                 if checksum != record.CRC:
                     raise BadArchive(f"Bad CRC-32 for file {record.filename!r:.80}")
-        if len(record_names(window)) != len(records):
+        if len(record_names(data)) != len(records):
             raise BadArchive("its table of contents is wrong")
     return has_checksums
 
@@ -107,21 +113,77 @@ def _refuse_if_repacked(archive: zipfile.ZipFile) -> None:
             )
 
 
-def _extent_of(archive: zipfile.ZipFile, record: zipfile.ZipInfo, window: Window) -> Extent:
+def _extent_of(archive: zipfile.ZipFile, record: zipfile.ZipInfo, data: ByteRange) -> Extent:
     """Where the record's bytes lie. The table of contents must agree with what stands around them.
 
     That table has no checksum itself, and an entry whose size and checksum are both zeroed is a valid empty one.
     """
     archive.open(record).close()  # compares the names, and refuses flags that torch never sets
-    window.seek(record.header_offset)
-    flags, checksum, name_bytes, padding_bytes = _LOCAL_HEADER.unpack(window.read(_LOCAL_HEADER.size))
-    start = window.tell() + name_bytes + padding_bytes
+    data.seek(record.header_offset)
+    flags, checksum, name_bytes, padding_bytes = _LOCAL_HEADER.unpack(data.read(_LOCAL_HEADER.size))
+    start = data.tell() + name_bytes + padding_bytes
     if flags & _CHECKSUM_FOLLOWS:
-        window.seek(start + record.file_size)
+        data.seek(start + record.file_size)
         expected = _CHECKSUM_MARK + record.CRC.to_bytes(4, "little")
-        agrees = window.read(len(expected)) == expected
+        agrees = data.read(len(expected)) == expected
     else:
-        agrees = checksum == record.CRC and start + record.file_size <= window.length
+        agrees = checksum == record.CRC and start + record.file_size <= data.length
     if not agrees:
         raise BadArchive(f"the header of {record.filename!r:.80} is wrong")
     return Extent(start, record.file_size)
+
+
+def is_old_format(file: IO[bytes]) -> bool:
+    """Before version 1.6, torch wrote bare pickles without checksums, the first of which is a fixed number."""
+    head = os.pread(file.fileno(), 32, 0)
+    return head.startswith(pickle.PROTO) and torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in head
+
+
+def verify_file(file: IO[bytes], where: Location, share: Share = EVERYTHING) -> bool:
+    """Raise if the file is damaged. Returns whether it has checksums at all."""
+    with reading(where):
+        if is_old_format(file):
+            return False
+        if not b"PK\x03\x04".startswith(os.pread(file.fileno(), 4, 0)):
+            raise damaged(where, "its first bytes are wrong, or torch.save did not write it")
+        try:
+            return verify(FileRange(file), share)
+        except BadArchive as error:
+            raise damaged(where, str(error)) from None
+        except MisconfigurationException as error:
+            raise MisconfigurationException(f"Cannot open {where.shown}: {error}") from None
+
+
+def read_file(where: Location, weights_only: bool, share: Share = EVERYTHING) -> Any:
+    """Verify the file and open it. Its tensors are mapped rather than read."""
+    with local_file(where) as file:
+        has_checksums = verify_file(file, where, share)
+        mapped = not is_old_format(file)
+        # Only a path can be mapped. This one names the verified file, even if a save has replaced it since.
+        source = f"/dev/fd/{file.fileno()}" if mapped else file
+        try:
+            with torch.serialization.safe_globals(numpy_types()):
+                return torch.load(source, "cpu", weights_only=weights_only, mmap=mapped)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise _explained(error, where, weights_only, has_checksums) from error
+
+
+def _explained(error: Exception, where: Location, weights_only: bool, has_checksums: bool) -> Exception:
+    """Why `torch.load` failed. A verified pickle is as it was written, so its errors are not damage."""
+    first_line = str(error).strip().partition("\n")[0]
+    if weights_only and isinstance(error, pickle.UnpicklingError):
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused or has_checksums:
+            what = f"a `{refused[1]}`" if refused else "Python objects"
+            return MisconfigurationException(
+                f"{where.shown} holds {what}, and loading that would run pickled code. {TRUST_ADVICE}"
+            )
+        return damaged(where, "its pickle cannot be read")
+    is_missing_code = isinstance(error, (ImportError, AttributeError))
+    if not (has_checksums or is_missing_code):
+        return damaged(where, first_line)
+    return MisconfigurationException(
+        f"{where.shown} is whole, but opening it failed with {type(error).__name__}: {first_line}"
+    )

@@ -1,29 +1,33 @@
-"""Resuming, saving at intervals, and saving when told to stop."""
+"""Resuming, and saving at intervals, on a stop signal and at the job's end."""
 
+import importlib
 import os
 import re
 import signal
+import sys
 import threading
 import time
-import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
+import torch
+from torch import Tensor, nn
+
+from lite.adapters.exits import failed_exit
 from lite.adapters.threads import before_thread_pools_close
 from lite.checkpoint.archive import DamagedCheckpoint
-from lite.checkpoint.capture import capture
+from lite.checkpoint.capture import Captured, generators_as_data, leaves_of, unsafe_values
 from lite.checkpoint.checkpoints import Checkpoints
-from lite.checkpoint.claim import Claim
-from lite.checkpoint.files import unsafe_values
-from lite.checkpoint.location import Location, check_writable, draft_target, reading, writing
+from lite.checkpoint.last_step import EpochEnd, WeightSample, local_parameters
+from lite.checkpoint.lock import FolderLock
 from lite.checkpoint.shards import UnfinishedCheckpoint, remove_checkpoint
+from lite.checkpoint.stop_signal import StopSignal
+from lite.checkpoint.storage import Kind, Location, check_writable, final_name, reading, writing
 from lite.errors import MisconfigurationException, check_count
-from lite.runtime.processes import STOP_SIGNALS
-
-_SLOW_STEP = 0.05  # seconds; beside a longer step, waiting for the other ranks' answer costs nothing
+from lite.train.saving import models_in
 
 
 def checkpoint_name(steps: int) -> str:
@@ -41,14 +45,6 @@ def saved_steps(folder: Location, suffix: str = "") -> list[int]:
     with reading(folder):
         found = [steps_of(name, suffix) for name in folder.names()]
     return sorted(steps for steps in found if steps is not None)
-
-
-class _Vote(NamedTuple):
-    """What a rank tells the others at each step."""
-
-    #: The number of the stop signal that it has received, or 0.
-    signal: int
-    had_slow_step: bool
 
 
 class AutoSaver:
@@ -84,7 +80,9 @@ class AutoSaver:
         if not isinstance(state, dict):
             raise MisconfigurationException("`autosave` takes a dict, such as `{'model': model}`.")
         self._checkpoints = checkpoints
+        self._training = checkpoints.training
         self._job = checkpoints.job
+        self._channel = self._job.loop_channel
         self._folder = Location(folder)
         self._state = state
         self._every = every
@@ -93,144 +91,146 @@ class AutoSaver:
         self._weights_only = weights_only
         self._sharded = sharded
         self._blocking = blocking
-        #: Only rank 0 has one.
-        self._claim: Claim | None = None
-        #: The step counts of the checkpoints that the resume found damaged or unfinished.
-        self._unusable: set[int] = set()
-        self._signal = 0
-        #: Waits for the votes that the last step sent.
-        self._collect_votes: Callable[[], list[_Vote]] | None = None
+        self._thread = threading.current_thread()
         self.steps = 0
-        self._check()
-        self._listen()
-        self._job.cleanup.push(self._at_end)  # after `_listen`, so that no signal cuts the last write short
+        #: The step count of the checkpoint that a restart would resume from.
+        self._saved_steps: int | None = None
+        #: The step counts of the checkpoints that are damaged or unfinished, or hold NaN.
+        self._unusable: set[int] = set()
+        #: The weights that hold NaN before any training, and so on purpose.
+        self._expected_nan: set[str] = set()
+        #: Only rank 0 has one.
+        self._lock: FolderLock | None = None
+        #: This rank's part of the trained weights. They are looked up again after each save.
+        self._weights: list[Tensor] | None = None
+        self._has_ended = False
+        self._failure_at_exit: Exception | None = None
+
+        weight_names = self._check()
+        self._signal = StopSignal(self._job)
+        self._job.cleanup.push(self._at_end)  # after the signals are taken, so that none cuts the last write short
+        if not self._folder.local:
+            before_thread_pools_close(partial(_end_before_exit, weakref.ref(self)))
         try:
-            self._resume()
+            self._resume(weight_names)
         except BaseException:
             self._release()
             raise
-        self._last_call = time.monotonic()
+        self._job.ending.watch_pass = self._watch_pass
+        self._remember_step()
+        self._weights = None  # no model has been trained yet
 
     def step(self) -> None:
-        """Call this on every rank after each optimizer step."""
+        """Call this on every rank at the end of each training step."""
         self.steps += 1
-        stop = self._agreed_signal()
+        stop = self._signal.after_step()
         if stop or self.steps % self._every == 0:
-            self._save()
-            # A signal that came during the save need not cost another one.
-            stop = stop or max(self._job.loop_channel.meet("saver.step", self._signal))
+            self._save(self._state, self._blocking)
+            stop = stop or self._signal.now()  # one that came during the save need not cost another save
         if stop:
-            self._job.loop_channel.together("saver.step", self._checkpoints.background.finish)
-            self._job.say_once(f"saved {self._path(self.steps).shown} on {signal.Signals(stop).name}, and stopping.")
-            self._job.ending.stop_on(stop)
-            raise SystemExit(128 + stop)
+            self._stop(stop)
+        self._remember_step()
 
-    def _agreed_signal(self) -> int:
-        """While steps are quick, the votes travel during the next step, and the stop comes one step later."""
-        channel = self._job.loop_channel
-        if channel.size == 1:
-            return self._signal
-        now = time.monotonic()
-        earlier = self._collect_votes() if self._collect_votes else [_Vote(0, had_slow_step=True)]
-        if stop := max(vote.signal for vote in earlier):
-            return stop
-        self._collect_votes = channel.post("saver.step", _Vote(self._signal, now - self._last_call > _SLOW_STEP))
-        self._last_call = now
-        # Whether to wait is decided by the earlier votes, which all ranks know.
-        if any(vote.had_slow_step for vote in earlier):
-            votes: list[_Vote] = self._collect_votes()
-            return max(vote.signal for vote in votes)
-        return 0
+    def save(self) -> None:
+        """Save now, under the present step count. Every rank calls this."""
+        self._save(self._state, self._blocking)
+        self._remember_step()
 
-    def _check(self) -> None:
-        """Fail now, rather than at the first save or at the resume."""
-        channel = self._job.loop_channel
-        content = None
+    # Resuming
+
+    def _check(self) -> set[str]:
+        """Fail now, rather than at the first save or at the resume. Returns the names of the state's weights."""
+        captured = Captured({}, self._training)
         with suppress(AttributeError):  # an object may have no state before its first update
-            content = capture(self._state, self._checkpoints.training, sharded=False).content
+            captured = Captured(self._state, self._training)
+        self._expected_nan = set(self._checkpoints.names_with_nan(captured))
+        if self._sharded:  # the first save may come when Python is shutting down, and can import it no more
+            importlib.import_module("lite.adapters.checkpoint")
 
         def check() -> None:
             check_writable(self._folder)
             with writing(self._folder):
                 self._folder.make_folder()
-            unsafe = unsafe_values(content)
+            unsafe = unsafe_values(generators_as_data(captured.content))
             if unsafe and self._weights_only:
                 raise MisconfigurationException(
                     f"The state holds {unsafe}, which `autosave` could save but not resume. Store dicts, lists, "
                     "numbers, strings and tensors, or pass `weights_only=False` if you trust the folder."
                 )
             with writing(self._folder):
-                self._claim = Claim(self._folder, self._suffix)
-            if not self._folder.local:
-                before_thread_pools_close(partial(_leave_folder, weakref.ref(self._checkpoints), self._claim))
+                self._lock = FolderLock(self._folder, self._suffix)
 
-        channel.together("autosave", check if channel.rank == 0 else lambda: None)
+        self._channel.together("autosave", check if self._channel.rank == 0 else lambda: None)
+        return set(captured.weights)
 
-    def _listen(self) -> None:
-        def note(number: int, frame: object) -> None:
-            self._signal = self._signal or number
-
-        if threading.current_thread() is not threading.main_thread():
-            warnings.warn("`autosave` cannot save on a signal outside the main thread.", stacklevel=4)
-            return
-        for number in STOP_SIGNALS:
-            previous_handler = signal.signal(number, note) or signal.SIG_DFL
-            self._job.cleanup.callback(signal.signal, number, previous_handler)
-
-    def _path(self, steps: int) -> Location:
-        """As `save` and `load` take it. They add the rank's suffix."""
-        return self._folder.child(checkpoint_name(steps))
-
-    def _resume(self) -> None:
-        channel = self._job.loop_channel
+    def _resume(self, weight_names: set[str]) -> None:
+        channel = self._channel
         saved = channel.together("autosave", lambda: self._saved() if channel.rank == 0 else None)
         damage = None
         for steps in reversed(channel.broadcast("autosave", saved)):
-            if damage is not None:
-                self._job.say_once(f"{damage} Trying the one before it.")
+            path = self._path(steps)
             try:
-                self._checkpoints.load(
-                    self._path(steps).url, self._state, weights_only=self._weights_only, resumes=True
-                )
+                opened = self._checkpoints.open(path.url, self._weights_only)
+                with_nan = opened.names_with_nan(among=weight_names - self._expected_nan)
+                if not with_nan:
+                    self._checkpoints.restore(path.url, opened, self._state, resumes=True)
+                    self.steps = self._saved_steps = steps
+                    self._job.say_once(f"resumed from {path.shown}.")
+                    return
+                self._job.say_once(f"{path.shown} holds NaN in `{with_nan[0]}`. Passing over it.")
             except DamagedCheckpoint as error:
                 damage = error
-                self._unusable.add(steps)
+                self._job.say_once(f"{error} Trying the one before it.")
             except UnfinishedCheckpoint as error:
                 self._job.say_once(f"{error} Passing over it.")
-                self._unusable.add(steps)
-            else:
-                self.steps = steps
-                self._job.say_once(f"resumed from {self._path(steps).shown}.")
-                return
+            self._unusable.add(steps)
         if damage is not None:  # starting afresh would go on to overwrite what might be repaired
             raise damage
+
+    # Saving
+
+    def _path(self, steps: int) -> Location:
+        """As `Checkpoints` takes it, which adds the rank's suffix."""
+        return self._folder.child(checkpoint_name(steps))
 
     def _saved(self) -> list[int]:
         return saved_steps(self._folder, self._suffix)
 
-    def _save(self) -> None:
-        self._job.loop_channel.together("saver.step", self._make_way)
-        self._checkpoints.save(
-            self._state,
-            self._path(self.steps).url,
-            self._sharded,
-            self._blocking,
-            warn=self._weights_only,
-            then=partial(self._prune, self.steps),
+    def _save(self, state: dict[str, Any], blocking: bool, surroundings: dict[str, Any] | None = None) -> None:
+        checkpoints = self._checkpoints
+        self._weights = None
+        self._channel.together("saver.step", self._make_way)
+        where = checkpoints.agree_on_path(self._path(self.steps).url)
+        content, with_nan = checkpoints.collect(state, self._sharded, None, self._expected_nan, surroundings)
+        if not with_nan:
+            prune = partial(self._prune, self.steps)
+            checkpoints.write(content, where, self._sharded, blocking, self._weights_only, prune)
+            self._saved_steps = self.steps
+            return
+        if self.steps != self._saved_steps:  # it is written for a look at what went wrong, but replaces nothing
+            self._unusable.add(self.steps)
+            checkpoints.write(content, where, self._sharded, blocking=True, warn=False)
+        self._has_ended = True
+        restart = "begins afresh, since there is no checkpoint without NaN"
+        if self._saved_steps is not None:
+            restart = f"resumes from {self._path(self._saved_steps).shown}"
+        raise FloatingPointError(
+            f"The run has diverged: after step {self.steps}, `{with_nan[0]}` holds NaN. A restart {restart}. Look for "
+            "a batch with a loss that is not finite, or lower the learning rate."
         )
 
     def _make_way(self) -> None:
         self._checkpoints.background.finish()
-        if self._claim is None:
+        if self._lock is None:
             return
         with writing(self._path(self.steps)):
-            self._claim.check()
+            self._lock.check()
             if self.steps in self._unusable:  # it may have the other form, which a save does not replace
                 self._remove(self.steps)
                 self._unusable.remove(self.steps)
 
     def _prune(self, newest: int) -> None:
-        """Remove all before the last `keep` good checkpoints, and the drafts of killed saves."""
+        """Remove all before the last `keep` good checkpoints, and what killed saves have left."""
         saved = self._saved()
         good = [steps for steps in saved if steps <= newest and steps not in self._unusable]
         oldest_kept = min(good[-self._keep :], default=0)
@@ -238,26 +238,140 @@ class AutoSaver:
             if steps < oldest_kept:
                 self._remove(steps)
         for name in self._folder.names():
-            if steps_of(draft_target(name), self._suffix) is not None:
+            if steps_of(final_name(name), self._suffix) is not None:
                 self._folder.child(name).remove()
 
     def _remove(self, steps: int) -> None:
         remove_checkpoint(self._folder.child(checkpoint_name(steps) + self._suffix))
 
+    # Saving a step some time after it
+
+    def _remember_step(self) -> None:
+        self._updates = self._training.accumulation.loops.updates
+        self._epoch_end: EpochEnd | None = None
+        #: False once it is clear that only the next step can be saved.
+        self._may_stop_between_batches = True
+        if self.steps != self._saved_steps:
+            if self._weights is None:
+                self._weights = self._trained_weights()
+            self._sample = WeightSample(self._weights)
+
+    def _modules(self) -> list[nn.Module]:
+        return [leaf for leaf in leaves_of(self._state) if isinstance(leaf, nn.Module)]
+
+    def _trained_weights(self) -> list[Tensor]:
+        """Others, such as a moving average, may well be updated after `step`."""
+        setups = self._training.setups
+        trained = [model.module for model in models_in(self._state, setups) if setups.record(model).trained]
+        return local_parameters(trained or self._modules(), self._training)
+
+    def _has_trained_since_step(self) -> bool:
+        return self._training.accumulation.loops.updates != self._updates
+
+    def _holds_last_step(self) -> bool:
+        """Whether, on all ranks, the weights are still those of the last `step`."""
+        setups = self._training.setups
+        is_gathered = any(model.sharded and setups.record(model).weights_are_whole for model in setups.models)
+        is_intact = not is_gathered and self._sample.matches(WeightSample(self._trained_weights()))
+        return all(self._channel.meet("autosave", is_intact))
+
+    def _watch_pass(self, loader: Any, batches: Any, on_all_ranks: bool) -> Iterator[Any]:
+        """Hand out a pass's batches, and act on a stop signal between them unless the pass trains."""
+        steps = self.steps
+        is_saved = any(leaf is loader for leaf in leaves_of(self._state))
+        # Lite may not see the backward passes of a loop that accumulates by itself.
+        may_train = is_saved and torch.is_grad_enabled() and any(module.training for module in self._modules())
+        with closing(batches):
+            began = time.monotonic()
+            seconds = 0.0
+            for batch in batches:
+                yield batch
+                if self.steps == steps and not may_train:
+                    seconds = time.monotonic() - began
+                    self._between_batches(seconds, is_end_for_all=False)
+                    began = time.monotonic()
+        if self.steps == steps and not may_train:
+            self._between_batches(seconds, on_all_ranks)
+        elif is_saved and self.steps not in (steps, self._saved_steps) and self._is_idle() and not self._epoch_end:
+            try:
+                self._epoch_end = EpochEnd(self._state, self._checkpoints.surroundings(), self._training)
+            except Exception:  # a save will say what is wrong with the state
+                self._may_stop_between_batches = False
+
+    def _is_idle(self) -> bool:
+        """Whether the loop is between two steps: no backward or optimizer step has come since `step`."""
+        is_own_thread = threading.current_thread() is self._thread
+        return is_own_thread and self._may_stop_between_batches and not self._has_trained_since_step()
+
+    def _between_batches(self, batch_seconds: float, is_end_for_all: bool) -> None:
+        stop = self._is_idle() and self._signal.between_batches(self.steps, batch_seconds, is_end_for_all)
+        if not stop:
+            return
+        if self.steps != self._saved_steps:
+            epoch_end = self._epoch_end
+            is_intact = self._holds_last_step() and (epoch_end is None or epoch_end.is_intact())
+            if not all(self._channel.meet("autosave", is_intact)):  # as when it evaluates a moving average
+                self._may_stop_between_batches = False
+                return
+            if epoch_end is None:
+                self._save(self._state, blocking=True)
+            else:
+                epoch_end.rewind_optimizers()
+                self._save(epoch_end.state, blocking=True, surroundings=epoch_end.surroundings)
+        self._stop(stop)
+
+    def _stop(self, number: int) -> NoReturn:
+        self._channel.together("saver.step", self._checkpoints.background.finish)
+        self._job.say_once(f"saved {self._path(self.steps).shown} on {signal.Signals(number).name}, and stopping.")
+        self._job.ending.stop_on(number)
+        raise SystemExit(128 + number)
+
+    def _save_last_step(self) -> None:
+        if self._has_ended or self._job.ending.stop_signal or self.steps in (0, self._saved_steps):
+            return
+        self._has_ended = True
+        with reading(self._folder):
+            is_removed = self._channel.rank == 0 and self._folder.kind() is Kind.NOTHING  # as a temporary folder is
+        if self._channel.broadcast("autosave", is_removed):
+            return
+        if self._holds_last_step():
+            self._save(self._state, blocking=True)
+        else:
+            self._job.say_once(
+                f"the model has changed since the last `saver.step()`, so step {self.steps} is not saved. "
+                "To keep it, call `saver.save()` before the change."
+            )
+
     def _at_end(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
         try:
             self._checkpoints.background.at_end(kind, error, trace)
+            if self._failure_at_exit is not None:
+                raise self._failure_at_exit
+            if _is_success(error):
+                self._save_last_step()
         finally:
             self._release()
 
     def _release(self) -> None:
-        if self._claim is not None:
-            self._claim.release()
+        self._has_ended = True
+        self._job.ending.watch_pass = None
+        if self._lock is not None:
+            self._lock.release()
 
 
-def _leave_folder(reference: "weakref.ref[Checkpoints]", claim: Claim) -> None:
+def _is_success(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
+def _end_before_exit(reference: "weakref.ref[AutoSaver]") -> None:
     """A script without a launched function cleans up at its exit, when a store can no longer be reached."""
-    checkpoints = reference()
-    if checkpoints is not None:
-        checkpoints.background.wait()
-    claim.release()
+    saver = reference()
+    if saver is None:
+        return
+    try:
+        saver._checkpoints.background.wait()
+        if _is_success(getattr(sys, "last_value", None) or failed_exit()):
+            saver._save_last_step()
+    except Exception as error:  # here it would leave the exit code at 0
+        saver._failure_at_exit = error
+    saver._release()

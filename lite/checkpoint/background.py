@@ -1,16 +1,24 @@
-"""The thread that writes a checkpoint while the training goes on."""
+"""Copying a checkpoint's content to the CPU, and the thread that writes it while the training goes on."""
 
+import copy
+import mmap
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from lite.adapters.threads import before_thread_pools_close
-from lite.checkpoint.staging import Snapshots
+from lite.nested import map_leaves, walk
+from lite.pieces import Piece, memory_key
 from lite.runtime.job import Job
 
+_HUGE_PAGE = 2 << 20
 #: Seconds. A job that has failed may have lost the peers that the write waits for.
 _PATIENCE_ON_ERROR = 2.0
 
@@ -24,16 +32,37 @@ class BackgroundWriter:
         self._finishes_at_end = False
         self._path = ""
         self._has_peers = False
-        self._snapshots = Snapshots()
+        #: Page faults cost over ten times the copy itself, so one save's memory serves the next.
+        self._blocks: list[mmap.mmap] = []
 
     @property
     def is_pending(self) -> bool:
         """Whether a write was started since the last `finish`. The ranks agree on that, however far each one is."""
         return self._thread is not None
 
-    def snapshot(self, content: Any) -> Any:
-        """A copy for the next write. Call `finish` first, since it takes over the last one's memory."""
-        return self._snapshots.take(content)
+    def stage(self, content: Any) -> Any:
+        """A copy on the CPU that training cannot change. Call `finish` first: it takes over the last one's memory."""
+        spare_by_size: dict[int, list[mmap.mmap]] = {}
+        for block in self._blocks:
+            spare_by_size.setdefault(len(block), []).append(block)
+        self._blocks = []
+
+        def allocate(size: int) -> mmap.mmap:
+            spare = spare_by_size.get(size)
+            self._blocks.append(spare.pop() if spare else _huge_pages(size))
+            return self._blocks[-1]
+
+        copy_tensor = _keeping_ties(lambda tensor: _copy_to_cpu(tensor, allocate))
+
+        def copy_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, Piece):
+                return leaf.converted(copy_tensor)
+            return copy_tensor(leaf) if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
+
+        copied = map_leaves(copy_leaf, content)
+        # A container in which nothing changed is still the script's own.
+        already_copied = {id(leaf): leaf for _, leaf in walk(copied)}
+        return copy.deepcopy(copied, already_copied)
 
     def start(self, write: Callable[[], None], path: str, job: Job) -> None:
         """Run `write`, which saves to `path`. It is finished or reported when the job ends."""
@@ -70,7 +99,7 @@ class BackgroundWriter:
     def at_end(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
         """The job ends, perhaps with `error`. That stays the one that is raised."""
         self._finishes_at_end = False
-        self._snapshots = Snapshots()  # lets go of the memory
+        self._blocks = []  # lets go of the memory
         if error is None or isinstance(error, SystemExit):
             self.finish()
             return
@@ -94,3 +123,40 @@ def _wait_for(reference: "weakref.ref[BackgroundWriter]") -> None:
 
 def _report(message: str) -> None:
     print(f"Lite: {message}", file=sys.stderr, flush=True)
+
+
+def on_cpu(content: Any) -> Any:
+    """The content with its tensors on the CPU. Pieces stay where they are: they are written one at a time."""
+
+    def move(tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_cpu else _copy_to_cpu(tensor, _huge_pages)
+
+    move_once = _keeping_ties(move)
+    return map_leaves(lambda leaf: move_once(leaf) if isinstance(leaf, Tensor) else leaf, content)
+
+
+def _keeping_ties(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`convert`, with one result for tensors that are the same."""
+    results: dict[Hashable, Tensor] = {}
+
+    def convert_once(tensor: Tensor) -> Tensor:
+        key = memory_key(tensor)
+        if key not in results:
+            results[key] = convert(tensor)
+        return results[key]
+
+    return convert_once
+
+
+def _copy_to_cpu(tensor: Tensor, allocate: Callable[[int], mmap.mmap]) -> Tensor:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.nbytes < _HUGE_PAGE:
+        return tensor.detach().to("cpu", copy=True)
+    room = torch.frombuffer(allocate(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape)
+    return room.copy_(tensor.detach())
+
+
+def _huge_pages(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

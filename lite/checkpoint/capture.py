@@ -1,9 +1,13 @@
 """From live objects to a checkpoint's content."""
 
+import io
 import operator
+import pickle
+import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,36 +16,51 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lite.adapters.nn import layer_versions, set_layer_versions
-from lite.checkpoint.format import KEY, OWN_ENTRIES, OWN_STATE
-from lite.checkpoint.generators import generators_as_data
-from lite.checkpoint.values import Path, checksum, holds_live, is_immutable, is_live
+from lite.checkpoint.format import KEY
+from lite.checkpoint.generators import GENERATOR_TYPES, generator_as_data
+from lite.checksums import checksum
 from lite.collectives.channel import Channel
 from lite.errors import MisconfigurationException, MisconfigurationTypeError, MisconfigurationValueError
-from lite.fabric.data import with_plain_dicts
+from lite.fabric.data import AttributeDict
 from lite.handles import ModelHandle, OptimizerHandle, plain_name
-from lite.nested import map_leaves, show_path, walk
-from lite.pieces import Piece, is_dense
+from lite.nested import children, map_leaves, show_path, walk
+from lite.pieces import Piece, Stored, is_dense, whole
 from lite.train.loading import plain_path, spread_tensors
 from lite.train.training import Training
 from lite.wrappers import LiteDataLoader
 from lite.wrappers.checks import find_model, find_optimizer
 
+Path = tuple[Any, ...]
 Filters = Mapping[str, Callable[[str, Any], bool]]
 
 #: A rank's own tensor up to this size travels inside a message.
 _INLINE_BYTES = 1 << 16
 
 
-@dataclass
-class Captured:
-    """A state as one rank sees it."""
+def is_live(value: Any) -> bool:
+    """Whether it is an object that is saved through its `state_dict`."""
+    return not isinstance(value, type) and callable(getattr(type(value), "state_dict", None))
 
-    #: The state with each live object replaced by its state dict. Rank 0's is saved.
-    content: Any = None
-    #: What only this rank knows about each live object, by its path.
-    objects: dict[str, Any] = field(default_factory=dict)
-    #: This rank's values, such as a generator, where they differ from rank 0's. By their paths.
-    values: dict[str, Any] = field(default_factory=dict)
+
+def leaves_of(state: Any) -> list[Any]:
+    """The live objects and plain values in a state."""
+    return [leaf for _, leaf in walk(state, is_live)]
+
+
+def dotted(path: Path) -> str:
+    """Such as `model.head.weight`."""
+    return ".".join(map(str, path))
+
+
+@dataclass
+class Frozen:
+    """Stands in a state for a live object as it was earlier."""
+
+    original: Any
+    saved: Any
+
+    def state_dict(self) -> Any:
+        return self.saved
 
 
 def handle_of(value: Any, training: Training) -> ModelHandle | OptimizerHandle | None:
@@ -65,7 +84,8 @@ def plain_weights(handle: ModelHandle, training: Training) -> dict[str, Any]:
 
 def _own_weights(handle: ModelHandle, training: Training) -> dict[str, Any]:
     """A module that is not set up itself may lie inside a sharded model, or hold one."""
-    spread = {} if handle.sharded else spread_tensors(handle.module, training.models)
+    sharded_models = [] if handle.sharded else [model for model in training.models if model.sharded]
+    spread = spread_tensors(handle.module, sharded_models) if sharded_models else {}
     if not spread:
         return handle.weights()
     state = handle.module.state_dict(keep_vars=True)
@@ -77,107 +97,190 @@ def _own_weights(handle: ModelHandle, training: Training) -> dict[str, Any]:
     return state
 
 
-def capture(state: Any, training: Training, sharded: bool, filters: Filters | None = None) -> Captured:
-    """Called on all ranks together."""
-    captured = Captured()
-    #: The states of the live objects that no strategy keeps equal on all ranks.
-    unsynced: dict[str, Any] = {}
-    paths = (path for path, _ in walk(state, is_live))
+class Captured:
+    """A state as this rank sees it. Making one never communicates.
 
-    def convert(leaf: Any) -> Any:
-        path = next(paths)
-        if not is_live(leaf):
-            _refuse_shard(leaf, path, training)
-            return leaf
-        if isinstance(leaf, LiteDataLoader):  # each rank has its own place in the data
-            captured.objects[show_path(path)] = leaf.state_dict()
-            return captured.objects[show_path(path)]
-        handle = handle_of(leaf, training)
-        saved = _state_of(leaf, handle, training)
-        for inner_path, value in walk(saved):
-            _refuse_shard(value, (*path, *inner_path), training)
-        captured.objects[show_path(path)] = {} if handle is None else handle.private_state()
-        is_metric = isinstance(leaf, nn.Module) and next(leaf.parameters(), None) is None
-        counts = _entries_of_metrics(handle.module, saved) if isinstance(handle, ModelHandle) else {}
-        if handle is None or is_metric:
-            unsynced[show_path(path)] = saved
-        elif counts and training.job.loop_channel.rank != 0:
-            captured.objects[show_path(path)] |= {OWN_ENTRIES: counts}
-        if not sharded or handle is None:
-            return saved
-        in_shards = map_leaves(_into_shards, saved)
-        in_shards.update(counts)  # their shapes may differ between the ranks
-        return in_shards
-
-    content = map_leaves(convert, state, is_live)
-    takes_own_entry = isinstance(state, Mapping) and not is_live(state) and KEY not in state
-    if captured.objects and not takes_own_entry:
-        raise MisconfigurationException(
-            f"Put live objects in a dict, as in `save({{'model': model}}, path)`, under any key but {KEY!r}."
-        )
-    content = map_leaves(lambda leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, content)
-    if filters is not None:
-        content = _filtered(content, filters)
-    if training.job.loop_channel.size > 1:
-        values = _mutable_values(state, content) if takes_own_entry else {}
-        _add_what_differs(captured, unsynced, values, training)
-    for key, keep in (filters or {}).items():
-        own = captured.objects.get(show_path((key,)), {})
-        if OWN_STATE in own:
-            own[OWN_STATE] = _kept(own[OWN_STATE], keep)
-    captured.content = generators_as_data(with_plain_dicts(content))
-    return captured
-
-
-def _state_of(live: Any, handle: ModelHandle | OptimizerHandle | None, training: Training) -> Any:
-    if handle is None:
-        return live.state_dict()
-    return plain_weights(handle, training) if isinstance(handle, ModelHandle) else handle.state()
-
-
-def _entries_of_metrics(module: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
-    """What layers without parameters save beside their buffers. No strategy keeps that equal on the ranks."""
-    layers = module.named_modules(remove_duplicate=False)
-    metrics = {plain_name(path) for path, layer in layers if next(layer.parameters(), None) is None}
-    buffers = {plain_name(name) for name, _ in module.named_buffers(remove_duplicate=False)}
-    return {key: value for key, value in saved.items() if key.rpartition(".")[0] in metrics and key not in buffers}
-
-
-def _into_shards(leaf: Any) -> Any:
-    """A replicated tensor goes into the shards too, as a piece that the lowest rank supplies."""
-    return Piece.all_of(leaf) if type(leaf) is Tensor and is_dense(leaf) and leaf.ndim else leaf
-
-
-def _mutable_values(state: Any, content: Any) -> dict[str, Any]:
-    """The objects that a load fills in place, and of which each rank may have its own: arrays, generators, ...
-
-    Tensors, numbers and the dicts and lists around them count as the same on all ranks.
+    Args:
+        state: The script's objects and values.
+        training: The job's models and optimizers.
+        filters: As in `save`.
     """
 
-    def is_object(value: Any) -> bool:
-        return not (isinstance(value, (dict, list, Tensor)) or is_immutable(value) or holds_live(value))
+    def __init__(self, state: Any, training: Training, filters: Filters | None = None) -> None:
+        self._training = training
+        #: What only this rank knows about each live object, by its path.
+        self.objects: dict[str, Any] = {}
+        #: By their paths, this rank's values and its set-up models' buffers, where they differ from rank 0's.
+        self.values: dict[str, Any] = {}
+        self.buffers: dict[str, Any] = {}
+        #: The tensors that training updates: parameters, buffers and the optimizers' state. By dotted paths.
+        self.weights: dict[str, Any] = {}
+        self._handles: dict[Path, ModelHandle | OptimizerHandle | None] = {}
+        #: What the ranks need not compare, since the strategy or `objects` looks after it.
+        self._not_compared: set[Path] = set()
+        self._buffer_paths: set[Path] = set()
+        self._differing: set[Path] = set()
 
-    def passed_filter(path: Path) -> bool:
-        entry = content[path[0]]
-        return len(path) == 1 or not isinstance(entry, dict) or path[1] in entry
+        paths = (path for path, _ in walk(state, is_live))
+        content = as_data(map_leaves(lambda leaf: self._convert(leaf, next(paths)), state, is_live))
+        self._takes_own_entry = isinstance(state, Mapping) and not is_live(state) and KEY not in state
+        if self.objects and not self._takes_own_entry:
+            raise MisconfigurationException(
+                f"Put live objects in a dict, as in `save({{'model': model}}, path)`, under any key but {KEY!r}."
+            )
+        #: The state with each live object replaced by its state dict. Rank 0's is saved.
+        self.content = content if filters is None else _filtered(content, filters)
 
-    found = walk(state, lambda value: is_live(value) or is_object(value))
-    return {show_path(path): value for path, value in found if path and is_object(value) and passed_filter(path)}
+    def _convert(self, leaf: Any, path: Path) -> Any:
+        if not is_live(leaf):
+            _refuse_shard(leaf, path, self._training)
+            if isinstance(leaf, nn.Parameter):
+                self.weights[dotted(path)] = leaf
+            return leaf
+        handle = self._handles[path] = handle_of(leaf, self._training)
+        if isinstance(handle, ModelHandle):
+            saved = plain_weights(handle, self._training)
+            self._sort_entries(handle, saved, path)
+        elif handle is not None:
+            saved = handle.state()
+            self.weights |= {dotted(inner): value for inner, value in walk(saved.get("state"), path=(*path, "state"))}
+            if self._is_kept_equal(handle):
+                self._not_compared.add(path)
+        else:
+            saved = leaf.state_dict()
+        for inner_path, value in walk(saved, path=path):
+            _refuse_shard(value, inner_path, self._training)
+        self.objects[show_path(path)] = {} if handle is None else handle.private_state()
+        if isinstance(leaf.original if isinstance(leaf, Frozen) else leaf, LiteDataLoader):
+            self.objects[show_path(path)] = saved  # each rank has its own position in the data
+            self._not_compared.add(path)
+        return saved
+
+    def _sort_entries(self, handle: ModelHandle, saved: dict[str, Any], path: Path) -> None:
+        """Tell parameters and buffers from what else a model saves, such as the counts of a metric inside it."""
+        parameters = {plain_name(name) for name, _ in handle.module.named_parameters(remove_duplicate=False)}
+        buffers = {plain_name(name) for name, _ in handle.module.named_buffers(remove_duplicate=False)}
+        if parameters:
+            self.weights |= {dotted((*path, key)): saved[key] for key in saved if key in parameters or key in buffers}
+        if self._is_kept_equal(handle):
+            self._not_compared.update((*path, name) for name in parameters)
+            self._buffer_paths.update((*path, name) for name in buffers)
+
+    def _is_kept_equal(self, handle: ModelHandle | OptimizerHandle) -> bool:
+        """False for one that is not set up, and where the script has said that the replicas may differ."""
+        training = self._training
+        is_set_up = handle in training.models or handle in training.setups.optimizers
+        return is_set_up and (training.job.check_replicas or handle.sharded)
+
+    def compare_ranks(self, channel: Channel) -> None:
+        """Fill `values` and `buffers`: rank 0's content is saved for all, and each rank adds where its own differs."""
+        skeleton = {path[:length] for path in self._handles for length in range(len(path))} | {()}
+        skeleton |= {path for path, handle in self._handles.items() if isinstance(handle, ModelHandle)}
+        entries = dict(self._entries(self.content, (), skeleton))
+        own = {}
+        for path, value in entries.items():
+            own[path] = state_checksum(list(value) if isinstance(value, dict) else value)
+        first = channel.broadcast("save", own)
+        differing: set[Path] = set()
+        for path, value in entries.items():
+            if first.get(path) != own[path] and not _lies_within(path, differing):
+                differing.add(path)
+                (self.buffers if path in self._buffer_paths else self.values)[show_path(path)] = value
+        self._differing = channel.reduce("save", differing, operator.or_)
+        if self._differing and not self._takes_own_entry:
+            raise MisconfigurationException(
+                "The state differs between the ranks, and only rank 0's would be saved. Put it in a dict, as in "
+                "`save({'results': results}, path)`, and each rank gets its own back. Or join them with `all_concat`."
+            )
+        for path, handle in self._handles.items():
+            if handle is None and any(other[: len(path)] == path for other in self._differing):
+                self._training.job.say_once(
+                    f"state{show_path(path)} differs between the ranks, and each will get its own back."
+                )
+
+    def _entries(self, value: Any, path: Path, skeleton: set[Path]) -> Iterator[tuple[Path, Any]]:
+        """What is compared, outermost first: a dict by its keys and then entry by entry, and all else as a whole.
+
+        The `skeleton` is the containers that hold live objects. They are never replaced as a whole.
+        """
+        if path in self._not_compared:
+            return
+        pairs = children(value) if path in skeleton or isinstance(value, dict) else None
+        if pairs is None or path not in skeleton or not self._takes_own_entry:
+            yield path, value
+        for key, inner in pairs or ():
+            yield from self._entries(inner, (*path, key), skeleton)
+
+    def shard(self) -> None:
+        """Have the models' and optimizers' replicated tensors go into the shards too. The lowest rank supplies each."""
+        owners = {path for path, handle in self._handles.items() if handle is not None}
+        paths = (path for path, _ in walk(self.content))
+
+        def convert(leaf: Any) -> Any:
+            path = next(paths)
+            is_shared = _lies_within(path, owners) and not _lies_within(path, self._differing)
+            return Piece.all_of(leaf) if is_shared and type(leaf) is Tensor and is_dense(leaf) and leaf.ndim else leaf
+
+        self.content = map_leaves(convert, self.content)
 
 
-def _add_what_differs(captured: Captured, unsynced: dict[str, Any], values: dict[str, Any], training: Training) -> None:
-    """Rank 0's state is saved for all. A rank with another one keeps it in its own part of the checkpoint."""
-    job = training.job
-    own = {path: checksum(saved) for path, saved in (unsynced | values).items()}
-    first = job.loop_channel.broadcast("save", own)
-    differing = {path for path, first_checksum in first.items() if own.get(path) != first_checksum}
-    differing = job.loop_channel.reduce("save", differing, operator.or_)
-    for path, saved in unsynced.items():
-        if path in differing:
-            job.say_once(f"state{path} differs between the ranks, and each will get its own back.")
-        if first.get(path) != own[path]:
-            captured.objects[path] = {OWN_STATE: saved}
-    captured.values = {path: value for path, value in values.items() if first.get(path, own[path]) != own[path]}
+def _lies_within(path: Path, others: set[Path]) -> bool:
+    return any(path[:length] in others for length in range(len(path) + 1))
+
+
+def as_data(content: Any) -> Any:
+    """The content in types that open without Lite and without running pickled code, where there are such."""
+
+    def convert(leaf: Any) -> Any:
+        if type(leaf) is AttributeDict:
+            return as_data(dict(leaf))
+        return leaf.item() if isinstance(leaf, np.generic) else leaf
+
+    return map_leaves(convert, content, lambda value: type(value) is AttributeDict)
+
+
+def generators_as_data(content: Any) -> Any:
+    """It comes after the comparison of the ranks, for which a generator is one value."""
+    return map_leaves(lambda leaf: generator_as_data(leaf) if isinstance(leaf, GENERATOR_TYPES) else leaf, content)
+
+
+def state_checksum(state: Any) -> int:
+    """Equal states nearly always get the same number, and others nearly never."""
+    pickled = io.BytesIO()
+    for path_and_leaf in walk(state):
+        with suppress(pickle.PicklingError, AttributeError, TypeError):  # reported when the state is checked
+            _ValuePickler(pickled).dump(path_and_leaf)
+    return zlib.crc32(pickled.getbuffer())
+
+
+class _ValuePickler(pickle.Pickler):
+    """A tensor's own pickle holds its device and its address in memory, which say nothing about its values."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
+            return value.shape, value.dtype, int(checksum(value.detach()))
+        if isinstance(value, torch.Generator):
+            return int(checksum(value.get_state()))
+        return tuple(value.shape) if isinstance(value, Piece) else None
+
+
+def names_with_nan(tensors: Mapping[str, Any], device: torch.device) -> list[str]:
+    """The names of those that hold a NaN, on this rank. The host waits for the device once."""
+    names = []
+    flags = []
+    for name, value in tensors.items():
+        if isinstance(value, Stored):
+            value = whole(value)
+        for part in value.parts.values() if isinstance(value, Piece) else [value]:
+            if not is_dense(part) or part.is_meta or not part.numel() or part.itemsize == 1:
+                continue
+            real = torch.view_as_real(part.detach().resolve_conj()) if part.is_complex() else part.detach()
+            if real.is_floating_point():
+                # A maximum needs no memory and, unlike a sum, makes no NaN of two infinities.
+                flags.append(real.amax().isnan().to(device))
+                names.append(name)
+    found = torch.stack(flags).tolist() if flags else []
+    return [name for name, has_nan in zip(names, found, strict=True) if has_nan]
 
 
 def _filtered(content: Any, filters: Filters) -> Any:
@@ -255,3 +358,34 @@ def _is_emptied(tensor: Tensor, path: Path, training: Training) -> bool:
         return False
     key = str(path[-1])
     return any(key.endswith(name) or name.endswith(f".{key}") for name in training.sharded_names)
+
+
+def unsafe_values(content: Any) -> str:
+    """What in the content would need `weights_only=False` to load, if anything."""
+
+    def outline(leaf: Any) -> Any:
+        """Only the types matter, so large data is left out."""
+        if isinstance(leaf, np.ndarray):
+            return leaf.reshape(-1)[:1]
+        return None if isinstance(leaf, (Tensor, Piece)) else leaf
+
+    buffer = io.BytesIO()
+    try:
+        torch.save(map_leaves(outline, content), buffer)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise MisconfigurationException(f"The state cannot be pickled: {error}. Nothing was saved.") from error
+    with torch.serialization.safe_globals(numpy_types()):
+        try:
+            torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+        except Exception:
+            buffer.seek(0)
+            return ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(buffer))) or "Python objects"
+    return ""
+
+
+def numpy_types() -> list[Any]:
+    """NumPy's numeric arrays, which are data and not code. Those that the user has allowed are left alone."""
+    makers = [np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]  # the functions that their pickles call
+    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefdFDU"]
+    types = {*makers, *dtypes, np.ndarray, np.dtype}
+    return [kind for kind in types if kind not in torch.serialization.get_safe_globals()]

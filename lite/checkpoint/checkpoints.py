@@ -1,7 +1,9 @@
 """`save` and `load`: the steps that all ranks take together."""
 
+import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,19 +11,27 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lite.checkpoint.background import BackgroundWriter
-from lite.checkpoint.capture import Filters, capture, from_every_rank, handle_of, plain_weights
-from lite.checkpoint.files import unsafe_values, write_file
+from lite.checkpoint.background import BackgroundWriter, on_cpu
+from lite.checkpoint.capture import (
+    Captured,
+    Filters,
+    from_every_rank,
+    generators_as_data,
+    handle_of,
+    is_live,
+    leaves_of,
+    names_with_nan,
+    plain_weights,
+    unsafe_values,
+)
 from lite.checkpoint.foreign import Writer, under_the_scripts_key
-from lite.checkpoint.format import FIRST_VERSION, KEY
+from lite.checkpoint.format import FIRST_VERSION, KEY, OWN_ENTRIES, OWN_STATE
 from lite.checkpoint.generators import generators_from_data
-from lite.checkpoint.location import Kind, Location, check_writable, reading, writing
 from lite.checkpoint.opening import Opened, read_checkpoint, read_together
-from lite.checkpoint.restore import Restore, Source
+from lite.checkpoint.restore import Restore, Source, with_own_values
 from lite.checkpoint.shards import Destination, prepare_folder, write_folder
-from lite.checkpoint.staging import on_cpu
+from lite.checkpoint.storage import Kind, Location, check_writable, reading, write_file, writing
 from lite.checkpoint.streams import restore_generators
-from lite.checkpoint.values import is_live
 from lite.collectives.watchdog import group_timeout
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle
@@ -59,33 +69,88 @@ class Checkpoints:
 
     # Saving
 
-    def save(
+    def save(self, state: Any, path: Any, sharded: bool, blocking: bool, filters: Filters | None) -> None:
+        self.job.loop_channel.together("save(sharded=True)" if sharded else "save", self.background.finish)
+        where = self.agree_on_path(path)
+        content, with_nan = self.collect(state, sharded, filters)
+        if with_nan:
+            self.job.say_once(f"saving weights that hold NaN, such as `{with_nan[0]}`. The run may have diverged.")
+        self.write(content, where, sharded, blocking)
+
+    def collect(
         self,
         state: Any,
-        path: Any,
-        sharded: bool = False,
-        blocking: bool = True,
+        sharded: bool,
         filters: Filters | None = None,
+        expected_nan: Collection[str] = (),
+        surroundings: dict[str, Any] | None = None,
+    ) -> tuple[Any, list[str]]:
+        """The first half of a save. Returns the content, and the names of the weights that hold NaN on any rank.
+
+        Args:
+            state: As in `save`, as `sharded` and `filters` are.
+            expected_nan: The names of the weights that hold NaN on purpose.
+            surroundings: An earlier result of `surroundings`, to be saved in place of the present one.
+        """
+        channel = self.job.loop_channel
+        self.training.before_save(state)
+        captured = Captured(state, self.training, filters)
+        if channel.size > 1:
+            captured.compare_ranks(channel)
+        if sharded:
+            captured.shard()
+        content = generators_as_data(captured.content)
+        with_nan = [name for name in self.names_with_nan(captured) if name not in expected_nan]
+        if not any(channel.meet("save", bool(captured.objects or captured.values))):
+            return content, with_nan
+
+        own_part = {"objects": captured.objects, "values": captured.values, "buffers": captured.buffers}
+        own_part |= surroundings or channel.together("save", self.surroundings)
+        loss_scale = self.training.loss_scale
+        own_entry = {
+            "version": FIRST_VERSION,
+            "strategy": self._strategy_name(),
+            "data_shards": self.job.mesh.data_count,
+            "writer": f"lite {__version__}, torch {torch.__version__}",
+            "nan": with_nan,
+            "loss_scale": None if loss_scale is None else loss_scale.state_dict(),
+            "ranks": from_every_rank(own_part, channel),
+        }
+        with_entry = copy.copy(content) if isinstance(content, OrderedDict) else dict(content)  # with layer versions
+        with_entry[KEY] = own_entry
+        return with_entry, with_nan
+
+    def names_with_nan(self, captured: Captured) -> list[str]:
+        """Of the weights that hold NaN on any rank."""
+        own = names_with_nan(captured.weights, self.job.device)
+        return self.job.loop_channel.reduce("save", own, _union)
+
+    def surroundings(self) -> dict[str, Any]:
+        """What a checkpoint holds of this rank without being asked: the global generators and the logs' positions."""
+        return {"random": random_state(self.job.device), "logs": self._logs.state_dict()}
+
+    def write(
+        self,
+        content: Any,
+        where: Location,
+        sharded: bool,
+        blocking: bool,
         warn: bool = True,
         then: Callable[[], None] = lambda: None,
     ) -> None:
-        """With `warn`, a state that only `weights_only=False` could load draws a warning.
+        """The second half of a save. With `warn`, content that only `weights_only=False` could load draws a warning.
 
         `then` is called on rank 0 once the checkpoint is whole, in the thread that wrote it.
         """
         channel = self.job.loop_channel
-        channel.together("save(sharded=True)" if sharded else "save", self.background.finish)
-        where = self._agree_on_path(path)
-        self.training.before_save(state)
-        content = self._content(state, filters, sharded)
         unsafe = channel.together("save", lambda: unsafe_values(content) if channel.rank == 0 else "")
         if unsafe and warn:
             warnings.warn(
                 f"The state holds {unsafe}, so loading it will need `weights_only=False`. "
                 "Store dicts, lists, numbers, strings and tensors instead.",
-                stacklevel=4,
+                stacklevel=5,
             )
-        stage = on_cpu if blocking else self.background.snapshot
+        stage = on_cpu if blocking else self.background.stage
         prepare_write = self._prepare_folder_write if sharded else self._prepare_file_write
         write = writing(where)(prepare_write(content, where, stage))
 
@@ -108,7 +173,7 @@ class Checkpoints:
             weights = assemble("full_state_dict", weights, self.job.channel)
         return weights
 
-    def _agree_on_path(self, path: Any) -> Location:
+    def agree_on_path(self, path: Any) -> Location:
         channel = self.job.loop_channel
         where = channel.together("save", lambda: self._locate(path))
         paths = channel.meet("save", where.shown)
@@ -117,26 +182,6 @@ class Checkpoints:
             self.job.say_once(f"the ranks gave `save` different paths, and rank 0's is used, as in {paths[0]}.")
         check_writable(where)
         return where
-
-    def _content(self, state: Any, filters: Filters | None, sharded: bool) -> Any:
-        """The state's content, with Lite's own entry if any rank has something for it."""
-        channel = self.job.loop_channel
-        captured = capture(state, self.training, sharded, filters)
-        if not any(channel.meet("save", bool(captured.objects or captured.values))):
-            return captured.content
-        logs = channel.together("save", self._logs.state_dict)
-        own_part = {"random": random_state(self.job.device), "objects": captured.objects, "logs": logs}
-        if captured.values:
-            own_part["values"] = captured.values
-        loss_scale = self.training.loss_scale
-        own_entry = {
-            "version": FIRST_VERSION,
-            "strategy": self._strategy_name(),
-            "writer": f"lite {__version__}, torch {torch.__version__}",
-            "loss_scale": None if loss_scale is None else loss_scale.state_dict(),
-            "ranks": from_every_rank(own_part, channel),
-        }
-        return {**captured.content, KEY: own_entry}
 
     def _strategy_name(self) -> str:
         """A preset with another launcher counts as the same strategy."""
@@ -148,12 +193,14 @@ class Checkpoints:
         if channel.rank != 0:
             assemble("save", content, channel, receiver=0)
             return lambda: None
-        content = assemble("save", stage(content), channel, receiver=0)
+        content = stage(content)
+        if channel.size > 1 or any(isinstance(leaf, Piece) for _, leaf in walk(content)):
+            content = assemble("save", content, channel, receiver=0)
 
         def write() -> None:
             if where.kind() is Kind.FOLDER or where.shown.endswith("/"):
                 raise IsADirectoryError("it is a folder. Choose a file name, or pass `sharded=True`")
-            write_file(content, where)
+            write_file(_loadable_as_state_dict(content), where)
 
         return write
 
@@ -179,15 +226,22 @@ class Checkpoints:
 
     # Loading
 
-    def load(self, path: Any, state: Any, strict: bool = True, weights_only: bool = True, resumes: bool = False) -> Any:
-        """With `resumes`, the generators and loggers are restored even if the state holds only models."""
-        if state is None and not self.background.is_pending:
-            # Nothing to agree on, so this also works on one rank alone, and before the launch.
-            return whole(read_checkpoint(self._to_read(path), weights_only).content, keep_ties=True)
+    def load(self, path: Any, state: Any, strict: bool = True, weights_only: bool = True) -> Any:
+        if state is not None:
+            return self.restore(path, self.open(path, weights_only), state, strict)
+        if self.background.is_pending:
+            opened = self.open(path, weights_only)
+        else:  # nothing to agree on, so this also works on one rank alone, and before the launch
+            opened = read_checkpoint(self._to_read(path), weights_only)
+        return whole(self._source(path, opened).content, keep_ties=True)
+
+    def open(self, path: Any, weights_only: bool) -> Opened:
+        """The first half of a load, which verifies the checkpoint and changes nothing."""
         self.job.loop_channel.together("load", self.background.finish)
-        opened = read_together(self._to_read(path), weights_only, self.job.loop_channel, self.job.cluster.node_rank)
-        if state is None:
-            return whole(opened.content, keep_ties=True)
+        return read_together(self._to_read(path), weights_only, self.job.loop_channel, self.job.cluster.node_rank)
+
+    def restore(self, path: Any, opened: Opened, state: Any, strict: bool = True, resumes: bool = False) -> Any:
+        """The second half. With `resumes`, the generators and loggers are restored even into a state of models."""
         if opened.foreign_writer is Writer.DEEPSPEED:
             opened = Opened(under_the_scripts_key(opened.content, state), {})
         rest = Restore(self.training, state, self._source(path, opened), strict).run()
@@ -201,23 +255,27 @@ class Checkpoints:
             return own if self.job.in_step or own.kind() is not Kind.NOTHING else Location(path)
 
     def _source(self, path: Any, opened: Opened) -> Source:
-        channel = self.job.loop_channel
-        ranks = opened.own_entry.get("ranks", [])
-        own_part = ranks[channel.rank] if len(ranks) == channel.size else {}
-        return Source(
-            shown=Location(path).shown,
-            content=opened.content,
-            objects=generators_from_data(own_part.get("objects", {})),
-            values=generators_from_data(own_part.get("values", {})),
-            same_strategy=opened.own_entry.get("strategy") == self._strategy_name(),
-        )
+        own_entry = opened.own_entry
+        ranks = own_entry.get("ranks", [])
+        has_own_part = self.job.launched and len(ranks) == self.job.loop_channel.size
+        own_part = generators_from_data(ranks[self.job.loop_channel.rank]) if has_own_part else {}
+        values = _own_values(own_part)
+        same_strategy = own_entry.get("strategy") == self._strategy_name()
+        # Ranks that now work on the same samples must not get different buffers.
+        if same_strategy and own_entry.get("data_shards") == self.job.mesh.data_count:
+            values |= own_part.get("buffers", {})
+        objects = {
+            shown: {key: value for key, value in private.items() if key not in (OWN_STATE, OWN_ENTRIES)}
+            for shown, private in own_part.get("objects", {}).items()
+        }
+        return Source(Location(path).shown, with_own_values(opened.content, values), objects, values, same_strategy)
 
     def _report_lost_values(self, state: Any, own_entry: dict[str, Any]) -> None:
         ranks = own_entry.get("ranks", [])
         if len(ranks) == self.job.loop_channel.size or not isinstance(state, Mapping):
             return
         loaded = tuple(show_path((key,)) for key in state)
-        paths = sorted({f"state{path}" for part in ranks for path in part.get("values", ()) if path.startswith(loaded)})
+        paths = sorted({f"state{path}" for part in ranks for path in _own_values(part) if path.startswith(loaded)})
         if paths:
             self.job.say_once(
                 f"{', '.join(paths)} differed between the {len(ranks)} ranks that saved. On another process count, "
@@ -227,7 +285,7 @@ class Checkpoints:
     def _restore_surroundings(self, state: Any, own_entry: dict[str, Any], resumes: bool) -> None:
         """The global generators, the loss scale and the loggers' positions."""
         ranks = own_entry.get("ranks")
-        leaves = [leaf for _, leaf in walk(state, is_live)]
+        leaves = leaves_of(state)
         if not (ranks and any(map(is_live, leaves))):
             return
         # Weights alone are loaded to evaluate or to fine-tune, with the script's own seed and a log of its own.
@@ -240,3 +298,29 @@ class Checkpoints:
                 self.training.loss_scale.load_state_dict(own_entry["loss_scale"])
         if resumes:
             self._logs.load_state_dict(whole(ranks[0]["logs"]))
+
+
+def _union(earlier: list[str], later: list[str]) -> list[str]:
+    return list(dict.fromkeys(earlier + later))
+
+
+def _loadable_as_state_dict(content: Any) -> Any:
+    """A dict of nothing but tensors may go to a plain `load_state_dict`, so Lite's entry becomes an attribute of it."""
+    if not (isinstance(content, dict) and KEY in content):
+        return content
+    if not all(torch.is_tensor(value) for key, value in content.items() if key != KEY):
+        return content
+    plain = copy.copy(content) if isinstance(content, OrderedDict) else OrderedDict(content)
+    vars(plain)[KEY] = plain.pop(KEY)
+    return plain
+
+
+def _own_values(part: dict[str, Any]) -> dict[str, Any]:
+    """A rank's values that are not rank 0's, by their paths. Older checkpoints hold some among the objects."""
+    values = dict(part.get("values", {}))
+    for shown, private in part.get("objects", {}).items():
+        if OWN_STATE in private:
+            values[shown] = private[OWN_STATE]
+        for key, value in private.get(OWN_ENTRIES, {}).items():
+            values[shown + show_path((key,))] = value
+    return values

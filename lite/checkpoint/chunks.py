@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from lite.checkpoint.archive import EVERYTHING, DamagedCheckpoint, Share, damaged, verify
-from lite.checkpoint.files import DOWNLOAD_BYTES, making_local_copy
+from lite.checkpoint.byte_range import BadArchive, ByteRange, FileRange, MemoryRange
 from lite.checkpoint.format import StoredChunk
-from lite.checkpoint.location import Location, reading
-from lite.checkpoint.window import BadArchive, BytesWindow, FileWindow, Window
+from lite.checkpoint.storage import DOWNLOAD_BYTES, Location, making_local_copy, reading
 from lite.pieces import Stored
 
 
@@ -86,7 +85,7 @@ class ChunkReader:
                 if self._folder.local:
                     with open(self._folder.child(name).path, "rb") as file:
                         for span in spans:
-                            self._verify(span, FileWindow(file, span.offset, span.length))
+                            self._verify(span, FileRange(file, span.offset, span.length))
                 elif will_read:
                     self._offsets_in_copy |= self._verify_download(spans, self._kept_copy())
                 else:
@@ -104,7 +103,7 @@ class ChunkReader:
             else:
                 raw = self._fetch(span.file, span.offset, span.end)
         if span not in self._verified:
-            self._verify(span, BytesWindow(raw))
+            self._verify(span, MemoryRange(raw))
         return torch.load(io.BytesIO(raw), "cpu", weights_only=weights_only)
 
     def _read_chunk(self, chunk: StoredChunk, dtype: torch.dtype) -> Tensor:
@@ -113,9 +112,9 @@ class ChunkReader:
             raise self._damage(Span.of(chunk), "it holds another tensor than the index says")
         return values.reshape(chunk.box.sizes)
 
-    def _verify(self, span: Span, window: Window) -> None:
+    def _verify(self, span: Span, data: ByteRange) -> None:
         try:
-            verify(window)
+            verify(data)
         except BadArchive as error:
             raise self._damage(span, str(error)) from None
 
@@ -129,7 +128,7 @@ class ChunkReader:
                 copy.write(self._fetch(spans[0].file, offset, min(offset + DOWNLOAD_BYTES, end)))
             copy.flush()
         for span in spans:
-            self._verify(span, FileWindow(copy, span.offset + shift, span.length))
+            self._verify(span, FileRange(copy, span.offset + shift, span.length))
         return {span: span.offset + shift for span in spans}
 
     def _kept_copy(self) -> IO[bytes]:

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lite.checkpoint.archive import DamagedCheckpoint, Share, damaged
+from lite.checkpoint.archive import TRUST_ADVICE, DamagedCheckpoint, Share, damaged, read_file, verify_file
 from lite.checkpoint.chunks import ChunkReader, Span
-from lite.checkpoint.files import TRUST_ADVICE, local_file, read_file, verify_file
 from lite.checkpoint.format import StoredChunk
-from lite.checkpoint.location import Kind, Location, reading
 from lite.checkpoint.outline import UNREAD, TensorOutline, read_outline
+from lite.checkpoint.storage import Kind, Location, local_file, reading
 from lite.errors import MisconfigurationException, import_extra
 from lite.pieces import Box, Stored
 
@@ -103,7 +102,7 @@ def _outline_distributed_checkpoint(where: Location) -> tuple[dict[str, Any], in
 
     with reading(where):
         sizes = where.sizes()
-        metadata = where.fs.cat_file(where.child(".metadata").path)
+        metadata = where.child(".metadata").read_bytes()
     reader = ChunkReader(where, where)
     content: dict[Any, Any] = {}
     try:
@@ -153,7 +152,7 @@ class _DeepSpeedFiles(NamedTuple):
     @classmethod
     def of(cls, where: Location) -> "_DeepSpeedFiles":
         with reading(where):
-            tag = where.fs.cat_file(where.child("latest").path).decode(errors="replace").strip()
+            tag = where.child("latest").read_bytes().decode(errors="replace").strip()
             folder = where.child(tag)
             names = sorted(name for name in folder.names() if name.endswith("_states.pt"))
         main = next((name for name in names if name.endswith("_model_states.pt")), None)

@@ -9,7 +9,7 @@ from lite.pieces import Box, boxes_of_range
 
 #: The key of Lite's own entry in a checkpoint.
 KEY = "_lite"
-#: Among what only one rank knows about an object: its whole state, where that is not rank 0's.
+#: In older checkpoints, among what only one rank knows about an object: its whole state, where that is not rank 0's.
 OWN_STATE = "own_state"
 #: The same for a model: the entries of the metrics inside it.
 OWN_ENTRIES = "own_entries"

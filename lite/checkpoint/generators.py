@@ -8,17 +8,13 @@ import torch
 
 from lite.nested import map_leaves
 
+GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _MARK = "_lite_generator"
 _ALGORITHMS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 
 
-def generators_as_data(content: Any) -> Any:
-    """The content with a dict in place of each generator of torch, NumPy or Python."""
-    return map_leaves(_described, content)
-
-
 def generators_from_data(content: Any) -> Any:
-    """Undo `generators_as_data`."""
+    """The content with a generator in place of each result of `generator_as_data`."""
     return map_leaves(lambda leaf: _rebuilt(leaf) if _is_description(leaf) else leaf, content, _is_description)
 
 
@@ -50,8 +46,8 @@ def _algorithm(generator: Any) -> str:
     return str(generator.get_state(legacy=False)["bit_generator"])
 
 
-def _described(leaf: Any) -> Any:
-    """A subclass may have more state than we know of, so it is left to pickle."""
+def generator_as_data(leaf: Any) -> Any:
+    """A dict for a generator of torch, NumPy or Python. A subclass may have more state, so it is left to pickle."""
     kind = type(leaf)
     if kind is torch.Generator:
         return {_MARK: "torch", "device": leaf.device.type, "state": leaf.get_state()}
@@ -60,7 +56,7 @@ def _described(leaf: Any) -> Any:
     if kind is np.random.RandomState and _algorithm(leaf) in _ALGORITHMS:
         return {_MARK: "numpy.RandomState", "state": _without_arrays(leaf.get_state(legacy=False))}
     if kind is np.random.Generator and type(leaf.bit_generator) in _ALGORITHMS.values():
-        return _described(leaf.bit_generator) | {_MARK: "numpy.Generator"}
+        return generator_as_data(leaf.bit_generator) | {_MARK: "numpy.Generator"}
     if kind in _ALGORITHMS.values():
         seeds = getattr(getattr(leaf, "seed_seq", None), "state", None)
         return {_MARK: "numpy.BitGenerator", "state": _without_arrays(leaf.state), "seeds": _without_arrays(seeds)}

@@ -1,17 +1,20 @@
 """Opening whatever a path holds, on one rank or on all."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
-from lite.checkpoint.archive import EVERYTHING, DamagedCheckpoint, Share
-from lite.checkpoint.files import read_file
+import torch
+
+from lite.checkpoint.archive import EVERYTHING, DamagedCheckpoint, Share, read_file
+from lite.checkpoint.capture import dotted, names_with_nan
 from lite.checkpoint.foreign import Writer, foreign_writer, read_foreign
 from lite.checkpoint.format import FIRST_VERSION, KEY, NEWEST_VERSION
 from lite.checkpoint.generators import generators_from_data
-from lite.checkpoint.location import Kind, Location, reading
 from lite.checkpoint.shards import read_folder
+from lite.checkpoint.storage import Kind, Location, reading
 from lite.collectives.channel import Channel, portable
 from lite.errors import MisconfigurationException
+from lite.nested import walk
 from lite.pieces import whole
 
 
@@ -23,6 +26,13 @@ class Opened(NamedTuple):
     own_entry: dict[str, Any]
     #: Who wrote it, if it is another framework's folder.
     foreign_writer: Writer | None = None
+
+    def names_with_nan(self, among: Collection[str] | None = None) -> list[str]:
+        """The weights in which the save found NaN. If it did not look, the tensors `among` these, or all, are read."""
+        if "nan" in self.own_entry:
+            return list(self.own_entry["nan"])
+        leaves = {dotted(path): leaf for path, leaf in walk(self.content) if among is None or dotted(path) in among}
+        return names_with_nan(leaves, torch.device("cpu"))
 
 
 def kind_of_checkpoint(where: Location) -> Kind:
@@ -44,9 +54,17 @@ def read_checkpoint(where: Location, weights_only: bool, share: Share | None = N
         return Opened(read_foreign(where, writer, weights_only, share), {}, writer)
     else:
         content = read_folder(where, weights_only, share)
-    own_entry = content.pop(KEY, {}) if isinstance(content, dict) else {}
+    own_entry = take_own_entry(content)
     check_version(where, own_entry)
     return Opened(generators_from_data(content), own_entry)
+
+
+def take_own_entry(content: Any) -> dict[str, Any]:
+    """Remove Lite's entry from the content. Beside nothing but tensors it is an attribute, and else a key."""
+    if not isinstance(content, dict):
+        return {}
+    own_entry = content.pop(KEY, None) or getattr(content, "__dict__", {}).pop(KEY, None)
+    return own_entry if isinstance(own_entry, dict) else {}
 
 
 def check_version(where: Location, own_entry: dict[str, Any]) -> None:

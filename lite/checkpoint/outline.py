@@ -8,8 +8,8 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from lite.checkpoint.archive import damaged, opened_archive
-from lite.checkpoint.location import Location, reading
-from lite.checkpoint.window import BadArchive, FileWindow
+from lite.checkpoint.byte_range import BadArchive, FileRange
+from lite.checkpoint.storage import Location, reading
 
 #: torch's pickles name a tensor's dtype by these classes.
 _STORAGE_DTYPES = {
@@ -69,7 +69,7 @@ class Outline(NamedTuple):
 def read_outline(file: IO[bytes], where: Location) -> Outline:
     with reading(where):
         try:
-            with opened_archive(FileWindow(file)) as archive:
+            with opened_archive(FileRange(file)) as archive:
                 sizes = {record.filename.partition("/")[2]: record.file_size for record in archive.infolist()}
                 top_folder = archive.namelist()[0].partition("/")[0]
                 with archive.open(f"{top_folder}/data.pkl") as stream:

@@ -1,19 +1,18 @@
 """From a checkpoint's content back into live objects. If anything does not fit, on any rank, nothing changes."""
 
 import copy
+import inspect
 import operator
 from collections.abc import Mapping, MutableMapping, MutableSequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim import Adam, Adamax, AdamW, Optimizer, RAdam
 from torch.optim.lr_scheduler import LRScheduler
 
 from lite.checkpoint.archive import DamagedCheckpoint
-from lite.checkpoint.capture import handle_of
-from lite.checkpoint.fitting import optimizer_problem, scheduler_problem
-from lite.checkpoint.format import OWN_ENTRIES, OWN_STATE
-from lite.checkpoint.values import Path, ValueRestore, holds_live, is_frozen, is_live
+from lite.checkpoint.capture import Path, handle_of, is_live, leaves_of
+from lite.checkpoint.values import ValueRestore, is_frozen
 from lite.errors import (
     CollectiveError,
     MisconfigurationException,
@@ -21,21 +20,25 @@ from lite.errors import (
     MisconfigurationRuntimeError,
 )
 from lite.handles import ModelHandle, OptimizerHandle
-from lite.nested import children, rebuilt, show_path, walk
+from lite.nested import children, rebuilt, show_path
 from lite.pieces import whole
 from lite.train.loading import Misfit, WeightLoad, left_out
 from lite.train.training import Training
 from lite.wrappers import LiteDataLoader
 
 _MOST_KEYS_SHOWN = 12
+#: These have the same settings, so only their state tells Adamax from the others.
+_SECOND_MOMENT = {Adam: "exp_avg_sq", AdamW: "exp_avg_sq", RAdam: "exp_avg_sq", Adamax: "exp_inf"}
+#: What torch's optimizers keep in the shape of the parameter.
+_PER_ELEMENT = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """A checkpoint as one rank reads it."""
 
     #: The path, as the script gave it.
     shown: str
+    #: With this rank's own values in the place of rank 0's.
     content: Any
     #: This rank's own parts, as in `Captured`. They are empty if the process count has changed.
     objects: dict[str, Any]
@@ -71,7 +74,7 @@ class Restore:
         self._objects: list[_Planned] = []
         self._models: list[_Planned] = []
         self._optimizers: list[_Planned] = []
-        modules = [leaf for _, leaf in walk(state, is_live) if isinstance(leaf, nn.Module)]
+        modules = [leaf for leaf in leaves_of(state) if isinstance(leaf, nn.Module)]
         self._values = ValueRestore(modules, self._plan_object)
         self._weights = WeightLoad(training.job, training.models)
         #: The objects that have been loaded, each with its state from before.
@@ -81,7 +84,7 @@ class Restore:
     def run(self) -> Any:
         """Called on all ranks together. Returns what the checkpoint holds beyond the state."""
         channel = self._training.job.loop_channel
-        content = _with_own_values(self._source.content, self._source.values)
+        content = self._source.content
         rest = channel.together("load", lambda: whole(self._plan(self._state, content, ()), keep_ties=True))
         try:
             channel.together("load", self._try_loading)
@@ -114,13 +117,15 @@ class Restore:
             raise self._misfit(path, f"it holds a {type(saved).__name__} where a {type(state).__name__} is needed")
         rest = dict(given)
         for key, value in wanted:
+            if key not in rest and show_path((*path, key)) in self._source.values:  # a key that rank 0 lacks
+                rest[key] = self._source.values[show_path((*path, key))]
             if key not in rest and self._strict:
                 found = list(dict(given))[:_MOST_KEYS_SHOWN]
                 problem = f"it has no key {key!r}, only {found}. `strict=False` skips absent keys"
                 raise self._misfit(path, problem, MisconfigurationKeyError)
             if key not in rest:
                 self._left_out.append(f"found no value for state{show_path((*path, key))}")
-            elif not holds_live(value):
+            elif not any(map(is_live, leaves_of(value))):
                 self._plan_value(state, value, whole(rest.pop(key)), (*path, key))
             elif left_over := self._plan(value, rest.pop(key), (*path, key)):
                 rest[key] = left_over
@@ -129,11 +134,8 @@ class Restore:
     def _plan_object(self, target: Any, saved: Any, path: Path) -> None:
         handle = handle_of(target, self._training)
         private = self._source.objects.get(show_path(path)) or {}
-        if OWN_STATE in private:
-            saved = private[OWN_STATE]
-            private = {}
         if handle is None:
-            if isinstance(target, LRScheduler) and (problem := scheduler_problem(target, saved)):
+            if isinstance(target, LRScheduler) and (problem := _scheduler_problem(target, saved)):
                 raise self._misfit(path, problem)
             if not hasattr(target, "load_state_dict"):
                 raise self._misfit(path, f"{type(target).__name__} has no `load_state_dict`")
@@ -143,14 +145,11 @@ class Restore:
 
         if not isinstance(saved, Mapping):
             raise self._misfit(path, f"it holds a {type(saved).__name__}, not a state dict")
-        if OWN_ENTRIES in private:
-            private = dict(private)
-            saved = _with_own_entries(saved, private.pop(OWN_ENTRIES))
         private = whole(private) if self._source.same_strategy else {}
         if isinstance(handle, ModelHandle):
             self._models.append(_Planned(path, handle, saved, private))
             return
-        if problem := optimizer_problem(handle, saved):
+        if problem := _optimizer_problem(handle, saved):
             raise self._misfit(path, problem)
         handle.check_state(dict(saved))
         self._optimizers.append(_Planned(path, handle, dict(saved), private))
@@ -226,7 +225,7 @@ class Restore:
         )
 
 
-def _with_own_values(content: Any, values: dict[str, Any], path: Path = ()) -> Any:
+def with_own_values(content: Any, values: dict[str, Any], path: Path = ()) -> Any:
     """The content with this rank's own values in the place of rank 0's."""
     shown = show_path(path)
     if shown in values:
@@ -234,11 +233,57 @@ def _with_own_values(content: Any, values: dict[str, Any], path: Path = ()) -> A
     pairs = children(content)
     if pairs is None or not any(own_path.startswith(shown) for own_path in values):
         return content
-    return rebuilt(content, [(key, _with_own_values(value, values, (*path, key))) for key, value in pairs])
+    return rebuilt(content, [(key, with_own_values(value, values, (*path, key))) for key, value in pairs])
 
 
-def _with_own_entries(saved: Any, own: Mapping[str, Any]) -> Any:
-    """A copy, with its layers' versions. What a filter has left out of the checkpoint stays out."""
-    merged = copy.copy(saved)
-    merged.update({key: whole(value) for key, value in own.items() if key in saved})
-    return merged
+# Whether a saved state belongs to an optimizer or a scheduler. torch's own loading takes almost anything.
+
+
+def _scheduler_problem(scheduler: LRScheduler, saved: Any) -> str | None:
+    """One of torch's schedulers has the same settings in every state of its kind."""
+    if not (_is_from_torch(scheduler) and isinstance(saved, Mapping)):
+        return None
+    settings = inspect.signature(type(scheduler)).parameters.keys() & scheduler.state_dict().keys()
+    absent = sorted(settings - saved.keys())
+    if absent:
+        return f"it is from another kind of scheduler than {type(scheduler).__name__}, without {absent}"
+    return None
+
+
+def _optimizer_problem(handle: OptimizerHandle, saved: Mapping[str, Any]) -> str | None:
+    if not {"state", "param_groups"} <= saved.keys():
+        return "it is not an optimizer's state"
+    optimizer = handle.optimizer
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    if sizes != saved_sizes:
+        return f"its parameter groups have sizes {saved_sizes}, and the optimizer's have {sizes}"
+    if absent := _absent_names(optimizer, saved):
+        return f"it is from another kind of optimizer than {type(optimizer).__name__}, without {absent}"
+    return _shape_problem(handle, saved) if _is_from_torch(optimizer) else None
+
+
+def _absent_names(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[str]:
+    # Flags come and go with torch's versions, but another kind of optimizer has other numbers.
+    defaults = getattr(optimizer, "defaults", {})  # a wrapper such as `PostLocalSGDOptimizer` has none
+    numbers = {name for name, value in defaults.items() if type(value) in (int, float, tuple)}
+    absent = sorted(numbers - saved["param_groups"][0].keys())
+    moment = _SECOND_MOMENT.get(type(optimizer))
+    if moment and any(state and moment not in state for state in saved["state"].values()):
+        absent.append(moment)
+    return absent
+
+
+def _shape_problem(handle: OptimizerHandle, saved: Mapping[str, Any]) -> str | None:
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    for index, shape in zip(indices, handle.shapes(), strict=True):
+        state = saved["state"].get(index, {})
+        for name in _PER_ELEMENT:
+            found = getattr(state.get(name), "shape", shape)
+            if found != shape:
+                return f"{name} of parameter {index} has shape {tuple(found)} where {tuple(shape)} is needed"
+    return None
+
+
+def _is_from_torch(value: Any) -> bool:
+    return type(value).__module__.startswith("torch.")

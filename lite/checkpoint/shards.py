@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from lite.checkpoint.archive import DamagedCheckpoint, Share, damaged
+from lite.checkpoint.archive import DamagedCheckpoint, Share, damaged, read_file
 from lite.checkpoint.chunks import ChunkReader
-from lite.checkpoint.files import read_file, with_checksums, write_file
 from lite.checkpoint.format import (
     FIRST_VERSION,
     KEY,
@@ -22,7 +21,7 @@ from lite.checkpoint.format import (
     is_entry,
     make_entry,
 )
-from lite.checkpoint.location import Kind, Location, draft_target, reading
+from lite.checkpoint.storage import Kind, Location, final_name, reading, with_checksums, write_file
 from lite.errors import MisconfigurationException
 from lite.nested import map_leaves, walk
 from lite.pieces import Layout, Piece, Stored
@@ -38,7 +37,7 @@ class UnfinishedCheckpoint(FileNotFoundError):
 class Destination(NamedTuple):
     """Where the ranks write. Rank 0 chooses it for all."""
 
-    #: The checkpoint's folder, or its draft if there is no checkpoint yet.
+    #: The checkpoint's folder, or a temporary one if there is no checkpoint yet.
     folder_url: str
     shards_name: str
 
@@ -54,15 +53,15 @@ def prepare_folder(where: Location) -> Destination:
     where.parent.make_folder()
     folder = where
     if where.local:
-        draft = where.draft()
-        folder = draft if where.kind() is Kind.NOTHING else where
+        temporary = where.temporary()
+        folder = temporary if where.kind() is Kind.NOTHING else where
     shards = folder.child(f"shards-{uuid.uuid4().hex[:12]}")
     (folder if where.local else shards).make_folder()
     return Destination(folder.url, shards.name)
 
 
 def _are_leftovers(names: list[str]) -> bool:
-    return all(_SHARDS.fullmatch(name) or draft_target(name) == INDEX for name in names)
+    return all(_SHARDS.fullmatch(name) or final_name(name) == INDEX for name in names)
 
 
 def write_folder(
@@ -77,7 +76,7 @@ def write_folder(
 
     rank = 0 if group is None else group.rank()
     folder = Location(destination.folder_url)
-    is_draft = folder.path != where.path
+    is_temporary = folder.path != where.path
     shards = folder.child(destination.shards_name)
     pieces = _named_pieces(content)
 
@@ -90,7 +89,7 @@ def write_folder(
     except BaseException:
         if rank == 0:
             with suppress(Exception):
-                (folder if is_draft else shards).remove()
+                (folder if is_temporary else shards).remove()
         raise
     if rank != 0:
         return
@@ -108,7 +107,7 @@ def write_folder(
     open_index(index, folder)  # ranks without a shared file system would have written elsewhere
 
     write_file(index, folder.child(INDEX))
-    if is_draft:
+    if is_temporary:
         folder.move_to(where)
     for name in where.names():
         if _SHARDS.fullmatch(name) and name != shards.name:
@@ -161,9 +160,9 @@ def remove_checkpoint(where: Location) -> None:
     """Remove a checkpoint of either form, so that a kill leaves it whole or absent."""
     if where.kind() is Kind.FOLDER:
         if where.local:
-            draft = where.draft()
-            where.move_to(draft)
-            where = draft
+            temporary = where.temporary()
+            where.move_to(temporary)
+            where = temporary
         else:
             where.child(INDEX).remove()
     where.remove()

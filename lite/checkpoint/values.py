@@ -4,11 +4,9 @@ import array
 import dataclasses
 import enum
 import inspect
-import pickle
 import sys
 import types
 import weakref
-import zlib
 from collections import UserDict, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,46 +17,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lite.checkpoint.generators import copy_generator, generators_as_data, same_kind_of_generator
-from lite.collectives.packing import to_bytes
+from lite.checkpoint.capture import Path, is_live, state_checksum
+from lite.checkpoint.generators import copy_generator, same_kind_of_generator
 from lite.nested import rebuilt, walk
 from lite.pieces import is_dense
-
-Path = tuple[Any, ...]
 
 _CONSTANTS = (type(None), int, float, complex, str, bytes, frozenset, enum.Enum, np.generic, np.dtype, torch.dtype)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, partial)
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch"}
 
 
-def is_live(value: Any) -> bool:
-    """Whether it is an object that is saved through its `state_dict`."""
-    return not isinstance(value, type) and callable(getattr(type(value), "state_dict", None))
-
-
-def holds_live(value: Any) -> bool:
-    return any(is_live(leaf) for _, leaf in walk(value, is_live))
-
-
-def is_immutable(value: Any) -> bool:
+def _is_immutable(value: Any) -> bool:
     if isinstance(value, (*_CONSTANTS, *_CODE, tuple)):
         return True
     # The libraries hash by value only what cannot change, such as a path, a date or a device.
     kind: Any = type(value)
     is_hashed_by_value = kind.__hash__ not in (None, object.__hash__) and not isinstance(value, Tensor)
     return is_hashed_by_value and kind.__module__.partition(".")[0] in _LIBRARIES
-
-
-def checksum(state: Any) -> int:
-    """Equal states nearly always get the same number, and others nearly never."""
-    total = 0
-    for path, leaf in walk(generators_as_data(state)):
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_quantized:
-            total = zlib.crc32(to_bytes(leaf).cpu().numpy().data, total)
-            leaf = leaf.shape
-        with suppress(pickle.PicklingError, AttributeError, TypeError):  # reported when the state is checked
-            total = zlib.crc32(pickle.dumps((path, leaf)), total)
-    return total
 
 
 class ValueRestore:
@@ -85,11 +60,11 @@ class ValueRestore:
             return current
         if isinstance(current, tuple) and isinstance(saved, tuple) and len(current) == len(saved):
             return rebuilt(saved, list(enumerate(self._plan_items(current, saved, path)))) if saved else saved
-        if is_immutable(current):
+        if _is_immutable(current):
             return saved
         if id(current) in self._filled:  # one object in two places, which may have parted by the time of the save
             _, earlier = self._filled[id(current)]
-            return current if earlier is saved or checksum(earlier) == checksum(saved) else saved
+            return current if earlier is saved or state_checksum(earlier) == state_checksum(saved) else saved
         if is_dense(current) and current.untyped_storage() in self._model_memory:  # as in `best = model.state_dict()`
             return _on_device_of(current, saved)
 
@@ -97,7 +72,7 @@ class ValueRestore:
         if self._plan_filling(current, saved, path):
             return current
         del self._filled[id(current)]
-        if not _can_be_read(current) or checksum(current) != checksum(saved):
+        if not _can_be_read(current) or state_checksum(current) != state_checksum(saved):
             self._replaced.append((path, _watcher(current)))
         return _on_device_of(current, saved)
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from lite.adapters.loading import EXTRA_STATE
 from lite.checkpoint.autosave import checkpoint_name, saved_steps
-from lite.checkpoint.files import write_file
-from lite.checkpoint.location import Location, check_writable, writing
 from lite.checkpoint.opening import read_checkpoint
+from lite.checkpoint.storage import Location, check_writable, write_file, writing
 from lite.errors import MisconfigurationException, import_extra
 from lite.nested import walk
 from lite.pieces import Stored, whole

@@ -1,18 +1,19 @@
 """`lite inspect`: what a checkpoint holds, and whether it is whole."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from lite.checkpoint.archive import DamagedCheckpoint, damaged
+from lite.checkpoint.archive import DamagedCheckpoint, damaged, is_old_format, verify_file
 from lite.checkpoint.autosave import steps_of
-from lite.checkpoint.files import is_old_format, local_file, verify_file
 from lite.checkpoint.foreign import Writer, foreign_writer, outline_foreign
-from lite.checkpoint.format import FIRST_VERSION, KEY
-from lite.checkpoint.location import Kind, Location, reading
-from lite.checkpoint.opening import check_version, kind_of_checkpoint
+from lite.checkpoint.format import FIRST_VERSION
+from lite.checkpoint.opening import check_version, kind_of_checkpoint, read_checkpoint, take_own_entry
 from lite.checkpoint.outline import UNREAD, TensorOutline, Unopened, read_outline
 from lite.checkpoint.shards import UnfinishedCheckpoint, index_of, open_index
+from lite.checkpoint.storage import Kind, Location, local_file, reading
+from lite.errors import MisconfigurationException
 from lite.nested import walk
 from lite.pieces import Stored
 
@@ -21,7 +22,7 @@ _RANK_SUFFIX = re.compile(r"\.rank\d+$")
 
 
 def inspect(path: str) -> int:
-    """Describe and verify a checkpoint, or all in an autosave folder. Returns 1 if any is damaged, else 0.
+    """Describe and verify a checkpoint, or all in an autosave folder. Returns 1 if any is damaged or holds NaN.
 
     Args:
         path: A checkpoint of either form, or an autosave folder.
@@ -51,7 +52,7 @@ def _show(where: Location) -> int:
         print(f"{where.shown}\n  status   DAMAGED. {error}", flush=True)
         return 1
     print(where.shown, *(f"  {label:<8} {text}" for label, text in rows), sep="\n", flush=True)
-    return 0
+    return int(dict(rows)["status"].startswith("DIVERGED"))
 
 
 def _examine(where: Location) -> list[tuple[str, str]]:
@@ -67,7 +68,8 @@ def _examine(where: Location) -> list[tuple[str, str]]:
         size = file.seek(0, 2)
     if is_sharded:
         index = content
-        check_version(where, _own_entry(index.get("content") if isinstance(index, dict) else None))
+        own_entry = take_own_entry(copy.copy(index.get("content")) if isinstance(index, dict) else None)
+        check_version(where, own_entry)
         try:
             content, reader = open_index(index, where, insides)
         except (TypeError, AttributeError, KeyError) as error:
@@ -76,11 +78,14 @@ def _examine(where: Location) -> list[tuple[str, str]]:
         with reading(where):
             size += sum(where.child(index["shards"]).sizes().values())
 
-    own_entry = _own_entry(content)
+    own_entry = take_own_entry(content)
     check_version(where, own_entry)
     form = "sharded folder" if is_sharded else "one file"
+    status = "whole" if has_checksums else "not verified: it was saved without checksums"
+    if with_nan := own_entry["nan"] if "nan" in own_entry else _look_for_nan(where):
+        status = f"DIVERGED. It holds NaN in {_count(len(with_nan), 'tensor')}, such as {with_nan[0]!r:.80}"
     rows = [
-        ("status", "whole" if has_checksums else "not verified: it was saved without checksums"),
+        ("status", status),
         ("format", f"{form}, version {own_entry.get('version', FIRST_VERSION)}, {_in_units(size)}"),
         ("writer", _writer(own_entry)),
         ("step", _step(where, content)),
@@ -102,9 +107,12 @@ def _examine_foreign(where: Location, writer: Writer) -> list[tuple[str, str]]:
     return rows + [("entry", line) for line in _entries(content)]
 
 
-def _own_entry(content: Any) -> dict[str, Any]:
-    own_entry = content.get(KEY) if isinstance(content, dict) else None
-    return own_entry if isinstance(own_entry, dict) else {}
+def _look_for_nan(where: Location) -> list[str]:
+    """In a checkpoint whose save did not look. One that cannot be opened without running its code is left alone."""
+    try:
+        return read_checkpoint(where, weights_only=True).names_with_nan()
+    except MisconfigurationException:
+        return []
 
 
 def _writer(own_entry: dict[str, Any]) -> str:
@@ -124,7 +132,7 @@ def _step(where: Location, content: Any) -> str:
 def _entries(content: Any) -> list[str]:
     if not isinstance(content, Mapping):
         return [_summary(content)]
-    keys = [key for key in content if key != KEY]
+    keys = list(content)
     lines = [f"{key!r:.80}: {_summary(content[key])}" for key in keys[:_MOST_ENTRIES]]
     if len(keys) > _MOST_ENTRIES:
         lines.append(f"and {len(keys) - _MOST_ENTRIES} more")

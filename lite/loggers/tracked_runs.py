@@ -100,8 +100,11 @@ class MLflowRun(TrackedRun):
         client = lightning.mlflow_client(self._logger)
         try:
             saved = client.get_run(run_id)
-        except MlflowException:  # the checkpoint comes from another store
-            return False
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":  # the checkpoint comes from another store
+                return False
+            error.add_note(f"The checkpoint continues MLflow's run {run_id}. Start again when MLflow can be reached.")
+            raise
         if saved.info.lifecycle_stage != "active":
             return False
         own_id = lightning.mlflow_run_id(self._logger)

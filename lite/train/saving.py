@@ -1,13 +1,11 @@
-"""Finding the models in a state, and a look at their weights before a save."""
+"""Finding the set-up models in a state."""
 
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lite.handles import ModelHandle, plain_name
+from lite.handles import ModelHandle
 from lite.nested import walk
-from lite.pieces import is_dense
 from lite.train.setups import Setups
 
 
@@ -23,20 +21,3 @@ def models_in(state: Any, setups: Setups) -> list[ModelHandle]:
         if not layers.isdisjoint(own):
             found.append(model)
     return found
-
-
-def non_finite_weight(model: ModelHandle) -> str:
-    """The name of a parameter in whose part on this rank is a NaN or an infinity, or else ""."""
-    spread = model.pieces()
-    names = []
-    sums: list[Tensor] = []
-    for name, parameter in model.module.named_parameters():
-        parts = spread[name].parts.values() if name in spread else [parameter]
-        for part in parts:
-            if is_dense(part) and part.is_floating_point() and part.itemsize > 1 and not part.is_meta:
-                # A sum is the quickest pass over the values, and needs no memory.
-                total = part.detach().sum(dtype=torch.promote_types(part.dtype, torch.float32))
-                sums.append(total.isfinite().to(model.job.device))
-                names.append(plain_name(name))
-    finite = torch.stack(sums).tolist() if sums else []
-    return next((name for name, is_finite in zip(names, finite, strict=True) if not is_finite), "")

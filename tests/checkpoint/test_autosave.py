@@ -51,15 +51,16 @@ def test_it_prunes_only_its_own_files(tmp_path):
     for name in [*others, ".step-000000001.ckpt.0123456789ab.lite-draft"]:
         (tmp_path / name).touch()
     forked().launch(train, tmp_path, every=3, keep=2)
-    assert sorted(os.listdir(tmp_path)) == sorted([*others, "step-000000006.ckpt", "step-000000009.ckpt"])
+    assert sorted(os.listdir(tmp_path)) == sorted([*others, "step-000000009.ckpt", "step-000000010.ckpt"])
 
 
 def test_it_passes_over_a_damaged_checkpoint_but_not_over_all(tmp_path, capfd):
     straight = forked().launch(train, tmp_path, every=4)
-    (tmp_path / "step-000000008.ckpt").write_bytes(b"PK")
+    (tmp_path / "step-000000010.ckpt").write_bytes(b"PK")
     assert_close(forked().launch(train, tmp_path), straight)
-    assert f"resumed from {tmp_path}/step-000000004.ckpt" in capfd.readouterr().err
-    (tmp_path / "step-000000004.ckpt").write_bytes(b"PK")
+    assert f"resumed from {tmp_path}/step-000000008.ckpt" in capfd.readouterr().err
+    for path in tmp_path.glob("step-*"):
+        path.write_bytes(b"PK")
     with pytest.raises(MisconfigurationException, match="truncated"):
         forked().launch(train, tmp_path)
 

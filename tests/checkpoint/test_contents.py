@@ -125,4 +125,4 @@ def test_a_filter_reaches_each_ranks_own_state(tmp_path, capfd):
 
     on_ranks(run)
     assert (tmp_path / "c").stat().st_size < 100_000
-    assert "state['own'] differs between the ranks" in capfd.readouterr().err
+    assert "differs between the ranks" not in capfd.readouterr().err

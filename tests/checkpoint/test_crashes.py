@@ -12,7 +12,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel
 
 from lite import CollectiveError
-from lite.checkpoint.location import Location
+from lite.checkpoint.storage import Location
 from lite.strategies import MeshStrategy
 from tests.checkpoint.test_autosave import train
 from tests.support import assert_close, forked
@@ -35,7 +35,7 @@ def job(strategy):
 def killer(rank, steps, share, write_seconds):
     """Dies some way into a step or, with `write_seconds`, into a write, which is too short to be hit by chance."""
     seen = itertools.count(1)
-    draft = Location.draft
+    draft = Location.temporary
 
     def die_within(seconds):
         threading.Timer(share * seconds, os.kill, [os.getpid(), signal.SIGKILL]).start()
@@ -43,7 +43,7 @@ def killer(rank, steps, share, write_seconds):
     def at_step(lite, step):
         if next(seen) == steps and lite.global_rank == (0 if write_seconds else rank % lite.world_size):
             if write_seconds:
-                Location.draft = lambda where: die_within(write_seconds) or draft(where)
+                Location.temporary = lambda where: die_within(write_seconds) or draft(where)
             else:
                 die_within(0.03)
 

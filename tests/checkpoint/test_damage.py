@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from lite import LightningLite, MisconfigurationException
-from lite.checkpoint import window
+from lite.checkpoint import byte_range
 from lite.checkpoint.archive import DamagedCheckpoint
 from lite.cli import main
 from tests.checkpoint.test_format import FIXTURES
@@ -165,14 +165,14 @@ def test_a_record_whose_size_and_checksum_are_zeroed_is_not_taken_for_an_empty_o
 @both_forms
 @pytest.mark.parametrize("is_restricted", [False, True])
 def test_every_block_of_a_large_tensor_is_verified(tmp_path, sharded, is_restricted, monkeypatch):
-    monkeypatch.setattr(window, "_BLOCK_BYTES", 10_000)
-    monkeypatch.setattr(window, "_BYTES_PER_THREAD", 10_000)
-    monkeypatch.setattr(window, "_READ_BYTES", 3_000)
-    monkeypatch.setattr(window, "_HUGE_PAGE_BYTES", 8192)
+    monkeypatch.setattr(byte_range, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(byte_range, "_BYTES_PER_THREAD", 10_000)
+    monkeypatch.setattr(byte_range, "_READ_BYTES", 3_000)
+    monkeypatch.setattr(byte_range, "_HUGE_PAGE_BYTES", 8192)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     if is_restricted:
-        monkeypatch.setattr(window, "ThreadPoolExecutor", Mock(side_effect=RuntimeError("can't start new thread")))
-        monkeypatch.setattr(window, "_MADV_POPULATE_READ", -1)  # as on an older kernel
+        monkeypatch.setattr(byte_range, "ThreadPoolExecutor", Mock(side_effect=RuntimeError("can't start new thread")))
+        monkeypatch.setattr(byte_range, "_MADV_POPULATE_READ", -1)  # as on an older kernel
     lite = LightningLite("cpu")
     model = nn.Linear(100, 110)
     model.weight.data = torch.arange(11_000.0).reshape(110, 100)

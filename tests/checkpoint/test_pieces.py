@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lite.checkpoint.checkpoints import read_checkpoint
-from lite.checkpoint.location import Location
+from lite.checkpoint.storage import Location
 from lite.errors import CollectiveError
 from lite.pieces import Box, Piece, Stored, assemble, boxes_of_range, take
 from tests.support import assert_close, on_ranks

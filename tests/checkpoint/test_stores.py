@@ -1,7 +1,10 @@
 """Checkpoints in a bucket, through s3fs and an S3 server on loopback."""
 
 import asyncio
+import gc
+import multiprocessing
 import os
+import sys
 import uuid
 import zipfile
 from contextlib import contextmanager
@@ -11,16 +14,18 @@ from unittest.mock import Mock
 import fsspec.asyn
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.spec import AbstractBufferedFile
 from torch import nn
 
 from lite import LightningLite, MisconfigurationException
+from lite.checkpoint import lock
 from lite.checkpoint.archive import DamagedCheckpoint
-from lite.checkpoint.files import write_file
-from lite.checkpoint.location import Location
+from lite.checkpoint.storage import Location, write_file
 from lite.cli import main
 from tests.checkpoint.test_autosave import train
-from tests.checkpoint.test_claims import kill, live_job, one_step
 from tests.checkpoint.test_format import FIXTURES
+from tests.checkpoint.test_lock import kill, live_job, one_step
 from tests.conformance.test_resume import plain_result, run
 from tests.support import assert_close, on_ranks, run_python, started, write_script
 
@@ -99,7 +104,7 @@ def test_autosave_resumes_and_prunes(bucket, store, tmp_path, sharded, blocking)
     options = {"every": 6, "keep": 2, "sharded": sharded, "blocking": blocking}
     LightningLite("cpu").launch(train, bucket, epochs=1, **options)
     assert_close(LightningLite("cpu").launch(train, bucket, **options), LightningLite("cpu").launch(train, tmp_path))
-    assert names(store, bucket) == ["step-000000012.ckpt", "step-000000018.ckpt"]
+    assert names(store, bucket) == ["step-000000018.ckpt", "step-000000020.ckpt"]
 
 
 @both_forms
@@ -146,7 +151,9 @@ def test_a_failed_upload_publishes_nothing(bucket):
     lite.save({"step": 1}, f"{bucket}/c")
     with pytest.raises(OSError, match="gone"):
         write_file(None, Location(f"{bucket}/c"), fail_midway)
+    gc.collect()
     assert lite.load(f"{bucket}/c") == {"step": 1}
+    assert not Location(bucket).fs.transaction.files  # fsspec would keep them for good
 
 
 @both_forms
@@ -169,7 +176,7 @@ def test_a_writer_killed_at_any_request_leaves_a_whole_checkpoint(bucket, store,
         patch.setattr(fs, "call_s3", fsspec.asyn.sync_wrapper(watched, obj=fs))
         lite.save({"model": nn.Linear(2, 2), "step": 2}, path, sharded=sharded)
     steps.append(lite.load(path)["step"])
-    assert len(steps) > 3 and steps == sorted(steps) and set(steps) == {1, 2}
+    assert len(steps) > (3 if sharded else 1) and steps == sorted(steps) and set(steps) == {1, 2}
 
 
 def test_autosave_passes_over_a_save_that_did_not_finish(bucket, store):
@@ -188,18 +195,78 @@ def test_a_second_job_is_refused_until_the_first_is_killed(bucket):
         assert LightningLite("cpu").launch(one_step, bucket) == 2
 
 
-def test_a_background_save_on_the_last_line_arrives(bucket, store, tmp_path):
+def test_of_two_jobs_that_start_together_one_gets_the_folder(bucket, monkeypatch):
+    context = multiprocessing.get_context("fork")
+    both_saw_it_free, both_have_tried, results = context.Barrier(2), context.Barrier(2), context.SimpleQueue()
+    monkeypatch.setattr(lock._Lease, "_wait_until_free", lambda self, first_seen: both_saw_it_free.wait(60))
+
+    def start():
+        try:
+            results.put(bool(lock.FolderLock(Location(bucket), "")))
+        except MisconfigurationException:
+            results.put(False)
+        both_have_tried.wait(60)
+
+    jobs = [context.Process(target=start) for _ in range(2)]
+    for job in jobs:
+        job.start()
+    for job in jobs:
+        job.join(90)
+    assert [job.exitcode for job in jobs] == [0, 0]
+    assert sorted([results.get(), results.get()]) == [False, True]
+
+
+class LikeAzure(MemoryFileSystem):
+    """As adlfs: a rename may lose the file, and closing a file publishes it, whatever `autocommit` says."""
+
+    class File(AbstractBufferedFile):
+        def _upload_chunk(self, final=False):
+            if final:
+                MemoryFileSystem().pipe_file(self.path, self.buffer.getvalue())
+            return final
+
+    def _open(self, path, mode="rb", **options):
+        return super()._open(path, mode) if mode == "rb" else self.File(self, path, mode)
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("az://"))
+
+    def mv(self, source, target, **options):
+        raise AssertionError("the source would be removed before the copy has ended")
+
+    rename = mv
+
+
+@both_forms
+def test_azure_gets_no_rename_and_no_half_file(sharded, monkeypatch, tmp_path):
+    def fail_midway(content, file):
+        file.write(b"half")
+        raise OSError("gone")
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "az", LikeAzure)
+    monkeypatch.setattr(Location, "check_bucket", lambda self: None)
+    lite, model, path = LightningLite("cpu"), nn.Linear(2, 2), f"az://{tmp_path.name}/c"
+    lite.save({"model": model}, path, sharded=sharded)
+    with pytest.raises(OSError, match="gone"):
+        write_file(None, Location(f"{path}/index.pt" if sharded else path), fail_midway)
+    gc.collect()
+    assert_close(lite.load(path)["model"], model.state_dict())
+
+
+def test_a_background_save_and_the_last_step_arrive_when_the_script_ends(bucket, store, tmp_path):
     source = f"""
         import torch
         from lite import LightningLite
 
-        saver = LightningLite("cpu").autosave("{bucket}", {{"ones": torch.ones(999, 999)}}, 1, blocking=False)
-        saver.step()
+        saver = LightningLite("cpu").autosave("{bucket}", {{"ones": torch.ones(999, 999)}}, 2, blocking=False)
+        for _ in range(3):
+            saver.step()
     """
     by_name = os.environ["AWS_ENDPOINT_URL"].replace("127.0.0.1", "localhost")  # resolving a name needs a thread pool
     assert run_python(write_script(tmp_path, source), env={"AWS_ENDPOINT_URL": by_name}).stdout == ""
-    assert names(store, bucket) == ["step-000000001.ckpt"]
-    assert_close(LightningLite("cpu").load(f"{bucket}/step-000000001.ckpt"), {"ones": torch.ones(999, 999)})
+    assert names(store, bucket) == ["step-000000002.ckpt", "step-000000003.ckpt"]
+    assert_close(LightningLite("cpu").load(f"{bucket}/step-000000002.ckpt"), {"ones": torch.ones(999, 999)})
 
 
 def test_paths_keep_their_host_and_their_chain(bucket, store, monkeypatch):

@@ -1,9 +1,12 @@
 """Lightning's loggers for MLflow, on a local store, and for Weights & Biases, offline."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from lightning.pytorch.loggers import MLFlowLogger
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 
 from lite import Fabric
 from lite.adapters.wandb import history_rows
@@ -100,6 +103,17 @@ def test_a_run_that_the_script_chose_is_kept(tmp_path, monkeypatch):
     second = MLFlowLogger(tracking_uri=store, run_id=chosen)
     train(second)
     assert second.run_id == chosen and first.experiment.get_run(chosen).info.lifecycle_stage == "active"
+
+
+def test_an_outage_of_mlflow_at_a_resume_starts_no_new_run(tmp_path, monkeypatch):
+    def train():
+        fabric = Fabric("cpu", loggers=MLFlowLogger(tracking_uri=f"sqlite:///{tmp_path}/mlflow.db"))
+        fabric.launch(lambda fabric: fabric.autosave(tmp_path / "saves", {"model": torch.nn.Linear(1, 1)}, 1).step())
+
+    train()
+    monkeypatch.setattr(MlflowClient, "get_run", Mock(side_effect=MlflowException("API request failed")))
+    with pytest.raises(MlflowException, match="Start again when MLflow can be reached"):
+        train()
 
 
 def test_a_wandb_file_of_many_blocks_is_read_to_its_end(tmp_path):

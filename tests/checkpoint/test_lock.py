@@ -12,13 +12,13 @@ from contextlib import contextmanager
 import pytest
 
 from lite import LightningLite, MisconfigurationException
-from lite.checkpoint import claim
+from lite.checkpoint import lock
 from tests.support import forked
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(claim, "LOCK_PATIENCE", 0.2)
+    monkeypatch.setattr(lock, "LOCK_PATIENCE", 0.2)
 
 
 @pytest.fixture(params=["with locks", "without locks"])
@@ -43,7 +43,7 @@ def live_job(folder):
     worker = context.SimpleQueue()
 
     def run(lite):
-        claim.RENEWAL = 0.5  # only here: a newcomer keeps its full patience, in case this process stalls
+        lock.RENEWAL = 0.5  # only here: a newcomer keeps its full patience, in case this process stalls
         one_step(lite, folder)
         if child := os.fork():
             worker.put(child)
@@ -77,7 +77,7 @@ def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path, file_system
 
 
 def test_a_restart_waits_for_a_holder_that_is_about_to_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "LOCK_PATIENCE", 60)
+    monkeypatch.setattr(lock, "LOCK_PATIENCE", 60)
     with live_job(tmp_path) as first:
         monkeypatch.setattr(time, "sleep", lambda seconds: first.kill())
         assert LightningLite("cpu").launch(one_step, tmp_path) == 2
@@ -88,8 +88,8 @@ def stranger():
 
 
 def test_a_lease_from_another_machine_runs_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "RENEWAL", 0.05)
-    file = claim.Location(f"memory://{tmp_path.name}/{claim.CLAIM_NAME}")
+    monkeypatch.setattr(lock, "RENEWAL", 0.05)
+    file = lock.Location(f"memory://{tmp_path.name}/{lock.LOCK_NAME}")
     file.fs.pipe_file(file.path, stranger())
     assert LightningLite("cpu").launch(one_step, f"memory://{tmp_path.name}") == 1
 
@@ -97,13 +97,13 @@ def test_a_lease_from_another_machine_runs_out(tmp_path, monkeypatch):
 def test_a_job_that_has_lost_its_folder_saves_no_more(tmp_path, file_system):
     def run(lite):
         saver = lite.autosave(tmp_path, {"seen": 0}, every=1)
-        (tmp_path / claim.CLAIM_NAME).unlink()
-        (tmp_path / claim.CLAIM_NAME).write_bytes(stranger())
+        (tmp_path / lock.LOCK_NAME).unlink()
+        (tmp_path / lock.LOCK_NAME).write_bytes(stranger())
         saver.step()
 
     with pytest.raises(MisconfigurationException, match="taken over by process 1 on node7"):
         LightningLite("cpu").launch(run)
-    assert os.listdir(tmp_path) == [claim.CLAIM_NAME]
+    assert os.listdir(tmp_path) == [lock.LOCK_NAME]
 
 
 def test_one_process_may_autosave_to_a_folder_again(tmp_path):

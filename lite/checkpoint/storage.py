@@ -1,20 +1,26 @@
-"""Paths on disks, object stores and other remote file systems."""
+"""Paths on disks, object stores and other remote file systems, and writing a file there atomically."""
 
 import copy
+import errno
 import glob
 import os
 import re
+import shutil
 import stat
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
-from typing import Any
+from typing import IO, Any
+
+import torch
 
 from lite.errors import MisconfigurationException, import_extra
 
+DOWNLOAD_BYTES = 1 << 25
 #: On these an upload appears whole or not at all, a rename is a copy, and folders need not be made.
-_OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs"})
+_OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss"})
 #: fsspec's caches would serve the old bytes of a checkpoint that was saved again, so Lite goes past them.
 _CACHE_LAYERS = re.compile(r"^((filecache|simplecache|blockcache|cached)(://)?::)+")
 
@@ -124,10 +130,10 @@ class Location:
             else:
                 self.fs.rm(self.path, recursive=True)
 
-    def draft(self) -> "Location":
-        """A fresh name beside this one. Drafts that a killed save left there are removed."""
+    def temporary(self) -> "Location":
+        """A fresh hidden name beside this one. Those that a killed save left there are removed."""
         for name in self.parent.names():
-            if draft_target(name) == self.name:
+            if final_name(name) == self.name:
                 self.parent.child(name).remove()
         return self.parent.child(f".{self.name}.{uuid.uuid4().hex[:12]}.lite-draft")
 
@@ -152,6 +158,10 @@ class Location:
         except OSError:
             pass  # keys may be good for one prefix only, and any other failure shows at the next request
 
+    def read_bytes(self) -> bytes:
+        self.fs.invalidate_cache()
+        return bytes(self.fs.cat_file(self.path))
+
     def move_to(self, target: "Location") -> None:
         move = os.replace if self.local else self.fs.mv
         move(self.path, target.path)
@@ -166,8 +176,8 @@ class Location:
             os.close(descriptor)
 
 
-def draft_target(name: str) -> str | None:
-    """The name that a draft was to get. None if this is no draft's name."""
+def final_name(name: str) -> str | None:
+    """The name that a temporary file or folder was to get. None for any other name."""
     match = re.fullmatch(r"\.(.+)\.[0-9a-f]{12}\.lite-draft", name)
     return match[1] if match else None
 
@@ -217,3 +227,83 @@ def _os_error_like(cause: BaseException | None, text: str) -> OSError:
     if cause.errno:
         return OSError(cause.errno, text)
     return type(cause)(text) if type(cause).__module__ == "builtins" else OSError(text)
+
+
+@contextmanager
+def with_checksums() -> Iterator[None]:
+    """A script may have turned torch's checksums off, and a load could then verify nothing."""
+    were_on = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(were_on)
+
+
+def write_file(content: Any, where: Location, save: Callable[[Any, Any], object] = torch.save) -> None:
+    """At any moment, the path holds the whole old or the whole new file."""
+    where.parent.make_folder()
+    write = _upload if where.on_store else _write_and_rename
+    with with_checksums():
+        write(where, lambda file: save(content, file))
+
+
+def _upload(where: Location, fill: Callable[[Any], object]) -> None:
+    """Closing the file publishes it. `autocommit=False` is no help: adlfs ignores it, and fsspec keeps such files."""
+    file = where.fs.open(where.path, "wb", autocommit=True)
+    try:
+        fill(file)
+        file.close()
+    except BaseException:
+        file.closed = True  # or collecting it would publish the part that was written
+        with suppress(Exception):
+            file.discard()
+        raise
+
+
+def _write_and_rename(where: Location, fill: Callable[[Any], object]) -> None:
+    temporary = where.temporary()
+    try:
+        with open(temporary.path, "wb") if where.local else temporary.fs.open(temporary.path, "wb") as file:
+            fill(file)
+            if where.local:
+                file.flush()
+                os.fsync(file.fileno())
+        temporary.move_to(where)
+    except BaseException:
+        with suppress(OSError):
+            temporary.remove()
+        raise
+
+
+@contextmanager
+def local_file(where: Location) -> Iterator[IO[bytes]]:
+    """The file itself, or a temporary copy of a remote one, so that what is verified is what is loaded."""
+    with reading(where):
+        file = open(where.path, "rb") if where.local else tempfile.TemporaryFile()  # noqa: SIM115
+    with file:
+        if not where.local:
+            with reading(where), making_local_copy():
+                _download(where, file)
+        yield file
+
+
+def _download(where: Location, copy: IO[bytes]) -> None:
+    where.fs.invalidate_cache()
+    with where.fs.open(where.path, "rb") as remote:
+        shutil.copyfileobj(remote, copy, DOWNLOAD_BYTES)
+        if copy.tell() < (getattr(remote, "size", None) or 0):
+            raise OSError(f"the download ended after {copy.tell()} of {remote.size} bytes")
+    copy.seek(0)
+
+
+@contextmanager
+def making_local_copy() -> Iterator[None]:
+    """Say which disk is full, since it is not the checkpoint's."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        advice = f"{tempfile.gettempdir()} has no room for a temporary copy. Set TMPDIR to a larger folder"
+        raise OSError(error.errno, advice) from error

@@ -9,14 +9,14 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from lite.checkpoint.files import write_file
-from lite.checkpoint.location import Location
+from lite.checkpoint.storage import Kind, Location, write_file
 from lite.errors import MisconfigurationException
 
-CLAIM_NAME = ".lite-claim"
+LOCK_NAME = ".lite-claim"
 #: Seconds that a lock's holder gets to end. The ranks of a job whose launcher was killed outlive it by a few.
 LOCK_PATIENCE = 10.0
 #: Seconds between two renewals of a lease. One that misses three in a row is free.
@@ -25,7 +25,7 @@ RENEWAL = 10.0
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-class Claim:
+class FolderLock:
     """This process's right to write to a folder. Jobs in one process, as in a notebook, share it.
 
     Args:
@@ -34,7 +34,7 @@ class Claim:
     """
 
     def __init__(self, folder: Location, suffix: str) -> None:
-        file = folder.child(CLAIM_NAME + suffix)
+        file = folder.child(LOCK_NAME + suffix)
         self._key = (os.getpid(), file.url)
         if self._key not in _held:
             _held[self._key] = (_take(file), set())
@@ -56,7 +56,7 @@ class Claim:
             hold.release()
 
 
-class _Lock:
+class _PosixLock:
     """A POSIX lock. It ends with the process, however that ends, and forked loader workers do not inherit it."""
 
     def __init__(self, file: Location) -> None:
@@ -111,30 +111,30 @@ class _Lease:
     def __init__(self, file: Location) -> None:
         self._file = file
         self._holder = _this_process() | {"renewals": 0}
-        self._wait_until_free()
-        self._write()
+        first_seen = _read_holder(file)
+        self._wait_until_free(first_seen)
+        with _one_at_a_time(file):
+            holder = _read_holder(file)
+            if holder and holder != first_seen:  # another job has started in the same moment
+                raise _in_use(file, holder)
+            self._write()
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._keep_renewing, name="lite-lease", daemon=True)
         self._thread.start()
 
-    def _wait_until_free(self) -> None:
-        first_seen = _read_holder(self._file)
+    def _wait_until_free(self, first_seen: dict[str, Any]) -> None:
+        """Until the lease changes or runs out."""
         if not first_seen or _has_ended(first_seen):
             return
         print(
-            f"Lite: {self._file.parent.shown} was claimed by {_describe(first_seen)}. "
+            f"Lite: {self._file.parent.shown} was locked by {_describe(first_seen)}. "
             f"Waiting up to {3 * RENEWAL:.0f} s for a sign of life.",
             file=sys.stderr,
             flush=True,
         )
         deadline = time.monotonic() + 3 * RENEWAL
-        while time.monotonic() < deadline:
+        while time.monotonic() < deadline and _read_holder(self._file) == first_seen:
             time.sleep(RENEWAL / 10)
-            holder = _read_holder(self._file)
-            if not holder:
-                return
-            if holder != first_seen:
-                raise _in_use(self._file, holder)
 
     def _write(self) -> None:
         self._holder["renewals"] += 1
@@ -159,14 +159,34 @@ class _Lease:
             self._file.remove()
 
 
-#: By process and file: the lock or lease, and the claims that use it.
-_held: dict[tuple[int, str], tuple[_Lock | _Lease, set[Claim]]] = {}
+@contextmanager
+def _one_at_a_time(lease: Location) -> Iterator[None]:
+    """A mutex for taking the lease: a file that is created only if it is absent. A killed job's is outwaited."""
+    mutex = lease.parent.child(f"{lease.name}.taking")
+    deadline = time.monotonic() + 3 * RENEWAL
+    while time.monotonic() < deadline:
+        try:
+            with mutex.fs.open(mutex.path, "xb") as file:
+                file.write(b"\n")
+            break
+        except Exception as error:
+            if not isinstance(error, FileExistsError) and mutex.kind() is Kind.NOTHING:
+                break  # the storage has no such mode, or has a fault that writing the lease will show
+        time.sleep(RENEWAL / 100)
+    try:
+        yield
+    finally:
+        mutex.remove()
 
 
-def _take(file: Location) -> _Lock | _Lease:
+#: By process and file: the lock or lease, and those who use it.
+_held: dict[tuple[int, str], tuple[_PosixLock | _Lease, set[FolderLock]]] = {}
+
+
+def _take(file: Location) -> _PosixLock | _Lease:
     if file.local:
         try:
-            return _Lock(file)
+            return _PosixLock(file)
         except OSError as error:
             if error.errno not in _NO_LOCKS:  # as on Lustre that is mounted without them
                 raise
@@ -185,9 +205,8 @@ def _this_process() -> dict[str, Any]:
 
 def _read_holder(file: Location) -> dict[str, Any]:
     """Empty if the file names none."""
-    file.fs.invalidate_cache()
     try:
-        return _parse_holder(file.fs.cat_file(file.path))
+        return _parse_holder(file.read_bytes())
     except FileNotFoundError:
         return {}
 

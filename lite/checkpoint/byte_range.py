@@ -1,4 +1,4 @@
-"""A stretch of a checkpoint's bytes, to be parsed as a file or checksummed at the speed of memory."""
+"""A range of a checkpoint's bytes, to be parsed as a file or checksummed at the speed of memory."""
 
 import mmap
 import os
@@ -34,7 +34,7 @@ class ReadFailure(Exception):
 
 
 class Extent(NamedTuple):
-    """Some of a window's bytes."""
+    """Some of a `ByteRange`'s bytes."""
 
     offset: int
     size: int
@@ -44,8 +44,8 @@ class Extent(NamedTuple):
         return [Extent(offset, min(most, end - offset)) for offset in range(self.offset, end, most)]
 
 
-class Window(ABC):
-    """A stretch of bytes, as a file of its own.
+class ByteRange(ABC):
+    """A range of bytes, as a file of its own.
 
     Args:
         length: The number of bytes.
@@ -104,7 +104,7 @@ class Window(ABC):
         return [self._checksum_of(block) for block in blocks]
 
 
-class BytesWindow(Window):
+class MemoryRange(ByteRange):
     """Bytes that are in memory already."""
 
     def __init__(self, raw: bytes) -> None:
@@ -118,12 +118,12 @@ class BytesWindow(Window):
         return zlib_ng.crc32(memoryview(self._raw)[block.offset : block.offset + block.size])
 
 
-class FileWindow(Window):
+class FileRange(ByteRange):
     """Bytes of an open file.
 
     Args:
         file: It must stay open.
-        start: The stretch's first byte.
+        start: The range's first byte.
         length: By default, the file's.
     """
 
