@@ -147,6 +147,14 @@ def _remote_writer(path: str, url: str) -> Any:
     writer: Any = FsspecWriter(url, sync_files=False, **_OPTIONS)
     writer.path = path  # it would append file names to the URL, which is wrong for a chained one
     writer.fs.mkdir = lambda path: None  # s3fs would create a bucket that it cannot see
+
+    def rename(source: str, target: str) -> None:
+        """For the small metadata. adlfs would start a copy, and remove its source without waiting for it."""
+        storage = writer.fs.fs
+        storage.pipe_file(target, storage.cat_file(source))
+        storage.rm_file(source)
+
+    writer.fs.rename = rename
     return writer
 
 

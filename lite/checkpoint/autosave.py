@@ -143,7 +143,7 @@ class AutoSaver:
         captured = Captured({}, self._training)
         with suppress(AttributeError):  # an object may have no state before its first update
             captured = Captured(self._state, self._training)
-        self._expected_nan = set(self._checkpoints.names_with_nan(captured))
+        self._expected_nan = set(self._checkpoints.names_with_nan(captured)) - captured.unset_weights()
         if self._sharded:  # the first save may come when Python is shutting down, and can import it no more
             importlib.import_module("lite.adapters.checkpoint")
 

@@ -27,6 +27,7 @@ from lite.nested import children, map_leaves, show_path, walk
 from lite.pieces import Piece, Stored, is_dense, whole
 from lite.train.loading import plain_path, spread_tensors
 from lite.train.training import Training
+from lite.train.unset_weights import not_loaded
 from lite.wrappers import LiteDataLoader
 from lite.wrappers.checks import find_model, find_optimizer
 
@@ -169,8 +170,17 @@ class Captured:
     def _is_kept_equal(self, handle: ModelHandle | OptimizerHandle) -> bool:
         """False for one that is not set up, and where the script has said that the replicas may differ."""
         training = self._training
-        is_set_up = handle in training.models or handle in training.setups.optimizers
+        is_set_up = handle in [*training.models, *training.setups.optimizers]
         return is_set_up and (training.job.check_replicas or handle.sharded)
+
+    def unset_weights(self) -> set[str]:
+        """The names of the `weights` that `empty_init=True` has left without values, and that so read as NaN."""
+        names = set()
+        for path, handle in self._handles.items():
+            layers = handle.module.named_modules(remove_duplicate=False) if isinstance(handle, ModelHandle) else ()
+            for prefix, layer in layers:
+                names |= {dotted((*path, plain_name(f"{prefix}.{key}".lstrip(".")))) for key in not_loaded(layer)}
+        return names
 
     def compare_ranks(self, channel: Channel) -> None:
         """Fill `values` and `buffers`: rank 0's content is saved for all, and each rank adds where its own differs."""

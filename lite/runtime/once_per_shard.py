@@ -23,7 +23,7 @@ def once_per_shard(
         needs_gradients: A gradient must reach every rank's own input, so each joins its peers in the other shards.
     """
     mesh = job.mesh
-    if group is not None or not mesh.model_axes:
+    if group is not None or not (mesh.model_axes and job.in_step):
         return collective(job.collectives(group))
     if needs_gradients:
         return collective(_across_shards(job))

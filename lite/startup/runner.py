@@ -100,10 +100,11 @@ class Runner:
             self.launcher.at_exit(self._close)
 
     def _close(self, error: BaseException | None) -> None:
-        try:
-            self.job.cleanup.close()
+        error = error or failed_exit()
+        try:  # `autosave` saves the last step only if the script has ended well
+            self.job.cleanup.__exit__(None if error is None else type(error), error, None)
         finally:
-            self._reporter.finalize(error or failed_exit())
+            self._reporter.finalize(error)
 
     @contextmanager
     def _running(self, hidden_failure: Callable[[], BaseException | None] = lambda: None) -> Iterator[None]:

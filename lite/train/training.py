@@ -22,7 +22,7 @@ from lite.train.outside import listen
 from lite.train.replica_check import Moment, ReplicaCheck
 from lite.train.reproducible import Reproducibility, SameDraws
 from lite.train.rescale import scaled, without_nan
-from lite.train.saving import models_in, non_finite_weight
+from lite.train.saving import models_in
 from lite.train.setups import Setups
 from lite.train.unset_weights import stop_following_loads, unset_error, unset_weights
 
@@ -310,17 +310,10 @@ class Training:
 
     def before_save(self, state: Any) -> None:
         """Called on all ranks at the start of every save."""
-        models = models_in(state, self.setups)
-        for model in models:
+        for model in models_in(state, self.setups):
             self.setups.record(model).require_initialized(model)
         if self.replicas.enabled:
             self.replicas.compare(self.replicas.report(self.replicas.steps), Moment.SAVE, "save")
-        # Replicas hold the same values, so one rank's look at them is enough.
-        looks = self.job.loop_channel.rank == 0
-        spoiled = [non_finite_weight(model) for model in models if looks or model.sharded]
-        names = [name for row in self.job.loop_channel.meet("save", spoiled) for name in row if name]
-        if names:
-            self.job.say_once(f"saving weights that are not finite, such as `{names[0]}`. The run may have diverged.")
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:

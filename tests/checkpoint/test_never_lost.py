@@ -130,6 +130,19 @@ def test_what_counts_as_diverged(tmp_path, spoiled):
             LightningLite("cpu").launch(run)
 
 
+def test_weights_that_were_unset_at_the_start_are_watched_too(tmp_path):
+    def run(lite):
+        with lite.init_module(empty_init=True):
+            model = nn.Linear(4, 4)
+        model = lite.setup(model)
+        saver = lite.autosave(tmp_path, {"model": model}, every=1)
+        model.load_state_dict({"weight": torch.full((4, 4), torch.nan), "bias": torch.zeros(4)})
+        saver.step()
+
+    with pytest.raises(FloatingPointError, match=r"model\.weight"):
+        LightningLite("cpu").launch(run)
+
+
 def test_nan_is_found_in_checkpoints_of_an_earlier_release(tmp_path, capsys):
     folder = shutil.copytree(FIXTURES / "diverged-version-1", tmp_path / "saves")
     assert main(["inspect", str(folder)]) == 1 and capsys.readouterr().out.count("DIVERGED") == 2

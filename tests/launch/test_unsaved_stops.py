@@ -47,4 +47,4 @@ def test_a_signal_that_no_autosave_takes_does_not_pass_for_a_saved_stop(argument
     script = write_script(tmp_path, SIGNALLED)
     result = run_script(script, *arguments.split(), env=env, cwd=tmp_path, check=False)
     assert result.returncode == code and result.stdout.endswith(ending), result.stdout
-    assert result.stdout.count("\n") == ending.count("\n")
+    assert result.stdout.count("\n") == ending.count("\n") + ("saves" in arguments)  # it acknowledges the signal
