@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-from collections import UserDict, UserList, deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections import UserList, deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +11,11 @@ import numpy as np
 import torch
 from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedtuple
 from torch import Tensor
+from torch.utils.data import Dataset
 
 _ATOMS = (Tensor, str, bytes, int, float, type(None))
+#: The script's own classes whose objects have been moved as data. Other objects, such as a cache, are never cast.
+_batch_classes: set[type] = set()
 
 
 def children(data: Any) -> list[tuple[Any, Any]] | None:
@@ -31,6 +34,15 @@ def children(data: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
+def attributes(data: Any) -> dict[str, Any]:
+    """What an object that is no container holds. Empty for a model, a dataset and their like, which are no data."""
+    if isinstance(data, (*_ATOMS, type, Dataset)) or hasattr(type(data), "state_dict") or children(data) is not None:
+        return {}
+    state: Any = object.__getstate__(data)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    return (in_dict or {}) | (in_slots or {})
+
+
 def rebuilt(container: Any, pairs: list[tuple[Any, Any]]) -> Any:
     """A container like this one that holds other values.
 
@@ -45,7 +57,7 @@ def rebuilt(container: Any, pairs: list[tuple[Any, Any]]) -> Any:
         return kind(*values)
     if kind is list or isinstance(container, (tuple, set, frozenset)):
         return kind(values)
-    if isinstance(container, Mapping) and not isinstance(container, (dict, UserDict)):
+    if isinstance(container, Mapping) and not isinstance(container, dict) and not hasattr(kind, "__copy__"):
         return kind(dict(pairs))  # a shallow copy of an unknown mapping may share its storage
     clone = copy.copy(container)
     for key, value in pairs:
@@ -66,6 +78,18 @@ def map_leaves(function: Callable[[Any], Any], data: Any, is_leaf: Callable[[Any
         return rebuilt(data, mapped)
     unchanged = all(new is old for (_, new), (_, old) in zip(mapped, pairs, strict=True))
     return data if unchanged else rebuilt(data, mapped)
+
+
+def _map_attributes(function: Callable[[Any], Any], data: Any, depth: int = 2) -> Any:
+    """`map_leaves` for a batch class of the script's own, and for the objects directly inside it."""
+
+    def map_leaf(leaf: Any) -> Any:
+        mapped = function(leaf)
+        return _map_attributes(function, leaf, depth - 1) if mapped is leaf and depth > 1 else mapped
+
+    own = attributes(data)
+    mapped = map_leaves(map_leaf, own)
+    return data if mapped is own else rebuilt(data, list(mapped.items()))
 
 
 def walk(data: Any, is_leaf: Callable[[Any], bool] | None = None, path: tuple[Any, ...] = ()) -> Iterator[Any]:
@@ -99,11 +123,18 @@ def cast_floats(data: Any, dtype: torch.dtype, keep: torch.dtype | None = None) 
         return data.to(dtype) if casts else data
     if type(data) is tuple:  # every call's arguments come this way
         return tuple([cast_floats(item, dtype, keep) for item in data])
-    return map_leaves(lambda leaf: cast_floats(leaf, dtype, keep) if isinstance(leaf, Tensor) else leaf, data)
+
+    def cast_tensor(leaf: Any) -> Any:
+        return cast_floats(leaf, dtype, keep) if isinstance(leaf, Tensor) else leaf
+
+    def cast_leaf(leaf: Any) -> Any:
+        return _map_attributes(cast_tensor, leaf) if type(leaf) in _batch_classes else cast_tensor(leaf)
+
+    return map_leaves(cast_leaf, data)
 
 
 def move(data: Any, device: torch.device) -> Any:
-    """Move tensors, modules and anything else with a `to` method."""
+    """Move tensors, modules, anything else with a `to` method, and the tensors in a batch class without one."""
 
     def move_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -114,7 +145,13 @@ def move(data: Any, device: torch.device) -> Any:
         moved = leaf.to(device)
         return leaf if moved is None else moved
 
-    return map_leaves(move_leaf, data, moves_itself)
+    def move_batch(leaf: Any) -> Any:
+        if not attributes(leaf):
+            return move_leaf(leaf)
+        _batch_classes.add(type(leaf))
+        return move_leaf(leaf) if moves_itself(leaf) else _map_attributes(move_leaf, leaf)
+
+    return map_leaves(move_batch, data, moves_itself)
 
 
 def moves_itself(data: Any) -> bool:
@@ -122,11 +159,13 @@ def moves_itself(data: Any) -> bool:
 
 
 def count_samples(batch: Any) -> int:
-    """The number of samples in a batch: the first dimension of its first array, else the length of its first list."""
+    """A guess, for batches that Lite did not see collated: the first dimension of the first array, else a length."""
     for _, leaf in walk(batch):
         if isinstance(leaf, (Tensor, np.ndarray)):
             return len(leaf) if leaf.ndim else 1
     pairs = children(batch)
     if pairs and (isinstance(batch, Mapping) or all(isinstance(value, tuple) for _, value in pairs)):
         return count_samples(pairs[0][1])
-    return 1 if pairs is None else len(pairs)
+    if pairs is not None:
+        return len(pairs)
+    return len(batch) if isinstance(batch, Sized) and attributes(batch) else 1

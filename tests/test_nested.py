@@ -4,6 +4,7 @@ from types import MappingProxyType, SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
 from lite import LightningLite
 from lite.nested import count_samples, move, walk
@@ -70,3 +71,18 @@ def test_to_device_returns_the_same_module():
 @pytest.mark.parametrize("batch", [["a", "b", "c"], {"text": ["a", "b", "c"]}, [("a", "b", "c"), ("d", "e", "f")]])
 def test_counting_samples_without_tensors(batch):
     assert count_samples(batch) == 3
+
+
+def test_a_batch_class_without_a_to_method_is_moved_as_a_copy():
+    class Inner:
+        __slots__ = ("x",)
+
+    class Batch:
+        pass
+
+    batch = Batch()
+    batch.inner, batch.labels, batch.dataset = Inner(), [torch.ones(1)], TensorDataset(torch.ones(1))
+    batch.inner.x = torch.ones(1)
+    moved = move(batch, META)
+    assert type(moved) is Batch and moved.inner.x.is_meta and moved.labels[0].is_meta
+    assert batch.inner.x.is_cpu and moved.dataset is batch.dataset

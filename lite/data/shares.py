@@ -1,7 +1,7 @@
 """How much each batch of a window counts, over all ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from lite.adapters.tensors import never_compiled
 from lite.collectives.meetings import joined_runs
 from lite.data.passes import Pass, counts_its_samples, one_per_share
 from lite.errors import CollectiveError, MisconfigurationException
-from lite.nested import walk
+from lite.nested import attributes, count_samples, walk
 from lite.runtime.job import Job
 
 
@@ -135,8 +135,10 @@ def _other_counts(batch: Any, current: Pass, step: int) -> list[int]:
     if current.size(step) == expected:
         return []
     shapes = [leaf.shape for _, leaf in walk(batch) if isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim]
-    if not shapes:
-        return parts
+    if not shapes:  # for a class of the script's own, the length of its first array is as good a guess as 1
+        return parts or (
+            [count_samples(attributes(batch))] if attributes(batch) and not isinstance(batch, Sized) else []
+        )
     if len(shapes[0]) < 2:
         return []
     # Time may come first. Then the second dimension is the loader's batch size, or as long as the labels.

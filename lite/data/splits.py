@@ -1,10 +1,14 @@
-"""Noticing that a script has split its data by rank already. Dealing it out again would lose most of it."""
+"""Finds out whether a script has split its data by rank already. Dealing it out again would lose most of it.
+
+Data counts as split only where that is shown: by a sampler with a rank, by other lengths, or by disjoint samples.
+Data that differs between the ranks in any other way is refused.
+"""
 
 import math
 import operator
 import os
 import zlib
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -14,6 +18,7 @@ from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
+    DataLoader,
     Dataset,
     DistributedSampler,
     RandomSampler,
@@ -23,19 +28,22 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lite.data.arrow_rows import ArrowRows, is_arrow_dataset
 from lite.data.passes import START, one_per_share
 from lite.errors import MisconfigurationException
-from lite.nested import walk
+from lite.integrations.datasets import ArrowRows, is_arrow_dataset
+from lite.nested import attributes, walk
 from lite.runtime.job import Job
-from lite.seed import borrowed_generators
+from lite.runtime.processes import guarded_workers
+from lite.seed import borrowed_generators, seed_generators
 
 _IN_MEMORY = (list, tuple, range, Tensor, np.ndarray, TensorDataset)
 #: How many samples are compared: of a container in memory, and of a dataset whose own code has to run.
 _GLIMPSES = 64
 _LOADED_GLIMPSES = 8
-#: Up to this length, containers that differ are compared whole, to see whether only their order does.
+#: Up to this length, containers that differ are compared whole, to see whether they share samples.
 _COMPARED_WHOLE = 200_000
+#: Parts that are disjoint may still have this share of equal samples, since data has duplicates.
+_DUPLICATES = 0.05
 _WRAPPERS_DEEP = 4
 
 
@@ -93,10 +101,10 @@ def draws_differ(indices: list[Any], dataset_length: int | None, job: Job) -> bo
     if all(apart):
         return True
     if any(apart) and any(same) and len(of_rank_zero) > 2:
-        raise _unclear("Some ranks' samplers draw the same samples as rank 0's, and others draw none of them")
+        raise unclear_split("Some ranks' samplers draw the same samples as rank 0's, and others draw none of them")
     # Random draws that share so little would not make up the whole dataset between them.
     if all(mostly) and _judge_on_rank_zero(own, lambda draws: len(set().union(*draws)) == dataset_length, job):
-        raise _unclear("The ranks' samplers cover the dataset between them, but their parts overlap")
+        raise unclear_split("The ranks' samplers cover the dataset between them, but their parts overlap")
     return False
 
 
@@ -118,47 +126,108 @@ def _key(index: Any) -> int | str:
         return repr(index)
 
 
-def _unclear(finding: str) -> MisconfigurationException:
+def unclear_split(finding: str) -> MisconfigurationException:
     return MisconfigurationException(
         f"{finding}, so Lite cannot tell whether the script has split the data. Pass `shard=False` to "
-        "`setup_dataloaders` if it has, and `shard=True` to deal out what rank 0 draws."
+        "`setup_dataloaders` if it has, and `shard=True` if all ranks have the same samples in the same order."
     )
 
 
 # Datasets
 
 
-def datasets_differ(dataset: Any, job: Job) -> bool:
-    """Whether the ranks hold different samples. The same ones in different orders are refused."""
+def datasets_differ(loader: DataLoader[Any], job: Job) -> bool:
+    """True if the ranks are shown to hold different samples, and False if they hold the same ones in one order."""
+    dataset = loader.dataset
     length = length_of(dataset)
     indices = _subset_indices(dataset)
     members = None if indices is None else _checksum(np.sort(indices))
-    order = None if indices is None else _checksum(indices)
-    tables = _tables(dataset) if length else []
-    glimpse = [value for table in tables for value in _glimpse(table, _GLIMPSES)]
-    first_members, first_order, first_glimpse = job.channel.broadcast(START, ((length, members), order, glimpse))
-    findings = [(length, members) == first_members, members is not None, order == first_order]
-    findings.append(_alike(first_glimpse, glimpse))
-    same_members, all_are_subsets, same_order, glimpses_alike = job.channel.reduce(START, findings, _true_in_both)
-    if not same_members:
-        if indices is not None and all_are_subsets:
+    if not _on_all_ranks(_rank_zeros((length, members), job) == (length, members), job):
+        if _on_all_ranks(indices is not None, job):
             _refuse_overlap(indices, job)
         return True
-    if same_order and glimpses_alike:
+    if not length:
         return False
-    if type(dataset) not in _IN_MEMORY and same_order:
-        # Its attributes may differ without its samples doing so, as paths do between machines.
-        with borrowed_generators(seed=0):
-            loaded = _glimpse(dataset, _LOADED_GLIMPSES)
-        if job.channel.reduce(START, _alike(job.channel.broadcast(START, loaded), loaded), operator.and_):
-            return False
-    if glimpses_alike or _hold_the_same(tables, job):
-        raise MisconfigurationException(
-            "The ranks hold the same samples in different orders, so dealing them out would lose some. Seed all ranks "
-            "alike before shuffling them, or leave that to `DataLoader(shuffle=True)`. If each rank is to see all of "
-            "them, pass `shard=False` to `setup_dataloaders`."
-        )
-    return True
+    if indices is not None and job.channel.differences(START, _checksum(indices)):
+        raise _other_order()
+    tables = _tables(dataset)
+    glimpse = [part for table in tables for index in _spread(len(table), _GLIMPSES) for part in _parts(table[index])]
+    tables_are_alike = _on_all_ranks(_alike(_rank_zeros(glimpse, job), glimpse), job)
+    samples_are_alike = tables_are_alike if _is_a_table(dataset) else _load_alike(loader, length, job)
+    if samples_are_alike:  # the attributes may differ all the same, as paths do between machines
+        return False
+    if not tables_are_alike:
+        _require_disjoint(tables, job)
+        return True
+    if samples_are_alike is None:
+        return False
+    raise unclear_split("The ranks' datasets have one length, but give different samples for the same index")
+
+
+def _rank_zeros(value: Any, job: Job) -> Any:
+    return job.channel.broadcast(START, value)
+
+
+def _on_all_ranks(holds: bool, job: Job) -> bool:
+    return job.channel.reduce(START, holds, operator.and_)
+
+
+def _other_order() -> MisconfigurationException:
+    return MisconfigurationException(
+        "The ranks hold the same samples in different orders, so dealing them out would lose some. Seed all ranks "
+        "alike before shuffling them, or leave that to `DataLoader(shuffle=True)`. If each rank is to see all of "
+        "them, pass `shard=False` to `setup_dataloaders`."
+    )
+
+
+def _load_alike(loader: DataLoader[Any], length: int, job: Job) -> bool | None:
+    """Whether the dataset's own code gives the same samples on all ranks. None if they are too random to tell."""
+    indices = _spread(length, _LOADED_GLIMPSES)
+    # Where the script loads in workers, so does this: a file that the main process opened would be theirs too.
+    probe = DataLoader(
+        loader.dataset,
+        batch_size=None,
+        sampler=[0, *indices, *indices],
+        collate_fn=_parts_then_seed,
+        num_workers=min(1, loader.num_workers),
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+    try:
+        with borrowed_generators(), guarded_workers():
+            _, *samples = probe
+    except Exception:  # its indices may be no numbers. A real error shows in the pass
+        samples = []
+    once, again = (dict(walk(half)) for half in (samples[: len(indices)], samples[len(indices) :]))
+    repeatable = {path: number for path, number in once.items() if again.get(path) == number}
+    of_rank_zero = _rank_zeros(repeatable, job)
+    common = repeatable.keys() & of_rank_zero.keys()
+    if not _on_all_ranks(_alike([of_rank_zero[path] for path in common], [repeatable[path] for path in common]), job):
+        return False
+    return _on_all_ranks(0 < len(once) == len(common), job) or None
+
+
+def _parts_then_seed(sample: Any) -> list[float]:
+    """Each sample but the first is thus loaded under the same global generators."""
+    seed_generators(0)
+    return _parts(sample)
+
+
+def _require_disjoint(tables: list[Any], job: Job) -> None:
+    if not _on_all_ranks(all(map(_is_small, tables)), job):
+        raise unclear_split("The ranks' datasets differ, and are too large to see whether only their order does")
+    rows = [np.sort([_in_brief(table[index]) for index in range(len(table))]) for table in tables]
+    pairs = list(zip(_rank_zeros(rows, job), rows, strict=False))
+    if _on_all_ranks(all(_alike(first, own) for first, own in pairs), job):
+        raise _other_order()
+    if not _on_all_ranks(job.mesh.data_index == 0 or any(_are_disjoint(*pair) for pair in pairs), job):
+        raise unclear_split("The ranks' datasets differ, but their parts overlap")
+
+
+def _are_disjoint(first: np.ndarray, other: np.ndarray) -> bool:
+    distinct = len(np.unique(other))
+    padding = 1 if distinct > 2 else 0
+    return len(np.intersect1d(first, other)) <= max(padding, _DUPLICATES * distinct) and not _alike(first, other)
 
 
 def _subset_indices(dataset: Any) -> np.ndarray | None:
@@ -170,7 +239,7 @@ def _subset_indices(dataset: Any) -> np.ndarray | None:
     return indices if below is None else below[indices]
 
 
-def _refuse_overlap(indices: np.ndarray, job: Job) -> None:
+def _refuse_overlap(indices: Any, job: Job) -> None:
     def overlap(by_rank: list[np.ndarray]) -> bool:
         joined = np.concatenate(one_per_share(by_rank, job))
         return len(np.unique(joined)) < len(joined)
@@ -182,13 +251,20 @@ def _refuse_overlap(indices: np.ndarray, job: Job) -> None:
         )
 
 
+def _is_a_table(dataset: Any) -> bool:
+    """Whether no code of the script's stands between the dataset and its containers."""
+    if type(dataset) is Subset:
+        return _is_a_table(dataset.dataset)
+    return type(dataset) in _IN_MEMORY or is_arrow_dataset(dataset)
+
+
 def _tables(dataset: Any, depth: int = 0) -> list[Any]:
     """The containers in memory that a dataset's samples come from, such as its tensors or its list of files."""
     if type(dataset) in _IN_MEMORY:
         return [dataset]
     if is_arrow_dataset(dataset):
         return [ArrowRows(dataset)]
-    if depth == _WRAPPERS_DEEP or not isinstance(dataset, Sized):
+    if depth == _WRAPPERS_DEEP or length_of(dataset) is None:
         return []
     if isinstance(dataset, ConcatDataset):
         return [table for part in dataset.datasets for table in _tables(part, depth + 1)]
@@ -212,26 +288,22 @@ def _is_small(table: Any) -> bool:
     return table.is_small if isinstance(table, ArrowRows) else len(table) <= _COMPARED_WHOLE
 
 
-def _hold_the_same(tables: list[Any], job: Job) -> bool:
-    content = None
-    if all(map(_is_small, tables)):
-        content = _checksum(np.sort([value for table in tables for value in _glimpse(table, len(table) + 1)]))
-    contents = job.channel.meet(START, content)
-    return content is not None and len(set(contents)) == 1
+def _spread(length: int, count: int) -> range:
+    """About `count` evenly spaced indices."""
+    return range(0, length, length // count + 1)
 
 
-def _glimpse(samples: Any, count: int) -> list[float]:
-    """About `count` evenly spaced samples, with one number for each of their parts."""
-    glimpse = []
-    for index in range(0, len(samples), len(samples) // count + 1):
-        for _, leaf in walk(samples[index]):
-            number = _in_brief(leaf)
-            if number is not None:
-                glimpse.append(number if math.isfinite(number) else 0.0)
-    return glimpse
+def _in_brief(sample: Any) -> float:
+    """One number for a sample, which rounding changes only a little."""
+    return sum(math.sqrt(position) * part for position, part in enumerate(_parts(sample), 1))
 
 
-def _in_brief(leaf: Any) -> float | None:
+def _parts(sample: Any) -> list[float]:
+    numbers = [_leaf_in_brief(leaf) for _, leaf in walk(attributes(sample) or sample)]
+    return [number if math.isfinite(number) else 0.0 for number in numbers if number is not None]
+
+
+def _leaf_in_brief(leaf: Any) -> float | None:
     if isinstance(leaf, (str, bytes, os.PathLike)):
         return float(zlib.crc32(repr(leaf).encode(errors="replace")))
     if isinstance(leaf, Real):
@@ -245,13 +317,9 @@ def _in_brief(leaf: Any) -> float | None:
     return float(values @ torch.linspace(1, 2, len(values), dtype=torch.float64, device="cpu"))
 
 
-def _alike(first: list[float], other: list[float]) -> bool:
+def _alike(first: Any, other: Any) -> bool:
     """Machines may round differently while they prepare the same data."""
     return len(other) == len(first) and bool(np.allclose(first, other, rtol=1e-4, atol=1e-4))
-
-
-def _true_in_both(earlier: list[bool], later: list[bool]) -> list[bool]:
-    return list(map(operator.and_, earlier, later))
 
 
 def _checksum(values: np.ndarray) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import chain, count
+from itertools import chain, count, islice
 from typing import TYPE_CHECKING, Any
 
 from lite.data.keys import mixed
@@ -10,11 +10,10 @@ from lite.data.passes import END, SPLIT_BY_SCRIPT, STEP, Pass, Request, Split
 from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Reading, from_readings, in_rounds
 from lite.data.stream_state import Trail, fingerprint, state_keeper
 from lite.errors import CollectiveError
-from lite.nested import count_samples
 from lite.seed import CommonGenerators, PrivateGenerators, borrowed_generators, random_state
 
 if TYPE_CHECKING:
-    from lite.data.streams import StreamReader
+    from lite.data.streams import Collated, StreamReader
 
 
 class StreamPass(Pass):
@@ -24,6 +23,7 @@ class StreamPass(Pass):
         super().__init__()
         self.key = request.key
         self.drops = reader.loader.drop_last
+        self.guessed = not reader.counts or reader.loader.batch_size is None
         self._samples = request.samples
         #: The rounds of a stream that is dealt out.
         self._ledger = Ledger()
@@ -31,7 +31,7 @@ class StreamPass(Pass):
         self._saved = position
         self._trail = trail
         #: The order's state and the global generators at `iter`, and the generators at the first `next`.
-        self._start = reader.order.snapshot()
+        self._start = reader.snapshot()
         self._random = random_state()
         self._at_first_next: dict[str, Any] | None = None
         #: How many batches have been read since the stream's start, and how many of them before this pass.
@@ -40,16 +40,20 @@ class StreamPass(Pass):
         self._ended = False
         #: For a stream that is dealt out, which has to shuffle alike on all ranks, and with `reproducible=True`.
         self._common: CommonGenerators | None = None
+        self._earlier = None if position is None else position.get("earlier")
         if position is not None:
+            reader.pass_lengths.append(0)
             self._take_over(position)
             return
         if self.key is not None:
             self._common = self._keyed_generators(self.key.key)
-        elif reader.split is Split.BY_LITE:
+        elif reader.split in (Split.BY_LITE, Split.UNDECIDED):
             self._common = self._rank_zeros_generators()
         if self._common is not None:
             self._random = self._common.state
         with nullcontext() if self._common is None else self._common.in_use():
+            self._earlier = reader.earlier_passes()
+            reader.pass_lengths.append(0)
             self.batches = reader.from_start()
 
     def _take_over(self, position: dict[str, Any]) -> None:
@@ -75,18 +79,30 @@ class StreamPass(Pass):
             self._common = self._common or self._keyed_generators(self.key.key)
             batches = _read_under(self._common, batches)
         if reader.split is Split.UNDECIDED:
-            first = next(batches, END)
+            with self._common.in_use() if self._common is not None and self.key is None else nullcontext():
+                first = list(islice(batches, 1))
             reader.decide_split(first)
-            batches = batches if first is END else chain([first], batches)
+            batches = chain(first, batches)
+            if reader.split is not Split.BY_LITE and self.key is None:
+                self._common = None
         self.in_step = reader.split is not Split.NONE or reader.job.cluster.world_size == 1
         if reader.split is Split.BY_LITE:
             if self._common is None and self._saved is not None and self._saved.get("common") is not None:
                 self._common = CommonGenerators(self._saved["common"])
             self._common = self._common or self._rank_zeros_generators()
-            batches = self._taking_turns(batches, self._common)
+            self.batches = self._noting_sizes(self._taking_turns(batches, self._common))
         elif reader.split is Split.BY_SCRIPT:
-            batches = self.in_lockstep(batches, reader.job)
-        self.batches = self.counting(batches)
+            self.batches = self.in_lockstep(self._noting_sizes(batches), reader.job)
+        else:
+            self.batches = self._noting_sizes(batches)
+
+    def _noting_sizes(self, batches: Iterator["Collated"]) -> Iterator[Any]:
+        for batch, size, _ in batches:
+            self._sizes.append(size)
+            yield batch
+
+    def size(self, step: int) -> int:
+        return self.filler_size if super().is_filler(step) else self._sizes[step]
 
     def _keyed_generators(self, key: int) -> CommonGenerators:
         is_own = self._reader.split is Split.BY_SCRIPT
@@ -95,19 +111,22 @@ class StreamPass(Pass):
     def _rank_zeros_generators(self) -> CommonGenerators:
         return CommonGenerators(self._reader.job.channel.broadcast(STEP, random_state()))
 
-    def _reading(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _reading(self, batches: Iterator[Any]) -> Iterator["Collated"]:
         reader = self._reader
         reader.at_end = False
-        if state_keeper(reader.loader) is not None:
+        if self.grad_enabled or state_keeper(reader.loader) is not None:
             batches = self._trail.marking(batches, reader.loader, self._read)
+        own_number = len(reader.pass_lengths) - 1
         for batch in batches:
             self._read += 1
-            yield batch
+            reader.pass_lengths[own_number] = self._read
+            yield reader.latest._replace(batch=batch)
+        reader.pass_lengths[own_number] += 1
         self._ended = reader.at_end = True
 
     def _taking_turns(self, batches: Iterator[Any], common: CommonGenerators) -> Iterator[Any]:
         mesh = self._reader.job.mesh
-        rounds = in_rounds(batches, mesh.data_count, self._samples, count_samples)
+        rounds = in_rounds(batches, mesh.data_count, self._samples, lambda collated: collated.size)
         drops_rounds = self.drops and self._samples is None
         for step in count():
             with common.in_use() if self.key is None else nullcontext():
@@ -116,7 +135,9 @@ class StreamPass(Pass):
             if not one_round or (len(one_round) < mesh.data_count and drops_rounds):
                 return
             self._ledger.add(sizes, mesh.data_index)
-            readings: list[Reading | None] = [self.reading(batch, step) for batch in one_round]
+            readings: list[Reading | None] = [
+                self.reading(batch, step) if self.guessed else Reading(size, 0) for batch, size, _ in one_round
+            ]
             readings += [None] * (mesh.data_count - len(one_round))
             self.latest_uneven = from_readings(readings, mesh.data_index)
             yield one_round[min(mesh.data_index, len(one_round) - 1)]
@@ -124,7 +145,7 @@ class StreamPass(Pass):
     def _check_same_round(self, one_round: list[Any], step: int) -> None:
         """Where only the first batch spoke for dealing, later ones are compared too, at growing intervals."""
         compares = self._reader.shard is None and step & (step - 1) == 0 and bool(one_round)
-        mark = fingerprint(one_round[-1]) if compares else None
+        mark = fingerprint(one_round[-1].batch) if compares else None
         replies = self._reader.job.channel.meet(STEP, (len(one_round), mark))
         counts = [length for length, _ in replies]
         if len(set(counts)) > 1:
@@ -185,6 +206,7 @@ class StreamPass(Pass):
         return {
             "start": self._start,
             "random": self._random,
+            "earlier": self._earlier,
             "first_next": self._at_first_next,
             "common": None if self._common is None else self._common.state,
             "now": now,

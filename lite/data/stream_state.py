@@ -1,7 +1,7 @@
-"""A stream's own `state_dict`, and trials on copies of the stream that show how far it can be trusted.
+"""What a checkpoint keeps of a stream, and trials on copies of the stream that show how far that can be trusted.
 
-Such states go wrong in two ways. Some lose samples, such as those in a shuffle buffer. And some stick: once loaded,
-they apply to every later pass as well. Hugging Face's streams do both.
+A stream's own states go wrong in two ways. Some lose samples, such as those in a shuffle buffer. And some stick: once
+loaded, they apply to every later pass as well. Hugging Face's streams do both.
 """
 
 import copy
@@ -27,8 +27,8 @@ from lite.seed import borrowed_generators, random_state, set_random_state
 _EVIDENCE = 2
 #: Landmarks come after 1, 2, 4, ... batches, and then at this interval.
 _INTERVAL = 256
-#: Where a stream's state is tried if no landmark was saved. The first ones may be exact by chance.
-_PROBED_AFTER = (1, 4, 16, 64)
+#: The longest list among the attributes of a stream that a checkpoint keeps.
+_LONGEST_LIST = 100_000
 
 
 @dataclass
@@ -55,6 +55,14 @@ class Trail:
 
     def saved(self) -> dict[str, Any]:
         return {name: asdict(landmark) for name, landmark in vars(self).items() if landmark is not None}
+
+    def evidence(self) -> dict[int, tuple[bytes | None, dict[str, Any]]]:
+        """By a batch's number in the pass, its fingerprint and the global generators under which it was read."""
+        return {
+            number: seen
+            for landmark in filter(None, (self.start, self.recent))
+            for number, seen in enumerate(zip(landmark.batches, landmark.random, strict=True), landmark.read)
+        }
 
     def marking(self, batches: Iterator[Any], loader: DataLoader[Any], read: int) -> Iterator[Any]:
         """The same batches, of which `read` have gone before."""
@@ -98,13 +106,24 @@ def load_own_state(loader: DataLoader[Any], state: Any) -> None:
     state_keeper(loader).load_state_dict(copy.deepcopy(state))
 
 
+def counters(stream: Any) -> dict[str, Any]:
+    """Those attributes of a stream that may count its epochs, or be shuffled in place."""
+
+    def is_plain(value: Any) -> bool:
+        if type(value) is list and len(value) <= _LONGEST_LIST:
+            return all(type(item) in (int, str) for item in value)
+        return type(value) is int
+
+    return {name: copy.copy(value) for name, value in getattr(stream, "__dict__", {}).items() if is_plain(value)}
+
+
 class Trials:
     """Questions about a stream, answered by reading a few batches of copies. The stream itself is not touched."""
 
     def __init__(self, loader: DataLoader[Any], batch_size: int | None = None) -> None:
         """`batch_size` is the one with which the batches to compare with were read."""
         self._loader = loader
-        if state_keeper(loader) is loader.dataset and loader.batch_size is not None:
+        if state_keeper(loader) is not loader and loader.batch_size is not None:
             size = batch_size or loader.batch_size
             self._loader = DataLoader(loader.dataset, size, collate_fn=loader.collate_fn, drop_last=loader.drop_last)
 
@@ -129,23 +148,6 @@ class Trials:
         """Whether `state` leads to the batches that come after the first `read`, by way of a confirmed landmark."""
         expected = _first(self._copy(landmark.state), _EVIDENCE, skip=read - landmark.read)
         return _first(self._copy(state), _EVIDENCE) == expected
-
-    def loses_samples(self) -> bool:
-        """Whether a stream that gives the same batches twice goes on with other ones after loading its own state."""
-        repeats = _first(self._copy(), _EVIDENCE) == _first(self._copy(), _EVIDENCE)
-        landmarks = map(self._landmark_after, _PROBED_AFTER)
-        return repeats and any(mark.batches and not self.confirms(mark, mark.state) for mark in landmarks)
-
-    def _landmark_after(self, read: int) -> Landmark:
-        trial = self._copy()
-        with _unnoticed(seed=0):
-            batches = _open(trial)
-            next(islice(batches, read, read), None)
-            landmark = Landmark(read, own_state(trial))
-            for _ in range(_EVIDENCE):
-                landmark.random.append(random_state())
-                landmark.batches += [fingerprint(batch) for batch in islice(batches, 1)]
-        return landmark
 
     def replay_reaches(self, landmark: Landmark, random: dict[str, Any]) -> bool:
         """Whether reading from the start, under these global generators, leads to the landmark's state."""

@@ -1,28 +1,86 @@
 """Opening an IterableDataset at its start or at a saved position."""
 
+import copy
 import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, count, islice
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from lite.adapters.data import replaced_attributes
 from lite.data.order import Order
 from lite.data.passes import END, STEP, Pass, Request, Split
+from lite.data.splits import unclear_split
 from lite.data.stream_pass import StreamPass
-from lite.data.stream_state import Landmark, Trail, Trials, fingerprint, load_own_state, own_state, state_keeper
+from lite.data.stream_state import (
+    Landmark,
+    Trail,
+    Trials,
+    counters,
+    fingerprint,
+    load_own_state,
+    own_state,
+    state_keeper,
+)
 from lite.errors import MisconfigurationException
+from lite.integrations.datasets import shuffle_states
+from lite.nested import count_samples
 from lite.runtime.job import Job
 from lite.runtime.processes import guarded_workers
-from lite.seed import borrowed_generators, random_state, set_random_state
+from lite.seed import borrowed_generators, generators_checksum, random_state, set_random_state
+
+#: Of so many passes, a checkpoint keeps the lengths.
+_MOST_PASSES = 1000
+
+
+class Collated(NamedTuple):
+    """A batch on its way from the loader's `collate_fn`."""
+
+    batch: Any
+    size: int
+    #: For a worker's first batch: whether it has drawn from the global generators, which are the worker's own.
+    drew: bool = False
+
+
+class _Counter:
+    """Stands in for a loader's `collate_fn` and `worker_init_fn`, to count the samples whatever a batch's class is."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._collate_fn = loader.collate_fn
+        self._worker_init_fn = loader.worker_init_fn
+        self._is_batched = loader.batch_size is not None
+        self._generators_at_start: tuple[int, ...] | None = None
+
+    def start_worker(self, worker_id: int) -> None:
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker_id)
+        self._generators_at_start = generators_checksum()
+
+    def __call__(self, samples: Any) -> Collated:
+        size = len(samples) if self._is_batched else None
+        batch = self._collate_fn(samples)
+        drew = self._generators_at_start is not None and self._generators_at_start != generators_checksum()
+        self._generators_at_start = None
+        return Collated(batch, count_samples(batch) if size is None else size, drew)
 
 
 class StreamReader:
     """Opens passes over a stream. To deal one out, every rank reads all of it and keeps the batches of its turn."""
 
     def __init__(self, loader: DataLoader[Any], job: Job, replace_sampler: bool, shard: bool | None) -> None:
-        self.loader = loader
+        # Workers that stay would go on counting if the script used its own loader.
+        self.loader = copy.copy(loader) if loader.persistent_workers else loader
+        #: A subclass with an `__iter__` of its own must get the batches as they are, so their sizes are guessed.
+        self.counts = type(loader).__iter__ is DataLoader.__iter__
+        #: Of the batch that was read last, all but the batch itself.
+        self.latest = Collated(None, 0)
+        #: How many batches each pass has asked the stream for.
+        self.pass_lengths: list[int] = []
+        self._first_random: dict[str, Any] | None = None
+        self._first_counters = counters(loader.dataset)
         self.job = job
         self.shard = shard
         self.order = Order(loader, loader.dataset)
@@ -58,10 +116,28 @@ class StreamReader:
 
     def between_passes(self) -> dict[str, Any]:
         """With the global generators, this decides the next pass."""
-        return {"order": self.order.snapshot(), "stream": own_state(self.loader), "at_end": self.at_end}
+        return {"order": self.snapshot(), "stream": own_state(self.loader), "at_end": self.at_end}
+
+    def snapshot(self) -> dict[str, Any]:
+        """The generators of loader and stream and, for a stream without a `state_dict`, the counters that changed."""
+        now = counters(self.loader.dataset) if state_keeper(self.loader) is None else {}
+        changed = {name: value for name, value in now.items() if value != self._first_counters.get(name)}
+        return self.order.snapshot() | {"counters": changed}
+
+    def _restore_snapshot(self, snapshot: dict[str, Any]) -> None:
+        self.order.restore(snapshot)
+        for name, value in snapshot.get("counters", {}).items():
+            setattr(self.loader.dataset, name, copy.copy(value))
+
+    def earlier_passes(self) -> dict[str, Any] | None:
+        """What it takes to bring persistent workers, whose state is out of reach, to the start of the next pass."""
+        if not self.loader.persistent_workers:
+            return None
+        self._first_random = self._first_random or random_state()
+        return {"random": self._first_random, "lengths": self.pass_lengths[:_MOST_PASSES]}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.order.restore(state["order"])
+        self._restore_snapshot(state["order"])
         if state.get("stream") is not None and state_keeper(self.loader) is not None:
             self._state_at_start()
             load_own_state(self.loader, state["stream"])
@@ -120,8 +196,15 @@ class StreamReader:
         return state
 
     def iterate(self) -> Iterator[Any]:
-        with guarded_workers():
-            return iter(self.loader)
+        counter = _Counter(self.loader)
+        borrowed = {"collate_fn": counter, "worker_init_fn": counter.start_worker} if self.counts else {}
+        with guarded_workers(), replaced_attributes(self.loader, borrowed):
+            return map(self._note_size, iter(self.loader))
+
+    def _note_size(self, item: Any) -> Any:
+        collated = item if isinstance(item, Collated) else Collated(item, count_samples(item))
+        self.latest = Collated(None, collated.size, collated.drew)
+        return collated.batch
 
     def from_start(self) -> Iterator[Any]:
         """A new pass's batches. A state that was loaded between passes must not decide where it starts."""
@@ -173,65 +256,57 @@ class StreamReader:
             self.restore(position["now"])
             self.at_end = True
             return iter(())
-        start = self._best_start(position)
-        if start is None or start.read == 0:
-            self._check_replayable(position)
-            if start is not None and start.state is not None:
-                load_own_state(self.loader, start.state)
-            batches = self._replayed(position, read)
-        else:
+        trail = Trail.from_saved(position.get("trail"))
+        start = self._best_start(position, trail)
+        batches = None
+        if start is not None and start.read:
             self._plan_antidote(start.state)
             load_own_state(self.loader, start.state)
             batches = self.iterate()
-            behind = position["read"] - start.read
-            next(islice(batches, behind, behind), None)
+            if not _comes_to(batches, range(start.read, position["read"]), trail):
+                batches = None
+                start = trail.start
+        if batches is None:
+            self._check_replayable(position)
+            if start is not None and start.state is not None:
+                load_own_state(self.loader, start.state)
+            batches = self._replayed(position, read, trail)
         self.order.restore(position["now"]["order"])
         return batches
 
-    def _best_start(self, position: dict[str, Any]) -> Landmark | None:
+    def _best_start(self, position: dict[str, Any], trail: Trail) -> Landmark | None:
         """The latest point up to the position from which the stream is shown to go on exactly. None for its start."""
         if state_keeper(self.loader) is None:
             return None
         state = position["now"]["stream"]
         unchecked = None if state is None else Landmark(position["read"], state)
-        trail = Trail.from_saved(position.get("trail"))
         trials = Trials(self.loader, position["batch_size"])
-        if not trials.are_possible():
-            if unchecked is not None:
-                self.job.say_once(
-                    "the stream cannot be deep-copied, so Lite loads its state without a check that this loses no "
-                    "samples, as a shuffle buffer would. Open files and connections in `__iter__`, not in `__init__`."
-                )
-            return unchecked
-        if unchecked is not None and "trail" not in position and trials.loses_samples():
-            return self._without_evidence(position, unchecked)
+        is_resized = position["batch_size"] != (self.loader.batch_size or 1)
         recent = trail.recent
+        if not trials.are_possible():  # the stream itself shows whether it comes from a landmark to the same batches
+            landmark = recent if recent is not None and recent.read <= position["read"] else trail.start
+            return self._on_trust(unchecked) if landmark is None or is_resized else landmark
+        if unchecked is not None and "trail" not in position:  # the first release saved no batches to compare with
+            is_reached = not is_resized and trials.replay_reaches(unchecked, position["random"])
+            return None if is_reached else self._on_trust(unchecked)
         if recent is not None and recent.read <= position["read"] and self._is_usable(recent, trials):
             if state is not None and trials.is_exact(state, position["read"], recent):
                 return unchecked
-            if position["batch_size"] == (self.loader.batch_size or 1):
+            if not is_resized:
                 return recent
         if trail.start is not None:
             # The state from before a pass may be that of the last one's end, and then the stream is better without it.
             for candidate in (trail.start.state, None):
                 if trials.confirms(trail.start, candidate):
                     return Landmark(0, candidate)
-        if unchecked is not None and "trail" in position:  # states of the first release have nothing to check
-            self.job.say_once(
-                "the stream does not give the same batches twice, so Lite cannot check that it resumes exactly. "
-                "Seed it, and keep its generators in its `state_dict`."
-            )
-        return unchecked
+        return self._on_trust(unchecked)
 
-    def _without_evidence(self, position: dict[str, Any], saved: Landmark) -> Landmark | None:
-        """For the first release's states, which hold no batches to compare with. A replay has to reach that state."""
-        trials = Trials(self.loader, position["batch_size"])
-        if position["batch_size"] == (self.loader.batch_size or 1) and trials.replay_reaches(saved, position["random"]):
-            return None
-        self.job.say_once(
-            "the stream's own state loses samples, such as those in a shuffle buffer, and this checkpoint holds too "
-            "little to find them again. The rest of this epoch is not exact; later checkpoints are."
-        )
+    def _on_trust(self, saved: Landmark | None) -> Landmark | None:
+        if saved is not None:
+            self.job.say_once(
+                "the stream goes on from its own `state_dict`. It has no saved batches that it gives again, so Lite "
+                "cannot check that it resumes exactly."
+            )
         return saved
 
     def _is_usable(self, landmark: Landmark, trials: Trials) -> bool:
@@ -239,36 +314,82 @@ class StreamReader:
             return False
         return not trials.sticks(landmark.state) or trials.antidote(landmark.state, self._pristine) is not None
 
-    def _replayed(self, position: dict[str, Any], read: int) -> Iterator[Any]:
-        self.order.restore(position["start"])
-        set_random_state(position["random"])
-        batches = self.iterate()
-        if position.get("first_next") is not None:
-            set_random_state(position["first_next"])
-        if read:
-            next(islice(batches, read - 1, None), None)
-        elif position.get("first_next") is not None:  # the first batch was given back, and its order is drawn with it
-            batches = chain(list(islice(batches, 1)), batches)
-        return batches
+    def _replayed(self, position: dict[str, Any], read: int, trail: Trail) -> Iterator[Any]:
+        """Read up to the position again. Persistent workers that give other batches first repeat the earlier passes."""
+        earlier = position.get("earlier") or {"random": position["random"], "lengths": []}
+        self._first_random = earlier["random"]
+        if read != position["read"]:
+            self._check_resized(position, trail)
+            trail = Trail()
+        for length in [*earlier["lengths"][len(self.pass_lengths) - 1 :], None]:
+            self._restore_snapshot(position["start"])
+            set_random_state(earlier["random"])
+            asked = count()
+            batches = (batch for batch, _ in zip(self.iterate(), asked, strict=False))
+            if position.get("first_next") is not None:
+                set_random_state(position["first_next"])
+            if position.get("first_next") is not None and not read:  # the order may be drawn with the first batch
+                batches = chain(list(islice(batches, 1)), batches)
+            if _comes_to(batches, range(read), trail):
+                self.pass_lengths[: len(earlier["lengths"]) + 1] = [*earlier["lengths"], read]
+                return batches
+            if length is not None:
+                deque(islice(batches, max(0, length - next(asked))), maxlen=0)
+        raise self._other_batches()
 
-    def decide_split(self, first: Any) -> None:
-        """Compare the ranks' first batches."""
-        marks = self.job.channel.meet(STEP, b"" if first is END else fingerprint(first))
-        if None in marks:
-            raise MisconfigurationException(
-                "The stream's batches cannot be pickled, so Lite cannot see whether the ranks read the same ones. Pass "
-                "`shard=True` to `setup_dataloaders` if they do, and `shard=False` if each has its own."
-            )
-        if not any(marks):
+    def _check_resized(self, position: dict[str, Any], trail: Trail) -> None:
+        """The saved batches have another size than the loader's, so a copy has to give them."""
+        trials = Trials(self.loader, position["batch_size"])
+        if trail.start is None or self.loader.num_workers or state_keeper(self.loader) or not trials.are_possible():
             return
-        if len(set(marks)) == 1:
-            self.split = Split.BY_LITE
-            self.job.say_once(
-                "the stream starts with the same batch on every rank, so its batches are dealt out (`shard=True`)."
-            )
-        else:
+        self._restore_snapshot(position["start"])
+        set_random_state(position["random"])
+        if not trials.confirms(trail.start, None):
+            raise self._other_batches()
+
+    def _other_batches(self) -> MisconfigurationException:
+        return MisconfigurationException(
+            f"On rank {self.job.cluster.global_rank}, the stream does not give the batches again that the saved run "
+            "saw, so a resume would repeat some samples and lose others. Use the same data and `num_workers`, and "
+            "shuffle with a seeded generator that the stream keeps as an attribute, or give it an exact `state_dict` "
+            "and `load_state_dict`. To start the stream afresh, leave the loader out of the state that is loaded."
+        )
+
+    def decide_split(self, first: list[Collated]) -> None:
+        """Compare the ranks' first batches, if any. The stream is split if they differ, and not by chance."""
+        mark = fingerprint(first[0].batch) if first else b""
+        drew = bool(first) and first[0].drew and not self.is_read_alike
+        replies = self.job.channel.meet(STEP, (mark, drew, tuple(shuffle_states(self.loader.dataset))))
+        marks, draws, shuffles = map(set, zip(*replies, strict=True))
+        if None in marks:
+            raise unclear_split("The stream's batches cannot be pickled and compared")
+        if len(shuffles) > 1:
+            raise unclear_split("The ranks shuffle their streams under different seeds")
+        if len(marks) > 1 and any(draws):
+            raise unclear_split("The ranks' streams differ, but their workers also draw from generators that differ")
+        if len(marks) > 1:
             self.split = Split.BY_SCRIPT
             self.job.say_once(
                 "the stream starts with different batches on the ranks, so it is taken as already split "
                 "(`shard=False`)."
             )
+        elif first:
+            self.split = Split.BY_LITE
+            self.job.say_once(
+                "the stream starts with the same batch on every rank, so its batches are dealt out (`shard=True`)."
+            )
+
+
+def _comes_to(batches: Iterator[Any], numbers: range, trail: Trail) -> bool:
+    """Read past the batches of these numbers. False as soon as one is not the one that the saved run saw."""
+    evidence = trail.evidence()
+    for number in numbers:
+        mark, random = evidence.get(number, (None, None))
+        if random is not None:
+            set_random_state(random)
+        batch = next(batches, END)
+        if batch is END:
+            return not evidence
+        if mark is not None and fingerprint(batch) != mark:
+            return False
+    return True

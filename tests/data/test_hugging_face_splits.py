@@ -7,6 +7,7 @@ from lite import MisconfigurationException
 from tests.support import Cases
 
 datasets = pytest.importorskip("datasets")
+split_dataset_by_node = pytest.importorskip("datasets.distributed").split_dataset_by_node
 cases = Cases()
 
 
@@ -49,6 +50,22 @@ def different_orders_are_refused(lite):
     with pytest.raises(MisconfigurationException, match="same samples in different orders"):
         numbers(lite, rows().shuffle(seed=lite.global_rank))
     return numbers(lite, rows())
+
+
+@cases.add
+def different_orders_of_many_rows_are_refused(lite):
+    many = datasets.Dataset.from_dict({"number": list(range(24_000))})
+    with pytest.raises(MisconfigurationException, match="shard=False"):
+        numbers(lite, many.shuffle(seed=lite.global_rank))
+    return numbers(lite, rows())
+
+
+@cases.add
+def streams_shuffled_under_different_seeds_are_refused(lite):
+    stream = rows().to_iterable_dataset(num_shards=2)
+    with pytest.raises(MisconfigurationException, match=r"different seeds.*shard=False"):
+        numbers(lite, stream.shuffle(seed=lite.global_rank).map(dict))
+    return numbers(lite, split_dataset_by_node(stream.shuffle(seed=0), lite.global_rank, 2))
 
 
 @pytest.mark.parametrize("name", cases)

@@ -260,3 +260,11 @@ def test_a_distributed_sampler_fills_windows_of_samples():
         return Probe(lite).of_windows(lite.accumulate(lite.setup_dataloaders(loader), samples=8))
 
     assert_close(on_ranks(run), [means(values(12), 8)] * 2, 1e-6)
+
+
+def test_the_number_of_windows_that_only_the_pass_can_tell():
+    lite = LightningLite("cpu")
+    windows = lite.accumulate(lite.setup_dataloaders(DataLoader(range(4), batch_sampler=[[0], [1], [2, 3]])), samples=2)
+    with pytest.raises(TypeError, match=r"batch sampler.*`steps=`"):
+        len(windows)
+    assert [len(window) for window in list(windows)] == [2, 1]

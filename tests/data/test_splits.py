@@ -49,6 +49,17 @@ class Files(Dataset):
         return int(self.paths[index].rpartition("/")[2])
 
 
+class EverySecond(Dataset):
+    def __init__(self, rank):
+        self.rank = rank
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return 2 * index + self.rank, random.random(), random.SystemRandom().random()
+
+
 SPLIT = {
     "own files": lambda rank: DataLoader(Files(ALL[rank::2]), 2),
     "weights of zero": lambda rank: DataLoader(
@@ -103,10 +114,11 @@ def test_chance_and_rounding_are_no_split(capfd):
             DataLoader(range(10_000), sampler=WeightedRandomSampler(torch.ones(10_000), 8)),
             DataLoader(rounded),
             DataLoader(Files(ALL, folder=f"machine{lite.global_rank}")),
+            DataLoader(EverySecond(0)),
         )
         return [len(list(loader)) for loader in loaders]
 
-    assert on_ranks(run) == [[4, 4, 4, 4]] * 2
+    assert on_ranks(run) == [[4, 4, 4, 4, 2]] * 2
     assert SAID not in capfd.readouterr().err
 
 
@@ -133,6 +145,10 @@ UNCLEAR = {
     "one-hot rows": (OTHER_ORDER, lambda rank: DataLoader(torch.eye(8)[shuffled(rank)])),
     "files": (OTHER_ORDER, lambda rank: DataLoader(Files(shuffled(rank)))),
     "concatenation": (OTHER_ORDER, lambda rank: DataLoader(Files(ALL) + Files(shuffled(rank)))),
+    "in __getitem__": ("different samples for the same index.*shard=False", lambda rank: DataLoader(EverySecond(rank))),
+    "in a worker": ("for the same index", lambda rank: DataLoader(EverySecond(rank), num_workers=1)),
+    "overlapping lists": ("parts overlap.*shard=False", lambda rank: DataLoader(ALL[2 * rank :][:6])),
+    "large": ("too large.*shard=False", lambda rank: DataLoader(torch.arange(300_000).roll(rank), 100_000)),
     "padded parts": (
         "parts overlap.*shard=False",
         lambda rank: DataLoader(range(12), sampler=Shard(range(5, 12) if rank else range(7))),

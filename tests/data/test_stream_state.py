@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lite import LightningLite, seed_everything
+from lite import LightningLite, MisconfigurationException, seed_everything
 from tests.support import on_ranks
 
 datasets = pytest.importorskip("datasets")
@@ -188,12 +188,62 @@ def test_a_shuffle_buffer_saved_without_landmarks_loses_nothing(capfd):
     assert "Lite:" not in capfd.readouterr().err
 
 
-def test_a_stream_that_cannot_be_tried_is_pointed_out(capfd):
-    def locked():
-        stream = Counter()
-        stream.lock = threading.Lock()
-        return stream
+def locked(stream):
+    stream.lock = threading.Lock()
+    return stream
 
-    state, rest = state_after(locked(), 5)
-    assert rest_from(locked(), state) == rest
-    assert capfd.readouterr().err.count("cannot be deep-copied") == 1
+
+def test_a_stream_that_cannot_be_copied_is_checked_as_it_is_read(capfd):
+    for make in (Counter, Lagging):
+        state, rest = state_after(locked(make()), 5)
+        assert rest_from(locked(make()), state) == rest
+    assert "Lite:" not in capfd.readouterr().err
+
+
+class Stateless(IterableDataset):
+    """Each pass has another order, and there is no `state_dict`."""
+
+    def __init__(self, kind):
+        self.kind, self.epoch, self.items = kind, 0, list(range(40))
+
+    def __iter__(self):
+        self.epoch += 1
+        items = self.items if self.kind == "in place" else list(self.items)
+        generators = {"counted": random.Random(self.epoch), "unseeded": random.SystemRandom()}
+        generators.get(self.kind, random).shuffle(items)
+        return ({"x": item} for item in items)
+
+
+@pytest.mark.parametrize("kind", ["counted", "in place"])
+def test_a_stream_without_a_state_is_brought_to_its_epoch(kind):
+    def steps(saved=None):
+        seed_everything(0)
+        loader = LightningLite("cpu").setup_dataloaders(DataLoader(Stateless(kind), 4))
+        if saved is not None:
+            loader.load_state_dict(saved)
+        return [(batch["x"].tolist(), loader.state_dict()) for _ in range(2 - loader.epoch) for batch in loader]
+
+    straight = steps()
+    assert [batch for batch, _ in steps(straight[14][1])] == [batch for batch, _ in straight[15:]]
+
+
+def test_persistent_workers_are_brought_to_their_epoch():
+    def loader():
+        plain = DataLoader(Stateless("global"), 4, num_workers=1, persistent_workers=True)
+        return LightningLite("cpu").setup_dataloaders(plain)
+
+    first, second = loader(), loader()
+    assert len([*first, *first]) == 20
+    batches = iter(first)
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    assert [batch["x"].tolist() for batch in second] == [batch["x"].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("batch_size", [2, 1])
+def test_a_replay_that_gives_other_batches_is_refused(batch_size):
+    state, _ = state_after(Stateless("unseeded"), 5)
+    loader = LightningLite("cpu").setup_dataloaders(DataLoader(Stateless("unseeded"), batch_size))
+    loader.load_state_dict(state)
+    with pytest.raises(MisconfigurationException, match=r"rank 0, the stream does not give the batches again"):
+        list(loader)

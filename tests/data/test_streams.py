@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lite import CollectiveError, seed_everything
+from lite import CollectiveError, MisconfigurationException, seed_everything
 from tests.support import assert_close, on_ranks
 
 
@@ -107,7 +107,7 @@ def test_a_dealt_stream_shuffles_alike_although_the_ranks_draw_differently(shard
         def noise():
             return [(torch.rand(1), random.random()) for _ in range(1 + lite.global_rank)]
 
-        return epochs_of_shuffled(lite, lite.global_rank if shard else 0, noise, shard=shard)
+        return epochs_of_shuffled(lite, lite.global_rank, noise, shard=shard)
 
     orders = on_ranks(run)[0]
     assert [sorted(order) for order in orders] == [list(range(11))] * 3
@@ -141,3 +141,53 @@ def test_the_loop_does_not_draw_the_numbers_of_its_own_batch():
         return [torch.equal(batch, torch.randn_like(batch)) for batch in loader]
 
     assert on_ranks(run) == [[False] * 4] * 2
+
+
+def test_streams_that_may_differ_by_chance_are_refused():
+    def run(lite):
+        seed_everything(0)
+        with pytest.raises(MisconfigurationException, match=r"generators that differ.*shard=True"):
+            list(lite.setup_dataloaders(DataLoader(Shuffled(), 2, num_workers=1)))
+        own = DataLoader(Stream(range(lite.global_rank, 8, 2)), 2, num_workers=1)
+        return torch.cat(list(lite.setup_dataloaders(own))).tolist()
+
+    assert on_ranks(run) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+class Graphs:
+    """Its first dimension counts nodes, and it has no length."""
+
+    def __init__(self, graphs):
+        self.nodes = torch.cat(graphs)
+        self.sizes = [len(graph) for graph in graphs]
+
+
+class Pooling(nn.Linear):
+    def forward(self, graphs):
+        return torch.stack([part.sum() for part in super().forward(graphs.nodes).split(graphs.sizes)])
+
+
+GRAPHS = [torch.arange(size + 1.0).view(-1, 1) for size in range(7)]
+
+
+def test_a_batch_class_of_the_scripts_own_is_counted_gathered_and_cast():
+    def run(lite):
+        net = Pooling(1, 1, bias=False)
+        model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=0.0))
+        own = GRAPHS[:2] + GRAPHS[4:6] if lite.is_global_zero else GRAPHS[2:4] + GRAPHS[6:]
+        found = []
+        for graphs, shard, workers in ((GRAPHS, None, 0), (GRAPHS, True, 1), (own, False, 0)):
+            plain = DataLoader(Stream(graphs), 2, collate_fn=Graphs, num_workers=workers)
+            loader = lite.setup_dataloaders(plain, shard=shard)
+            for cut in (zip, lite.accumulate, lambda batches: lite.accumulate(iter(batches))):
+                for window in cut(loader):
+                    for batch in window:
+                        lite.backward(model(batch).mean())
+                    optimizer.step()
+                    found.append(net.weight.grad.item())
+                    optimizer.zero_grad()
+            assert loader.gather([size for batch in loader for size in batch.sizes]) == list(range(1, 8))
+        return found
+
+    sums = torch.stack([graph.sum() for graph in GRAPHS])
+    assert_close(on_ranks(run, precision=64), [[part.mean().item() for part in sums.split(4)] * 9] * 2, 1e-5)
