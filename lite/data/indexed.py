@@ -177,7 +177,7 @@ class IndexedReader:
     def _compare_datasets(self, position: dict[str, Any] | None) -> bool:
         """Decide who splits the data. True if that is left to a comparison of what the samplers draw."""
         was_split = position is not None and position["split"]
-        if datasets_differ(self.loader.dataset, self.job) or was_split:
+        if was_split or datasets_differ(self.loader, self.job):
             self.take_as_split()
             return False
         if position is not None or draws_from_all(self.order.source, self.job):

@@ -9,6 +9,7 @@ from lite.data.loops import OpenLoops
 from lite.data.passes import STEP, Pass, one_per_share
 from lite.data.rounds import Place
 from lite.errors import MisconfigurationException
+from lite.nested import attributes, count_samples
 from lite.runtime.job import Job
 
 
@@ -35,6 +36,13 @@ class IterablePass(Pass):
 
     def is_filler(self, step: int) -> bool:
         return step in self._borrowed_fillers or super().is_filler(step)
+
+    def counting(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A batch whose class hides its arrays has the size that its loader has counted."""
+        for step, batch in enumerate(batches):
+            sizes = self._source_sizes.get(step, [])
+            self._sizes.append(sizes[0] if len(sizes) == 1 and sizes[0] and attributes(batch) else count_samples(batch))
+            yield batch
 
     def identify_window(self) -> None:
         """Give keys to the window's batches that no loader has announced. Every rank calls this."""

@@ -83,8 +83,8 @@ class StreamPass(Pass):
                 first = list(islice(batches, 1))
             reader.decide_split(first)
             batches = chain(first, batches)
-            if reader.split is not Split.BY_LITE and self.key is None:
-                self._common = None
+        if reader.split is not Split.BY_LITE and self.key is None:
+            self._common = None
         self.in_step = reader.split is not Split.NONE or reader.job.cluster.world_size == 1
         if reader.split is Split.BY_LITE:
             if self._common is None and self._saved is not None and self._saved.get("common") is not None:

@@ -116,7 +116,13 @@ class StreamReader:
 
     def between_passes(self) -> dict[str, Any]:
         """With the global generators, this decides the next pass."""
-        return {"order": self.snapshot(), "stream": own_state(self.loader), "at_end": self.at_end}
+        split_for = self.job.mesh.data_count if self.split is Split.BY_SCRIPT else None
+        return {
+            "order": self.snapshot(),
+            "stream": own_state(self.loader),
+            "at_end": self.at_end,
+            "split_for": split_for,
+        }
 
     def snapshot(self) -> dict[str, Any]:
         """The generators of loader and stream and, for a stream without a `state_dict`, the counters that changed."""
@@ -138,6 +144,8 @@ class StreamReader:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._restore_snapshot(state["order"])
+        if self.split is Split.UNDECIDED and state.get("split_for") == self.job.mesh.data_count:
+            self.split = Split.BY_SCRIPT
         if state.get("stream") is not None and state_keeper(self.loader) is not None:
             self._state_at_start()
             load_own_state(self.loader, state["stream"])
@@ -325,7 +333,7 @@ class StreamReader:
             self._restore_snapshot(position["start"])
             set_random_state(earlier["random"])
             asked = count()
-            batches = (batch for batch, _ in zip(self.iterate(), asked, strict=False))
+            batches: Iterator[Any] = (batch for batch, _ in zip(self.iterate(), asked, strict=False))
             if position.get("first_next") is not None:
                 set_random_state(position["first_next"])
             if position.get("first_next") is not None and not read:  # the order may be drawn with the first batch
