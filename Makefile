@@ -95,8 +95,9 @@ $(CLIENTS)/ready: pyproject.toml constraints.txt
 
 clients-test: $(CLIENTS)/ready
 	LITE_TEST_CLIENTS=1 CUDA_VISIBLE_DEVICES= $(CLIENTS)/bin/pytest -q --timeout 900 tests/clients \
-		'tests/test_adapters.py::test_every_private_name_exists[lite.adapters.lightning]' \
-		'tests/test_adapters.py::test_every_private_name_exists[lite.adapters.wandb]'
+		'tests/test_adapters.py::test_every_private_name_exists[lite.integrations.lightning]' \
+		'tests/test_adapters.py::test_every_private_name_exists[lite.integrations.mlflow]' \
+		'tests/test_adapters.py::test_every_private_name_exists[lite.integrations.wandb]'
 
 # The core suite: all that needs no engine but torch's own.
 CORE_PACKAGES := -e '.[safetensors,tensorboard]' datasets hypothesis pytest pytest-timeout pytest-xdist schedulefree torchmetrics transformers

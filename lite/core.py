@@ -37,7 +37,7 @@ from lite.startup.spellings import also_spelled, legacy_devices
 from lite.strategy import Strategy
 from lite.train.accumulate import Window, Windows
 from lite.train.forward_backward import forward_backward
-from lite.train.saving import models_in
+from lite.train.lookup import models_in
 from lite.train.training import Training
 from lite.wrappers import LiteDataLoader, LiteModule
 from lite.wrappers.checks import check_unwrapped, model_handle, optimizer_handle
@@ -323,7 +323,7 @@ class LightningLite(LiteMembers):
         if not isinstance(model, nn.Module):
             raise MisconfigurationException(f"`whole_weights` takes a model, but got a {type(model).__name__}.")
         training = self._lite_training
-        handles = models_in(model, training.setups)
+        handles = models_in(model, training.models)
         with ExitStack() as stack:
             for handle in handles:
                 stack.enter_context(training.whole_weights(handle))
@@ -627,7 +627,7 @@ class LightningLite(LiteMembers):
         Args:
             model: A model that is set up, or a part of one.
         """
-        for handle in models_in(model, self._lite_training.setups):
+        for handle in models_in(model, self._lite_training.models):
             self._lite_training.setups.record(handle).require_initialized(handle)
         return self._lite_checkpoints.full_state_dict(model)
 

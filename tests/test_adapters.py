@@ -87,7 +87,7 @@ def exists(entry):
 @pytest.mark.parametrize("path", ADAPTERS, ids=module_name)
 def test_every_private_name_exists(path):
     entries = importlib.import_module(module_name(path)).PRIVATE_NAMES
-    if path.stem in ("lightning", "wandb"):
+    if path.stem in ("lightning", "mlflow", "wandb"):
         pytest.importorskip(path.stem, reason="`make clients-test` installs it, and runs this test")
     assert [entry for entry in entries if not exists(entry)] == []
 

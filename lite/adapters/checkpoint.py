@@ -10,15 +10,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from lite.adapters import PrivateNames
 
 PRIVATE_NAMES: PrivateNames = (
-    # The only reader and writer for remote file systems.
-    "torch.distributed.checkpoint._fsspec_filesystem.FsspecReader",
+    # The only writer for remote file systems.
     "torch.distributed.checkpoint._fsspec_filesystem.FsspecWriter",
     ("torch.distributed.checkpoint._fsspec_filesystem.FsspecWriter", "path"),
     ("torch.distributed.checkpoint._fsspec_filesystem.FsspecWriter", "fs"),
@@ -43,36 +42,30 @@ class Chunk(NamedTuple):
     values: Tensor
 
 
-class Placement(NamedTuple):
-    """The bytes that hold a `torch.save` of a chunk."""
-
-    file: str
-    offset: int
-    length: int
-
-
+#: The bytes that hold a `torch.save` of a chunk: their file, offset and length.
+Span = tuple[str, int, int]
 #: By a tensor's name and a chunk's offsets.
-Places = dict[tuple[str, tuple[int, ...]], Placement]
+Spans = dict[tuple[str, tuple[int, ...]], Span]
 
 
-def write_chunks(chunks: Sequence[Chunk], path: str, url: str | None, group: dist.ProcessGroup | None) -> Places:
-    """Called on all ranks of `group`, each with its own chunks. The first rank gets the places of them all.
+def write_chunks(chunks: Sequence[Chunk], path: str, url: str | None, group: dist.ProcessGroup | None) -> Spans:
+    """Called on all ranks of `group`, each with its own chunks. The first rank gets the spans of them all.
 
     `url` leads to the file system of a remote `path`, which must exist already.
     """
     writer: Any = _LocalWriter(path, **_OPTIONS) if url is None else _remote_writer(path, url)
-    places: Places = {}
+    spans: Spans = {}
     finish = writer.finish
 
-    def note_places(metadata: Any, results: list[list[Any]]) -> None:
+    def note_spans(metadata: Any, results: list[list[Any]]) -> None:
         for rank_results in results:
             for result in rank_results:
                 stored = result.storage_data
                 key = (result.index.fqn, tuple(result.index.offset))
-                places[key] = Placement(stored.relative_path, stored.offset, stored.length)
+                spans[key] = (stored.relative_path, stored.offset, stored.length)
         finish(metadata, results)
 
-    writer.finish = note_places  # not every torch version returns the places from `save`
+    writer.finish = note_spans  # not every torch version returns the spans from `save`
     warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)  # said on one process, needlessly
     try:
         dcp.save({}, storage_writer=writer, planner=_Planner(chunks), process_group=group, no_dist=group is None)
@@ -80,7 +73,7 @@ def write_chunks(chunks: Sequence[Chunk], path: str, url: str | None, group: dis
         rank = min(error.failures)
         cause, _ = error.failures[rank]
         raise OSError(f"rank {rank}: {cause}") from None
-    return places
+    return spans
 
 
 class Entry(NamedTuple):
@@ -91,20 +84,26 @@ class Entry(NamedTuple):
     shape: torch.Size
     #: None for a value that is no tensor, which has one chunk.
     dtype: torch.dtype | None
-    #: The offsets, sizes and place of each chunk.
-    chunks: list[tuple[tuple[int, ...], tuple[int, ...], Placement]]
+    #: The offsets, sizes and span of each chunk.
+    chunks: list[tuple[tuple[int, ...], tuple[int, ...], Span]]
 
 
-def read_entries(path: str, url: str | None) -> list[Entry]:
-    """What the folder's metadata lists. That is a pickle, so this runs its code."""
-    reader: Any = dcp.FileSystemReader(path) if url is None else FsspecReader(url)
-    reader.path = reader.path if url is None else path
-    return _entries_of(reader.read_metadata())
-
-
-def outline_entries(raw_metadata: bytes) -> list[Entry]:
-    """The same from the metadata's bytes, without importing or calling anything that they name."""
-    return _entries_of(_InertUnpickler(io.BytesIO(raw_metadata)).load())
+def read_entries(raw_metadata: bytes) -> list[Entry]:
+    """What a folder's metadata lists. It is a pickle, but nothing that it names is imported or called."""
+    metadata = _InertUnpickler(io.BytesIO(raw_metadata)).load()
+    spans = {}
+    for index, stored in metadata.storage_data.items():
+        spans[index.fqn, tuple(index.offset or ())] = (stored.relative_path, stored.offset, stored.length)
+    entries = []
+    for name, described in metadata.state_dict_metadata.items():
+        keys = tuple((metadata.planner_data or {}).get(name, (name,)))
+        if not hasattr(described, "chunks"):
+            entries.append(Entry(keys, torch.Size(), None, [((), (), spans[name, ()])]))
+            continue
+        boxes = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in described.chunks if chunk.sizes.numel()]
+        chunks = [(offsets, sizes, spans[name, offsets]) for offsets, sizes in boxes]
+        entries.append(Entry(keys, described.size, described.properties.dtype, chunks))
+    return entries
 
 
 class _Fields:
@@ -125,22 +124,6 @@ class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known = vars(torch).get(name) if module == "torch" else None
         return known if isinstance(known, torch.dtype) or known is torch.Size else type(name, (_Fields,), {})
-
-
-def _entries_of(metadata: Any) -> list[Entry]:
-    places = {}
-    for index, stored in metadata.storage_data.items():
-        places[index.fqn, tuple(index.offset or ())] = Placement(stored.relative_path, stored.offset, stored.length)
-    entries = []
-    for name, described in metadata.state_dict_metadata.items():
-        keys = tuple((metadata.planner_data or {}).get(name, (name,)))
-        if not hasattr(described, "chunks"):
-            entries.append(Entry(keys, torch.Size(), None, [((), (), places[name, ()])]))
-            continue
-        boxes = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in described.chunks if chunk.sizes.numel()]
-        chunks = [(offsets, sizes, places[name, offsets]) for offsets, sizes in boxes]
-        entries.append(Entry(keys, described.size, described.properties.dtype, chunks))
-    return entries
 
 
 def _remote_writer(path: str, url: str) -> Any:

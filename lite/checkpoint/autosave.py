@@ -27,7 +27,7 @@ from lite.checkpoint.shards import UnfinishedCheckpoint, remove_checkpoint
 from lite.checkpoint.stop_signal import StopSignal
 from lite.checkpoint.storage import Kind, Location, check_writable, final_name, reading, writing
 from lite.errors import MisconfigurationException, check_count
-from lite.train.saving import models_in
+from lite.train.lookup import models_in
 
 
 def checkpoint_name(steps: int) -> str:
@@ -262,7 +262,7 @@ class AutoSaver:
     def _trained_weights(self) -> list[Tensor]:
         """Others, such as a moving average, may well be updated after `step`."""
         setups = self._training.setups
-        trained = [model.module for model in models_in(self._state, setups) if setups.record(model).trained]
+        trained = [model.module for model in models_in(self._state, setups.models) if setups.record(model).trained]
         return local_parameters(trained or self._modules(), self._training)
 
     def _has_trained_since_step(self) -> bool:

@@ -5,7 +5,7 @@ import mmap
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lite.adapters.threads import before_thread_pools_close
 from lite.nested import map_leaves, walk
-from lite.pieces import Piece, memory_key
+from lite.pieces import Piece, keeping_ties
 from lite.runtime.job import Job
 
 _HUGE_PAGE = 2 << 20
@@ -52,7 +52,7 @@ class BackgroundWriter:
             self._blocks.append(spare.pop() if spare else _huge_pages(size))
             return self._blocks[-1]
 
-        copy_tensor = _keeping_ties(lambda tensor: _copy_to_cpu(tensor, allocate))
+        copy_tensor = keeping_ties(lambda tensor: _copy_to_cpu(tensor, allocate))
 
         def copy_leaf(leaf: Any) -> Any:
             if isinstance(leaf, Piece):
@@ -131,21 +131,8 @@ def on_cpu(content: Any) -> Any:
     def move(tensor: Tensor) -> Tensor:
         return tensor if tensor.is_cpu else _copy_to_cpu(tensor, _huge_pages)
 
-    move_once = _keeping_ties(move)
+    move_once = keeping_ties(move)
     return map_leaves(lambda leaf: move_once(leaf) if isinstance(leaf, Tensor) else leaf, content)
-
-
-def _keeping_ties(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`convert`, with one result for tensors that are the same."""
-    results: dict[Hashable, Tensor] = {}
-
-    def convert_once(tensor: Tensor) -> Tensor:
-        key = memory_key(tensor)
-        if key not in results:
-            results[key] = convert(tensor)
-        return results[key]
-
-    return convert_once
 
 
 def _copy_to_cpu(tensor: Tensor, allocate: Callable[[int], mmap.mmap]) -> Tensor:

@@ -25,7 +25,7 @@ from lite.fabric.data import AttributeDict
 from lite.handles import ModelHandle, OptimizerHandle, plain_name
 from lite.nested import children, map_leaves, show_path, walk
 from lite.pieces import Piece, Stored, is_dense, whole
-from lite.train.loading import plain_path, spread_tensors
+from lite.train.lookup import plain_path, sharded_tensors
 from lite.train.training import Training
 from lite.train.unset_weights import not_loaded
 from lite.wrappers import LiteDataLoader
@@ -74,7 +74,7 @@ def handle_of(value: Any, training: Training) -> ModelHandle | OptimizerHandle |
 
 
 def plain_weights(handle: ModelHandle, training: Training) -> dict[str, Any]:
-    """The model's state under a plain model's keys, with a `Piece` for each tensor that is spread out."""
+    """The model's state under a plain model's keys, with a `Piece` for each tensor that is sharded."""
     own = _own_weights(handle, training)
     weights = OrderedDict((plain_name(key), value) for key, value in own.items())
     versions = layer_versions(own)
@@ -85,14 +85,13 @@ def plain_weights(handle: ModelHandle, training: Training) -> dict[str, Any]:
 
 def _own_weights(handle: ModelHandle, training: Training) -> dict[str, Any]:
     """A module that is not set up itself may lie inside a sharded model, or hold one."""
-    sharded_models = [] if handle.sharded else [model for model in training.models if model.sharded]
-    spread = spread_tensors(handle.module, sharded_models) if sharded_models else {}
-    if not spread:
+    shards = {} if handle.sharded else sharded_tensors(handle.module, training.models)
+    if not shards:
         return handle.weights()
     state = handle.module.state_dict(keep_vars=True)
     for key, value in list(state.items()):
-        if id(value) in spread:
-            state[key] = spread[id(value)].piece
+        if id(value) in shards:
+            state[key] = shards[id(value)].piece
         elif is_dense(value):
             state[key] = value.detach()
     return state

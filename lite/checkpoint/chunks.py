@@ -7,32 +7,16 @@ import weakref
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 
 from lite.checkpoint.archive import EVERYTHING, DamagedCheckpoint, Share, damaged, verify
 from lite.checkpoint.byte_range import BadArchive, ByteRange, FileRange, MemoryRange
-from lite.checkpoint.format import StoredChunk
+from lite.checkpoint.format import Chunks, Span
 from lite.checkpoint.storage import DOWNLOAD_BYTES, Location, making_local_copy, reading
-from lite.pieces import Stored
-
-
-class Span(NamedTuple):
-    """The bytes that hold one `torch.save`."""
-
-    file: str
-    offset: int
-    length: int
-
-    @classmethod
-    def of(cls, chunk: StoredChunk) -> "Span":
-        return cls(chunk.file, chunk.offset, chunk.length)
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.length
+from lite.pieces import Box, Stored
 
 
 class ChunkReader:
@@ -52,14 +36,13 @@ class ChunkReader:
         self._copy: IO[bytes] | None = None
         self._offsets_in_copy: dict[Span, int] = {}
 
-    def stored(self, shape: Sequence[int], dtype: torch.dtype, chunks: Sequence[StoredChunk]) -> Stored:
+    def stored(self, shape: Sequence[int], dtype: torch.dtype, chunks: Chunks) -> Stored:
         """The tensor that these chunks make up. They are now among those that `verify` covers."""
-        covered = sum(chunk.box.numel() for chunk in chunks)
-        is_too_large = any(chunk.box.numel() * dtype.itemsize > chunk.length for chunk in chunks)
-        if is_too_large or covered != math.prod(shape):
+        is_too_large = any(box.numel() * dtype.itemsize > span.length for box, span in chunks.items())
+        if is_too_large or sum(box.numel() for box in chunks) != math.prod(shape):
             raise damaged(self._checkpoint, f"it claims a tensor of shape {tuple(shape)} that its files do not hold")
-        self.include(map(Span.of, chunks))
-        return Stored(shape, dtype, {chunk.box: partial(self._read_chunk, chunk, dtype) for chunk in chunks})
+        self.include(chunks.values())
+        return Stored(shape, dtype, {box: partial(self._read_chunk, box, span, dtype) for box, span in chunks.items()})
 
     def include(self, spans: Iterable[Span]) -> None:
         """Have `check_sizes` and `verify` cover these."""
@@ -106,11 +89,11 @@ class ChunkReader:
             self._verify(span, MemoryRange(raw))
         return torch.load(io.BytesIO(raw), "cpu", weights_only=weights_only)
 
-    def _read_chunk(self, chunk: StoredChunk, dtype: torch.dtype) -> Tensor:
-        values: Tensor = self.read(Span.of(chunk))
-        if values.numel() != chunk.box.numel() or values.dtype != dtype:
-            raise self._damage(Span.of(chunk), "it holds another tensor than the index says")
-        return values.reshape(chunk.box.sizes)
+    def _read_chunk(self, box: Box, span: Span, dtype: torch.dtype) -> Tensor:
+        values: Tensor = self.read(span)
+        if values.numel() != box.numel() or values.dtype != dtype:
+            raise self._damage(span, "it holds another tensor than the index says")
+        return values.reshape(box.sizes)
 
     def _verify(self, span: Span, data: ByteRange) -> None:
         try:

@@ -3,7 +3,6 @@
 Both kinds describe themselves in pickles, so they load only where the user trusts them.
 """
 
-import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
 from enum import Enum
@@ -12,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lite.checkpoint.archive import TRUST_ADVICE, DamagedCheckpoint, Share, damaged, read_file, verify_file
-from lite.checkpoint.chunks import ChunkReader, Span
-from lite.checkpoint.format import StoredChunk
+from lite.checkpoint.archive import TRUST_ADVICE, Share, damaged, read_file, verify_file
+from lite.checkpoint.chunks import ChunkReader
+from lite.checkpoint.format import Span
 from lite.checkpoint.outline import UNREAD, TensorOutline, read_outline
 from lite.checkpoint.storage import Kind, Location, local_file, reading
 from lite.errors import MisconfigurationException, import_extra
@@ -53,12 +52,25 @@ def read_foreign(where: Location, writer: Writer, weights_only: bool, share: Sha
         raise MisconfigurationException(
             f"{where.shown} was written by {writer.value}, and opening it runs pickled code. {TRUST_ADVICE}"
         )
-    return _read_deepspeed(where) if writer is Writer.DEEPSPEED else _read_distributed_checkpoint(where, share)
+    if writer is Writer.DEEPSPEED:
+        return _read_deepspeed(where)
+    content, reader = _open_distributed_checkpoint(where, is_trusted=True)
+    if share is not None:
+        reader.verify(share)
+    return content
 
 
 def outline_foreign(where: Location, writer: Writer) -> tuple[dict[str, Any], int]:
     """Verify the folder without running its code. Returns its content as an outline, and the size of its files."""
-    return _outline_deepspeed(where) if writer is Writer.DEEPSPEED else _outline_distributed_checkpoint(where)
+    if writer is Writer.DEEPSPEED:
+        return _outline_deepspeed(where)
+    try:
+        content, reader = _open_distributed_checkpoint(where, is_trusted=False)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise damaged(where, f"its .metadata describes a tensor wrongly: {error!r:.200}") from error
+    reader.verify(will_read=False)
+    with reading(where):
+        return content, sum(where.sizes().values())
 
 
 def under_the_scripts_key(content: dict[str, Any], state: Any) -> dict[str, Any]:
@@ -69,70 +81,39 @@ def under_the_scripts_key(content: dict[str, Any], state: Any) -> dict[str, Any]
     return {keys[0] if key == _MODEL else key: value for key, value in content.items()}
 
 
-def _read_distributed_checkpoint(where: Location, share: Share | None) -> dict[str, Any]:
+def _open_distributed_checkpoint(where: Location, is_trusted: bool) -> tuple[dict[str, Any], ChunkReader]:
+    """The content, and the reader of its tensors. Untrusted, it is an outline with the optimizers."""
     from lite.adapters.checkpoint import read_entries  # slow to import
 
     with reading(where):
-        try:
-            entries = read_entries(where.path, None if where.local else where.url)
-        except (pickle.UnpicklingError, EOFError) as error:
-            raise damaged(where, f"its .metadata cannot be read: {error}") from error
+        metadata = where.child(".metadata").read_bytes()
         has_extras = where.child("meta.pt").kind() is Kind.FILE
+    try:
+        entries = read_entries(metadata)
+    except Exception as error:  # it has no checksum, so a fault can show as anything
+        raise damaged(where, f"its .metadata cannot be read: {error!r:.200}") from error
 
     optimizers = {entry.path[0] for entry in entries if entry.path[1:2] == ("param_groups",)}
     reader = ChunkReader(where, where)
     content: dict[Any, Any] = {}
     for entry in entries:
-        if entry.path[0] in optimizers:  # their states are keyed by name, in an order that is not the optimizer's
+        if is_trusted and entry.path[0] in optimizers:  # keyed by name, in an order that is not the optimizer's
             continue
-        holder = _holder_of(entry.path, content)
+        holder = content
+        for key in entry.path[:-1]:
+            holder = holder.setdefault(key, {})
+        chunks = {Box(offsets, sizes): Span(*span) for offsets, sizes, span in entry.chunks}
         if entry.dtype is None:
-            ((_, _, place),) = entry.chunks
-            holder[entry.path[-1]] = reader.read(Span(*place), weights_only=False)
+            (span,) = chunks.values()
+            reader.include([span])
+            holder[entry.path[-1]] = reader.read(span, weights_only=False) if is_trusted else UNREAD
         else:
-            holder[entry.path[-1]] = reader.stored(entry.shape, entry.dtype, _stored_chunks(entry))
+            holder[entry.path[-1]] = reader.stored(entry.shape, entry.dtype, chunks)
     reader.check_sizes()
-    if share is not None:
-        reader.verify(share)
-    return content | (read_file(where.child("meta.pt"), weights_only=False) if has_extras else {})
-
-
-def _outline_distributed_checkpoint(where: Location) -> tuple[dict[str, Any], int]:
-    from lite.adapters.checkpoint import outline_entries  # slow to import
-
-    with reading(where):
-        sizes = where.sizes()
-        metadata = where.child(".metadata").read_bytes()
-    reader = ChunkReader(where, where)
-    content: dict[Any, Any] = {}
-    try:
-        for entry in outline_entries(metadata):
-            holder = _holder_of(entry.path, content)
-            if entry.dtype is None:
-                reader.include(Span(*place) for _, _, place in entry.chunks)
-                holder[entry.path[-1]] = UNREAD
-            else:
-                holder[entry.path[-1]] = reader.stored(entry.shape, entry.dtype, _stored_chunks(entry))
-    except DamagedCheckpoint:
-        raise
-    except Exception as error:  # it has no checksum, so a fault can show as anything
-        raise damaged(where, f"its .metadata cannot be read: {error!r:.200}") from error
-    reader.check_sizes()
-    reader.verify(will_read=False)
-    if "meta.pt" in sizes:
-        content |= _outline_file(where.child("meta.pt"))
-    return content, sum(sizes.values())
-
-
-def _holder_of(path: tuple[Any, ...], content: dict[Any, Any]) -> dict[Any, Any]:
-    holder = content
-    for key in path[:-1]:
-        holder = holder.setdefault(key, {})
-    return holder
-
-
-def _stored_chunks(entry: Any) -> list[StoredChunk]:
-    return [StoredChunk(Box(offsets, sizes), *place) for offsets, sizes, place in entry.chunks]
+    if has_extras:
+        extras = where.child("meta.pt")
+        content |= read_file(extras, weights_only=False) if is_trusted else _outline_file(extras)
+    return content, reader
 
 
 def _outline_file(where: Location) -> Any:

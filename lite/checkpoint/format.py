@@ -24,22 +24,29 @@ _RANGES = "_lite_shards"
 _BOXES = "_lite_boxes"
 
 
-class StoredChunk(NamedTuple):
-    """A box of a tensor, and the bytes that hold a `torch.save` of it."""
+class Span(NamedTuple):
+    """The bytes of a data file that hold one `torch.save`."""
 
-    box: Box
     file: str
     offset: int
     length: int
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
 
-def make_entry(shape: torch.Size, dtype: torch.dtype, chunks: list[StoredChunk]) -> dict[str, Any]:
+
+#: A sharded tensor on disk: where each of its boxes lies.
+Chunks = dict[Box, Span]
+
+
+def make_entry(shape: torch.Size, dtype: torch.dtype, chunks: Chunks) -> dict[str, Any]:
     """What stands in the index for a tensor that lies in the shards."""
     ranges = []
     boxes = []
-    for box, *place in sorted(chunks):
-        ranges.append((box.flat_start(shape), box.numel(), *place))
-        boxes.append((box.offsets, box.sizes, *place))
+    for box, span in sorted(chunks.items()):
+        ranges.append((box.flat_start(shape), box.numel(), *span))
+        boxes.append((box.offsets, box.sizes, *span))
     if any(start is None for start, *_ in ranges):
         return {_BOXES: boxes, "shape": tuple(shape), "dtype": dtype}
     return {_RANGES: ranges, "shape": tuple(shape), "dtype": dtype}
@@ -53,11 +60,11 @@ def entry_version(entry: Mapping[str, Any]) -> int:
     return BOXES_VERSION if _BOXES in entry else FIRST_VERSION
 
 
-def entry_chunks(entry: Mapping[str, Any]) -> list[StoredChunk]:
-    chunks = []
-    for offsets, sizes, *place in entry.get(_BOXES, ()):
-        chunks.append(StoredChunk(Box(tuple(offsets), tuple(sizes)), *place))
-    for start, count, *place in entry.get(_RANGES, ()):
+def entry_chunks(entry: Mapping[str, Any]) -> Chunks:
+    chunks = {}
+    for offsets, sizes, *span in entry.get(_BOXES, ()):
+        chunks[Box(tuple(offsets), tuple(sizes))] = Span(*span)
+    for start, count, *span in entry.get(_RANGES, ()):
         (box,) = boxes_of_range(entry["shape"], start, start + count)  # a range was always written as one box
-        chunks.append(StoredChunk(box, *place))
+        chunks[box] = Span(*span)
     return chunks

@@ -13,7 +13,7 @@ from lite.checkpoint.capture import Frozen, is_live
 from lite.handles import group_settings
 from lite.nested import children, rebuilt, walk
 from lite.pieces import is_dense
-from lite.train.loading import spread_tensors
+from lite.train.lookup import sharded_tensors
 from lite.train.training import Training
 
 #: The most elements that are taken of one tensor.
@@ -48,9 +48,9 @@ def local_parameters(modules: Iterable[nn.Module], training: Training) -> list[T
     """The tensors in which this rank holds the modules' parameters, or its shards of them."""
     tensors: list[Tensor] = []
     for module in modules:
-        spread = spread_tensors(module, training.models)
+        shards = sharded_tensors(module, training.models)
         for parameter in module.parameters():
-            tensors += spread[id(parameter)].piece.parts.values() if id(parameter) in spread else [parameter]
+            tensors += shards[id(parameter)].piece.parts.values() if id(parameter) in shards else [parameter]
     return list(filter(_can_be_sampled, tensors))
 
 

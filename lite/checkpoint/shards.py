@@ -15,7 +15,7 @@ from lite.checkpoint.chunks import ChunkReader
 from lite.checkpoint.format import (
     FIRST_VERSION,
     KEY,
-    StoredChunk,
+    Span,
     entry_chunks,
     entry_version,
     is_entry,
@@ -85,7 +85,7 @@ def write_folder(
         own_chunks += [Chunk(name, piece.shape, box.offsets, piece.parts[box]) for box in layout.boxes[rank]]
     try:
         with with_checksums():
-            places = write_chunks(own_chunks, shards.path, None if where.local else shards.url, group)
+            spans = write_chunks(own_chunks, shards.path, None if where.local else shards.url, group)
     except BaseException:
         if rank == 0:
             with suppress(Exception):
@@ -98,7 +98,7 @@ def write_folder(
     entries: list[dict[str, Any]] = []
     for (name, piece), layout in zip(pieces.items(), layouts, strict=True):
         if layout.tied_to is None:
-            chunks = [StoredChunk(box, *places[name, box.offsets]) for boxes in layout.boxes for box in boxes]
+            chunks = {box: Span(*spans[name, box.offsets]) for boxes in layout.boxes for box in boxes}
             entries.append(make_entry(piece.shape, piece.dtype, chunks))
         else:
             entries.append(entries[layout.tied_to])

@@ -84,26 +84,19 @@ def _examine(where: Location) -> list[tuple[str, str]]:
     status = "whole" if has_checksums else "not verified: it was saved without checksums"
     if with_nan := own_entry["nan"] if "nan" in own_entry else _look_for_nan(where):
         status = f"DIVERGED. It holds NaN in {_count(len(with_nan), 'tensor')}, such as {with_nan[0]!r:.80}"
-    rows = [
-        ("status", status),
-        ("format", f"{form}, version {own_entry.get('version', FIRST_VERSION)}, {_in_units(size)}"),
-        ("writer", _writer(own_entry)),
-        ("step", _step(where, content)),
-    ]
-    return rows + [("entry", line) for line in _entries(content)]
+    version = own_entry.get("version", FIRST_VERSION)
+    return _rows(where, content, status, f"{form}, version {version}, {_in_units(size)}", _writer(own_entry))
 
 
 def _examine_foreign(where: Location, writer: Writer) -> list[tuple[str, str]]:
     content, size = outline_foreign(where, writer)
-    rows = [
-        (
-            "status",
-            "whole" if writer is Writer.DEEPSPEED else "whole, as far as can be told: .metadata has no checksum",
-        ),
-        ("format", f"another framework's folder, which loads with `weights_only=False`, {_in_units(size)}"),
-        ("writer", writer.value),
-        ("step", _step(where, content)),
-    ]
+    status = "whole" if writer is Writer.DEEPSPEED else "whole, as far as can be told: .metadata has no checksum"
+    form = f"another framework's folder, which loads with `weights_only=False`, {_in_units(size)}"
+    return _rows(where, content, status, form, writer.value)
+
+
+def _rows(where: Location, content: Any, status: str, form: str, writer: str) -> list[tuple[str, str]]:
+    rows = [("status", status), ("format", form), ("writer", writer), ("step", _step(where, content))]
     return rows + [("entry", line) for line in _entries(content)]
 
 

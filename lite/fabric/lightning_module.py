@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lite.adapters import lightning
 from lite.handles import uncompiled
+from lite.integrations import lightning
 from lite.wrappers import LiteModule
 
 

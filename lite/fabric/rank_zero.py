@@ -7,8 +7,8 @@ from typing import Any
 from lightning_utilities.core.rank_zero import rank_zero_debug, rank_zero_deprecation, rank_zero_only, rank_zero_warn
 
 from lite.adapters.environment import process_rank
-from lite.adapters.lightning import set_shared_rank, shared_rank
 from lite.errors import MisconfigurationException
+from lite.integrations.lightning import set_shared_rank, shared_rank
 from lite.runtime.detection import detect_cluster
 
 __all__ = ["rank_zero_debug", "rank_zero_deprecation", "rank_zero_info", "rank_zero_only", "rank_zero_warn"]

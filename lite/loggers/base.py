@@ -83,7 +83,7 @@ class FolderLogger(Logger):
         #: Whether the user or a checkpoint chose the version, so that an existing folder is to be continued.
         self._fixed = version is not None
         #: Whether the folder has been made, or found and taken over.
-        self._claimed = False
+        self._has_folder = False
         #: The calls of `log_metrics` so far, which stand in for a missing step.
         self._count = 0
         #: How far the log reached at the checkpoint. None: there is nothing to supersede.
@@ -137,7 +137,7 @@ class FolderLogger(Logger):
         self._count += 1
 
     def _record(self, values: dict[str, Any], step: int) -> None:
-        self._claim()
+        self._make_folder()
         if self._kept is not None:
             new_names = values.keys() - self._seen
             if new_names:
@@ -153,7 +153,7 @@ class FolderLogger(Logger):
         """
         if not self._writes():
             return
-        self._claim()
+        self._make_folder()
         self._add_settings(settings(params))
 
     def _add_settings(self, values: dict[str, Any]) -> None:
@@ -164,7 +164,7 @@ class FolderLogger(Logger):
 
     def state_dict(self) -> dict[str, Any]:
         """Write what is buffered, and return where the log stands. Lite puts this into each checkpoint."""
-        self._claim()
+        self._make_folder()
         self.save()
         return {"folder": str(self._parent), "version": self.version, "count": self._count, "extent": self._extent()}
 
@@ -180,13 +180,13 @@ class FolderLogger(Logger):
         if has_own_log and state["version"] != self.version:
             return
         self.finalize("success")
-        if self._claimed and state["version"] != self.version:
+        if self._has_folder and state["version"] != self.version:
             self._abandoned = Path(self.log_dir)
         self.version = state["version"]
         self._count = self._count or state["count"]
         self._fixed = True
-        self._claimed = False
-        self._claim()
+        self._has_folder = False
+        self._make_folder()
         self._kept = state["extent"]
         self._seen = set()
         self._take_settings_along()
@@ -207,15 +207,15 @@ class FolderLogger(Logger):
                 folder.rmdir()
                 folder = folder.parent
 
-    def _claim(self) -> None:
+    def _make_folder(self) -> None:
         """Make the folder at the first write, so that a logger that never logs leaves nothing behind."""
-        while not self._claimed:
+        while not self._has_folder:
             try:
                 Path(self.log_dir).mkdir(parents=True)
-                self._claimed = True
+                self._has_folder = True
             except FileExistsError:
                 if self._fixed:
-                    self._claimed = True
+                    self._has_folder = True
                     self._kept = {}  # all of the old log may be superseded
                 else:  # another job took this version since the logger was made
                     self.version = self._next_version()

@@ -2,17 +2,18 @@
 
 import csv
 import io
+import math
 import os
 import re
 import sys
 import time
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lite.errors import check_count
 from lite.loggers.base import FolderLogger, replace_file
-from lite.loggers.csv_table import ForeignTable, Table, parse_table
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|tember|ober|ember)?"
@@ -22,6 +23,21 @@ _AM_OR_PM = r"(?<=[\d ])[ap]m$"
 # At least one digit, and nothing but these parts.
 _NUMBER_OR_DATE = re.compile(rf"(?=.*\d)({_DIGIT_OR_SIGN}|{_EXPONENT}|{_MONTH}|{_AM_OR_PM})+", re.IGNORECASE)
 _FLUSH_SECONDS = 2.0
+
+
+class ForeignTable(Exception):
+    """The file is not a table as Lite writes them. The text says why."""
+
+
+@dataclass
+class Table:
+    """A log's content."""
+
+    columns: list[str] = field(default_factory=list)
+    #: The cells that are not empty, by their columns.
+    rows: list[dict[str, str]] = field(default_factory=list)
+    #: The start of a last line, where a kill cut off the rest.
+    torn_line: str = ""
 
 
 class CSVLogger(FolderLogger):
@@ -126,7 +142,7 @@ class CSVLogger(FolderLogger):
         while self._path.exists():
             path = self._path
             try:
-                return parse_table(path.read_bytes())
+                return _parse_table(path.read_bytes())
             except ForeignTable as cause:
                 self._foreign.add(path)
                 self._header = None
@@ -178,3 +194,66 @@ def _as_text(text: str) -> str:
     is_formula = text.lstrip(" ").startswith(_FORMULA_STARTS)
     is_converted = text.upper() in ("TRUE", "FALSE") or _NUMBER_OR_DATE.fullmatch(text)
     return f"'{text}" if is_formula or is_converted else text
+
+
+# Reading the file back. People edit such files, and one that is not understood must not be rewritten.
+
+
+def _parse_table(raw: bytes) -> Table:
+    """Takes UTF-8 with commas, any line ends, and a header with a `step` column. Nothing is guessed."""
+    try:
+        text = raw.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ForeignTable(f"byte {error.start} is not UTF-8") from None
+    records = _records(text)
+    if not records:
+        return Table()
+    (_, columns), *body = records
+    _check_header(columns)
+    table = Table(columns)
+    if body and not text.endswith(("\r", "\n")) and len(body[-1][1]) < len(columns):
+        first_line, _ = body.pop()
+        table.torn_line = "".join(io.StringIO(text, newline="").readlines()[first_line - 1 :])
+    for line, cells in body:
+        if len(cells) > len(columns):
+            raise ForeignTable(f"line {line} has {len(cells)} cells, and the header has {len(columns)}")
+        row = {column: cell for column, cell in zip(columns, cells, strict=False) if cell}
+        if "step" in row and not _is_number(row["step"]):
+            raise ForeignTable(f"line {line} has {row['step']!r:.40} for its step")
+        table.rows.append(row)
+    return table
+
+
+def _records(text: str) -> list[tuple[int, list[str]]]:
+    """The cells of each record that is not a blank line, after the number of its first line."""
+    reader = csv.reader(io.StringIO(text, newline=""), strict=True)
+    records = []
+    line = 1
+    earlier_limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))  # a logged text may be long
+    try:
+        for cells in reader:
+            if cells:
+                records.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ForeignTable(f"line {line} is not CSV ({error})") from None
+    finally:
+        csv.field_size_limit(earlier_limit)
+    return records
+
+
+def _check_header(columns: list[str]) -> None:
+    if "step" not in columns:
+        raise ForeignTable(f"its first line, {','.join(columns)!r:.60}, has no column `step` between commas")
+    if len(columns) > 1 and all(name.startswith(" ") for name in columns[1:]):  # each name would get a second column
+        raise ForeignTable("its header has a space after each comma")
+    repeated = [name for position, name in enumerate(columns) if name in columns[:position]]
+    if repeated:
+        raise ForeignTable(f"its header has the column {repeated[0]!r:.40} twice")
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        return math.isfinite(float(cell))
+    except ValueError:
+        return False

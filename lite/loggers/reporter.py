@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from lite.adapters.environment import group_rank
-from lite.adapters.lightning import set_shared_rank
 from lite.errors import MisconfigurationException
+from lite.integrations.lightning import TrackedRun, is_lightnings, set_shared_rank
 from lite.loggers.base import FolderLogger, flattened, plain, scalar
-from lite.loggers.tracked_runs import tracked_run
 from lite.runtime.job import Job
 from lite.runtime.launch.script import Assignment
 
@@ -38,7 +37,7 @@ class Reporter:
         self._in_use = True
         #: For each class of logger, whether its `log_metrics` takes the values only as `metrics=`.
         self._needs_keyword: dict[type, bool] = {}
-        runs = {key: tracked_run(logger) for key, logger in self._by_key().items()}
+        runs = {key: _tracked_run(logger) for key, logger in self._by_key().items()}
         self._runs = {key: run for key, run in runs.items() if run is not None}
         # A process that the script launcher started knows its rank from the start; its job learns it at the launch.
         assignment = Assignment.of_this_process()
@@ -172,6 +171,21 @@ class Reporter:
             logger.remove_abandoned_folder()
         for run in self._runs.values():
             run.finish(status)
+
+
+def _tracked_run(logger: Any) -> TrackedRun | None:
+    """None for a logger of another kind, and for a subclass that resumes by itself."""
+    if hasattr(logger, "load_state_dict"):
+        return None
+    if is_lightnings(logger, "MLFlowLogger"):
+        from lite.integrations.mlflow import MLflowRun
+
+        return MLflowRun(logger)
+    if is_lightnings(logger, "WandbLogger"):
+        from lite.integrations.wandb import WandbRun
+
+        return WandbRun(logger)
+    return None
 
 
 def _needs_keyword(log_metrics: Callable[..., Any]) -> bool:

@@ -66,7 +66,7 @@ class TensorBoardLogger(FolderLogger):
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._claim()
+            self._make_folder()
             self._writer = SummaryWriter(self.log_dir, **self._writer_options)
         return self._writer
 

@@ -4,9 +4,9 @@ However an engine shards a tensor, each rank holds a few boxes of it. Handles de
 which is why a checkpoint from one strategy loads under any other.
 """
 
-from lite.pieces.boxes import Box, boxes_of_range, split_into_boxes
+from lite.pieces.boxes import Box, boxes_of_range
 from lite.pieces.joining import Layout, assemble, layouts
-from lite.pieces.tensors import Piece, Stored, is_dense, memory_key, take, whole
+from lite.pieces.tensors import Piece, Stored, is_dense, keeping_ties, take, whole
 
 __all__ = [
     "Box",
@@ -16,9 +16,8 @@ __all__ = [
     "assemble",
     "boxes_of_range",
     "is_dense",
+    "keeping_ties",
     "layouts",
-    "memory_key",
-    "split_into_boxes",
     "take",
     "whole",
 ]

@@ -127,26 +127,27 @@ def whole(data: Any, keep_ties: bool = False) -> Any:
         data: Tensors and `Stored` ones, in any containers.
         keep_ties: Whether a tensor that appears twice is copied only once, as tied weights need.
     """
-    copies: dict[Hashable, Tensor] = {}
-    originals = []  # kept alive, or another tensor could take one's address
 
     def read(leaf: Tensor | Stored) -> Tensor:
         if isinstance(leaf, Stored):
             return leaf.read_box(Box.around(leaf.shape))
         return leaf.detach().to("cpu", copy=True)
 
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, (Tensor, Stored)):
-            return leaf
-        if not keep_ties:
-            return read(leaf)
-        key = memory_key(leaf)
-        if key not in copies:
-            copies[key] = read(leaf)
-            originals.append(leaf)
-        return copies[key]
+    convert = keeping_ties(read) if keep_ties else read
+    return map_leaves(lambda leaf: convert(leaf) if isinstance(leaf, (Tensor, Stored)) else leaf, data)
 
-    return map_leaves(convert, data)
+
+def keeping_ties(convert: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    """`convert`, with one result for tensors that are the same."""
+    results: dict[Hashable, tuple[Tensor, Any]] = {}
+
+    def convert_once(value: Tensor | Stored) -> Tensor:
+        key = memory_key(value)
+        if key not in results:
+            results[key] = (convert(value), value)  # kept alive, or another tensor could take its address
+        return results[key][0]
+
+    return convert_once
 
 
 def is_dense(value: Any) -> bool:

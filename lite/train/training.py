@@ -17,12 +17,12 @@ from lite.runtime.job import Job
 from lite.strategy import Strategy
 from lite.train.accumulate import Accumulation
 from lite.train.float32 import refuse_training_in_half
+from lite.train.lookup import models_in
 from lite.train.observer import Observer
 from lite.train.outside import listen
 from lite.train.replica_check import Moment, ReplicaCheck
 from lite.train.reproducible import Reproducibility, SameDraws
 from lite.train.rescale import scaled, without_nan
-from lite.train.saving import models_in
 from lite.train.setups import Setups
 from lite.train.unset_weights import stop_following_loads, unset_error, unset_weights
 
@@ -310,7 +310,7 @@ class Training:
 
     def before_save(self, state: Any) -> None:
         """Called on all ranks at the start of every save."""
-        for model in models_in(state, self.setups):
+        for model in models_in(state, self.models):
             self.setups.record(model).require_initialized(model)
         if self.replicas.enabled:
             self.replicas.compare(self.replicas.report(self.replicas.steps), Moment.SAVE, "save")

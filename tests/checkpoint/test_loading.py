@@ -308,6 +308,9 @@ def test_what_a_hook_cannot_do_to_a_sharded_weight(capfd):
     def resize(layer, state, prefix, *_):
         layer.weight = nn.Parameter(state[f"{prefix}weight"].clone())
 
+    def keep_transposed(layer, keys):
+        layer.transposed = layer.weight.detach().T
+
     def run(lite):
         model, _ = prepare(lite)
         before = lite.full_state_dict(model)
@@ -317,6 +320,9 @@ def test_what_a_hook_cannot_do_to_a_sharded_weight(capfd):
                 model.load_state_dict(weights | {"head.weight": torch.ones(3, 7)})
             assert_close(lite.full_state_dict(model), before)
             model.load_state_dict(weights)
+        refused = pytest.raises(MisconfigurationException, match=r"makes `transposed` an alias of head.weight")
+        with model.head.register_load_state_dict_post_hook(keep_transposed), refused:
+            model.load_state_dict(before)
         assert_close(lite.full_state_dict(model), weights)
         kept = []
         model.register_load_state_dict_post_hook(lambda model, keys: kept.append(model.stem.weight.detach()))

@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from lite import Fabric
-from lite.adapters.wandb import history_rows
+from lite.integrations.wandb import history_rows
 from tests.support import run_python, write_script
 
 SCRIPT = """

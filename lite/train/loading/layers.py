@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lite.adapters.loading import ASSIGN_FLAG
 from lite.adapters.nn import WRAPPER_LEVELS, buffer_table, layer_versions, parameter_table, set_layer_versions
 from lite.handles import plain_name
+from lite.train.lookup import plain_path
 
 
 class LayerBackup:
@@ -73,11 +74,6 @@ def tensor_slots(module: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
     return slots
 
 
-def named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """Parameters and buffers. A tied one comes once, under its first name."""
-    return [*module.named_parameters(), *module.named_buffers()]
-
-
 def with_plain_keys(saved: Mapping[str, Any], module: nn.Module) -> "OrderedDict[str, Any]":
     """A copy of the state as a plain model would have saved it. The layers' versions go under `module`'s paths."""
     state = OrderedDict((plain_name(str(key)), value) for key, value in saved.items())
@@ -92,11 +88,6 @@ def with_plain_keys(saved: Mapping[str, Any], module: nn.Module) -> "OrderedDict
             versions[path] = versions[plain_path(path)]
     set_layer_versions(state, versions)
     return state
-
-
-def plain_path(path: str) -> str:
-    """As `plain_name`, for the path of a layer."""
-    return plain_name(f"{path}.").removesuffix(".")
 
 
 @contextmanager

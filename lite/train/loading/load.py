@@ -4,24 +4,28 @@ import gc
 import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from lite.adapters.loading import EXTRA_STATE, reported_problems, without_engine_hooks
 from lite.adapters.nn import incompatible_keys
+from lite.collectives.channel import Channel
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, plain_name
 from lite.nested import map_leaves
-from lite.pieces import Piece, Stored, assemble, whole
+from lite.pieces import Piece, Stored, assemble, is_dense, whole
 from lite.runtime.job import Job
-from lite.train.loading.layers import LayerBackup, accepting_plain_keys, named_tensors, tensor_slots, with_plain_keys
-from lite.train.loading.spread import overlapping, spread_tensors
-from lite.train.loading.weights import LocalWeight, SpreadWeight, Stage, Weight
+from lite.train.loading.layers import LayerBackup, accepting_plain_keys, tensor_slots, with_plain_keys
+from lite.train.loading.weights import LocalWeight, ShardedWeight, Stage, Weight
 from lite.train.loading.writes import WatchedWrites
+from lite.train.lookup import models_in, named_tensors, sharded_tensors
+
+_MOST_NAMED = 3
 
 
 class Misfit(RuntimeError):
@@ -51,7 +55,7 @@ class WeightLoad:
         self._writes = WatchedWrites()
         #: By the id of the tensor that the model holds outside the load.
         self._weights: dict[int, Weight] = {}
-        self._spread_names: dict[SpreadWeight, str] = {}
+        self._sharded_names: dict[ShardedWeight, str] = {}
         self._layers: list[LayerBackup] = []
 
     def run(self, module: nn.Module, saved: Mapping[str, Any], strict: bool) -> Any:
@@ -76,7 +80,7 @@ class WeightLoad:
         """End the time in which the model's code may use the stand-ins and the unread tensors."""
         self._writes.forget_weights()
         storages = {}
-        for weight in self._spread_names:
+        for weight in self._sharded_names:
             storages[weight] = weakref.ref(weight.tensor.untyped_storage())
             weight.drop_stand_in()
         if any(reference() is not None for reference in storages.values()):
@@ -87,7 +91,7 @@ class WeightLoad:
                 weight.fill(storage)
         if kept:
             self._job.say_once(
-                f"the model's loading code kept {self._spread_names[next(iter(kept))]}, or a graph computed from it. "
+                f"the model's loading code kept {self._sharded_names[next(iter(kept))]}, or a graph computed from it. "
                 "The weight is sharded, so that is a copy and will not follow the training."
             )
         self._writes.read_what_is_kept()
@@ -110,18 +114,18 @@ class WeightLoad:
             handle.load_weights(OrderedDict((name, values[key]) for name, key in named))
             taken.update(key for _, key in named)
         for key, weight in self._weights.items():
-            if key not in taken and weight.stage is Stage.PUT_OFF:  # no set-up model has it
+            if key not in taken and weight.stage is Stage.DEFERRED:  # no set-up model has it
                 weight.start_use()
-        for spread in self._spread_names:
-            if spread.requires_grad != spread.original.requires_grad:  # a hook froze or thawed the stand-in
-                spread.original.requires_grad_(spread.requires_grad)
+        for sharded in self._sharded_names:
+            if sharded.requires_grad != sharded.original.requires_grad:  # a hook froze or thawed the stand-in
+                sharded.original.requires_grad_(sharded.requires_grad)
 
     def _watch(self, module: nn.Module) -> None:
-        handles = [handle for handle in overlapping(module, self._handles) if handle not in self._reached]
+        handles = [handle for handle in models_in(module, self._handles) if handle not in self._reached]
         self._reached += handles
-        for key, spread in spread_tensors(module, handles).items():
-            weight = SpreadWeight(spread.tensor, spread.piece, self._job.device, self._gather)
-            self._spread_names[weight] = spread.name
+        for key, sharded in sharded_tensors(module, handles).items():
+            weight = ShardedWeight(sharded.tensor, sharded.piece, self._job.device, self._gather)
+            self._sharded_names[weight] = sharded.name
             self._add(key, weight)
         self._layers += [LayerBackup(layer) for layer in module.modules()]
         for _, _, tensor in tensor_slots(module):
@@ -147,7 +151,7 @@ class WeightLoad:
                 state[key] = map_leaves(lambda leaf: whole(leaf) if isinstance(leaf, Stored) else leaf, value)
             else:
                 if id(value) not in read:
-                    read[id(value)] = self._writes.unread(value) if self._spread_names else whole(value)
+                    read[id(value)] = self._writes.unread(value) if self._sharded_names else whole(value)
                 state[key] = read[id(value)]
         return state
 
@@ -157,7 +161,7 @@ class WeightLoad:
         slots = []
         for table, name, tensor in tensor_slots(module):
             weight = self._weights.get(id(tensor))
-            if isinstance(weight, SpreadWeight):
+            if isinstance(weight, ShardedWeight):
                 slots.append((table, name, weight))
                 table[name] = weight.tensor
         try:
@@ -168,7 +172,7 @@ class WeightLoad:
                 table[name] = weight.original
 
         remaining_tables = {id(table) for table, _, _ in tensor_slots(module)}
-        stand_ins = {id(weight.tensor) for weight in self._spread_names}
+        stand_ins = {id(weight.tensor) for weight in self._sharded_names}
         for (table, _, weight), occupant in zip(slots, found, strict=True):
             if id(table) not in remaining_tables or not isinstance(occupant, Tensor):
                 raise self._refusal(weight, "removes")
@@ -178,10 +182,14 @@ class WeightLoad:
                 if id(occupant) in stand_ins:
                     raise self._refusal(weight, "ties")
                 self._writes.replace(weight, occupant)
+        memories = {weight.tensor.untyped_storage(): weight for weight in self._sharded_names}
+        for _, name, tensor in tensor_slots(module):  # such a copy would not follow the training
+            if is_dense(tensor) and not is_lazy(tensor) and tensor.untyped_storage() in memories:
+                raise self._refusal(memories[tensor.untyped_storage()], f"makes `{name}` an alias of")
 
-    def _refusal(self, weight: SpreadWeight, verb: str) -> MisconfigurationException:
+    def _refusal(self, weight: ShardedWeight, verb: str) -> MisconfigurationException:
         return MisconfigurationException(
-            f"The model's loading code {verb} {self._spread_names[weight]}, which is sharded already. "
+            f"The model's loading code {verb} {self._sharded_names[weight]}, which is sharded already. "
             "Load these weights before `setup`, or use `strategy='ddp'`."
         )
 
@@ -189,3 +197,36 @@ class WeightLoad:
 def _takes_strict(module: nn.Module) -> bool:
     arguments = inspect.signature(module.load_state_dict).parameters.values()
     return any(argument.name == "strict" or argument.kind is argument.VAR_KEYWORD for argument in arguments)
+
+
+def load_state_dict(handle: ModelHandle, state: Mapping[str, Any], strict: bool) -> Any:
+    """What the wrapper's `load_state_dict` does. It communicates only if the model is sharded."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"`load_state_dict` takes a state dict, but got a {type(state).__name__}.")
+    load = WeightLoad(handle.job, [handle])
+    channel = handle.job.channel if handle.sharded else Channel()
+    try:
+        result = channel.together("load_state_dict", lambda: load.run(handle.module, state, strict))
+        channel.together("load_state_dict", load.finish)
+    except BaseException:
+        load.undo()
+        raise
+    load.commit()
+    if not strict and (skipped := left_out(result)):
+        handle.job.say_once(f"`load_state_dict(strict=False)` of {type(handle.module).__name__} {skipped}.")
+    return result
+
+
+def left_out(result: Any) -> str:
+    """What a load that was not strict left out, by the result of `load_state_dict`. Empty if nothing."""
+    parts = []
+    if missing := getattr(result, "missing_keys", None):
+        parts.append(f"found no value for {_some_of(missing)}")
+    if unexpected := getattr(result, "unexpected_keys", None):
+        parts.append(f"did not use the saved {_some_of(unexpected)}")
+    return " and ".join(parts)
+
+
+def _some_of(keys: Sequence[str]) -> str:
+    named = ", ".join(keys[:_MOST_NAMED])
+    return named if len(keys) <= _MOST_NAMED else f"{named} and {len(keys) - _MOST_NAMED} more"

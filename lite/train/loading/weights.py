@@ -1,4 +1,4 @@
-"""One tensor of a model during a load: a write to it is put off if possible, and can otherwise be taken back."""
+"""One tensor of a model during a load: a write to it is deferred if possible, and can otherwise be taken back."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def fill_blank(storage: torch.UntypedStorage, dtype: torch.dtype, values: Tensor
 class Stage(Enum):
     UNTOUCHED = auto()
     #: A full copy into it was asked for, and waits for the commit.
-    PUT_OFF = auto()
+    DEFERRED = auto()
     #: The model's code has used its values. From then on every operation runs on it at once.
     IN_USE = auto()
 
@@ -41,11 +41,11 @@ class Weight(ABC):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.stage = Stage.UNTOUCHED
-        #: The last value that was copied in while that could be put off.
+        #: The last value that was copied in while that could be deferred.
         self.source: Tensor | Stored | None = None
 
-    def put_off(self, source: Tensor | Stored) -> None:
-        self.stage = Stage.PUT_OFF
+    def defer(self, source: Tensor | Stored) -> None:
+        self.stage = Stage.DEFERRED
         self.source = source
 
     @abstractmethod
@@ -116,7 +116,7 @@ class LocalWeight(Weight):
         return torch.equal(to_bytes(current).cpu(), to_bytes(backup))  # as bytes, so that NaN equals NaN
 
 
-class SpreadWeight(Weight):
+class ShardedWeight(Weight):
     """A tensor of which this rank holds a piece. The model's code sees a stand-in with the full shape.
 
     Args:

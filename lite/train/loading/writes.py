@@ -1,6 +1,6 @@
 """Watching what a model's loading code does with its tensors.
 
-An ordinary load only copies saved tensors into the model's. Such a copy is noted and put off, so it needs no memory
+An ordinary load only copies saved tensors into the model's. Such a copy is noted and deferred, so it needs no memory
 and a failure leaves nothing to take back. Any other use of a tensor first gives it its true values.
 """
 
@@ -37,7 +37,7 @@ class WatchedWrites(TorchFunctionMode):
         self._by_view: dict[Hashable, Weight] = {}
         #: The weights that are not in use yet. Several share their memory where an engine keeps one flat buffer.
         self._by_memory: dict[Hashable, list[Weight]] = defaultdict(list)
-        #: The weights whose put-off copy will read this memory.
+        #: The weights whose deferred copy will read this memory.
         self._readers: dict[Hashable, list[Weight]] = defaultdict(list)
         self._unread: WeakKeyDictionary[torch.UntypedStorage, Stored] = WeakKeyDictionary()
 
@@ -80,7 +80,7 @@ class WatchedWrites(TorchFunctionMode):
         name = _operation_name(func)
         if name in _WITHOUT_VALUES or (name in _ALIASES and _has_plain_memory(args[0])):
             return func(*args, **kwargs)
-        if name == "copy_" and len(args) > 1 and self._put_off(args[0], args[1]):
+        if name == "copy_" and len(args) > 1 and self._defer(args[0], args[1]):
             return args[0]
         may_write = _may_write(name) or "out" in kwargs
         for position, (_, argument) in enumerate(walk((args, kwargs))):
@@ -88,7 +88,7 @@ class WatchedWrites(TorchFunctionMode):
                 self._before_use(argument, may_write and (position == 0 or name != "copy_"))
         return func(*args, **kwargs)
 
-    def _put_off(self, target: Tensor, source: Any) -> bool:
+    def _defer(self, target: Tensor, source: Any) -> bool:
         """Note the copy for the commit, if it replaces all of a weight that nothing has used yet."""
         weight = self._by_id.get(id(target)) or self._by_view.get(_view_of(target))
         if weight is None or weight.stage is Stage.IN_USE or not isinstance(source, Tensor):
@@ -97,9 +97,9 @@ class WatchedWrites(TorchFunctionMode):
         if memory in self._by_memory or not weight.accepts_later(source) or source.shape != target.shape:
             return False
         if isinstance(memory, torch.UntypedStorage) and memory in self._unread:
-            weight.put_off(self._unread[memory])
+            weight.defer(self._unread[memory])
         else:
-            weight.put_off(source.detach())
+            weight.defer(source.detach())
             self._readers[memory].append(weight)
         return True
 
