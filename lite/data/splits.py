@@ -182,12 +182,26 @@ def _other_order() -> MisconfigurationException:
 
 def _load_alike(loader: DataLoader[Any], length: int, job: Job) -> bool | None:
     """Whether the dataset's own code gives the same samples on all ranks. None if they are too random to tell."""
-    indices = _spread(length, _LOADED_GLIMPSES)
+    for times in (2, 16):  # an augmentation may give the same twice, so a difference has to last
+        loads = _load(loader, _spread(length, _LOADED_GLIMPSES), times)
+        first = dict(walk(loads[:1]))
+        # A path ends in the position of a sample's part, such as its label.
+        varying = {path[-1] for load in loads for path, _ in set(walk([load])) ^ first.items()}
+        varying = job.channel.reduce(START, varying, operator.or_)
+        of_rank_zero = _rank_zeros(first, job)
+        paths = [path for path in first if path in of_rank_zero and path[-1] not in varying]
+        if _on_all_ranks(_alike([of_rank_zero[path] for path in paths], [first[path] for path in paths]), job):
+            return _on_all_ranks(0 < len(first) == len(paths), job) or None
+    return False
+
+
+def _load(loader: DataLoader[Any], indices: range, times: int) -> list[list[list[float]]]:
+    """The parts of these samples, so many times over."""
     # Where the script loads in workers, so does this: a file that the main process opened would be theirs too.
     probe = DataLoader(
         loader.dataset,
         batch_size=None,
-        sampler=[0, *indices, *indices],
+        sampler=[0, *list(indices) * times],
         collate_fn=_parts_then_seed,
         num_workers=min(1, loader.num_workers),
         worker_init_fn=loader.worker_init_fn,
@@ -197,14 +211,8 @@ def _load_alike(loader: DataLoader[Any], length: int, job: Job) -> bool | None:
         with borrowed_generators(), guarded_workers():
             _, *samples = probe
     except Exception:  # its indices may be no numbers. A real error shows in the pass
-        samples = []
-    once, again = (dict(walk(half)) for half in (samples[: len(indices)], samples[len(indices) :]))
-    repeatable = {path: number for path, number in once.items() if again.get(path) == number}
-    of_rank_zero = _rank_zeros(repeatable, job)
-    common = repeatable.keys() & of_rank_zero.keys()
-    if not _on_all_ranks(_alike([of_rank_zero[path] for path in common], [repeatable[path] for path in common]), job):
-        return False
-    return _on_all_ranks(0 < len(once) == len(common), job) or None
+        return []
+    return [samples[start : start + len(indices)] for start in range(0, len(samples), len(indices))]
 
 
 def _parts_then_seed(sample: Any) -> list[float]:

@@ -81,7 +81,7 @@ class StreamPass(Pass):
         if reader.split is Split.UNDECIDED:
             with self._common.in_use() if self._common is not None and self.key is None else nullcontext():
                 first = list(islice(batches, 1))
-            reader.decide_split(first)
+            reader.decide_split(first, self._start["generators"])
             batches = chain(first, batches)
         if reader.split is not Split.BY_LITE and self.key is None:
             self._common = None

@@ -363,18 +363,19 @@ class StreamReader:
             "and `load_state_dict`. To start the stream afresh, leave the loader out of the state that is loaded."
         )
 
-    def decide_split(self, first: list[Collated]) -> None:
+    def decide_split(self, first: list[Collated], own_generators: dict[str, Any]) -> None:
         """Compare the ranks' first batches, if any. The stream is split if they differ, and not by chance."""
         mark = fingerprint(first[0].batch) if first else b""
-        drew = bool(first) and first[0].drew and not self.is_read_alike
-        replies = self.job.channel.meet(STEP, (mark, drew, tuple(shuffle_states(self.loader.dataset))))
-        marks, draws, shuffles = map(set, zip(*replies, strict=True))
+        workers_drew = bool(first) and first[0].drew and not self.is_read_alike
+        generators = self.job.mesh.data_index if workers_drew else -1, fingerprint(own_generators)
+        replies = self.job.channel.meet(STEP, (mark, generators, tuple(shuffle_states(self.loader.dataset))))
+        marks, chances, shuffles = map(set, zip(*replies, strict=True))
         if None in marks:
             raise unclear_split("The stream's batches cannot be pickled and compared")
         if len(shuffles) > 1:
             raise unclear_split("The ranks shuffle their streams under different seeds")
-        if len(marks) > 1 and any(draws):
-            raise unclear_split("The ranks' streams differ, but their workers also draw from generators that differ")
+        if len(marks) > 1 and len(chances) > 1:
+            raise unclear_split("The ranks' streams differ, but they or their workers also have generators that differ")
         if len(marks) > 1:
             self.split = Split.BY_SCRIPT
             self.job.say_once(

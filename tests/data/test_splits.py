@@ -122,6 +122,28 @@ def test_chance_and_rounding_are_no_split(capfd):
     assert SAID not in capfd.readouterr().err
 
 
+class Flipping(Dataset):
+    """Large, the same on all ranks, and augmented now and then by a generator of its own."""
+
+    def __init__(self, seed):
+        self.images = torch.arange(600_000.0).view(-1, 2)
+        self.generator = random.Random(seed)
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.images[index].flip(0) if self.generator.random() < 0.2 else self.images[index], index
+
+
+def test_an_augmentation_that_may_repeat_itself_is_no_difference():
+    def run(lite):
+        loaders = [DataLoader(Flipping(2 * seed + lite.global_rank)) for seed in range(30)]
+        return {next(iter(loader))[1].item() for loader in lite.setup_dataloaders(*loaders)}
+
+    assert on_ranks(run) == [{0}, {1}]
+
+
 def test_gather_drops_the_padding_of_a_distributed_sampler_in_any_form():
     def run(lite):
         data, place = range(5), (2, lite.global_rank)

@@ -148,6 +148,10 @@ def test_streams_that_may_differ_by_chance_are_refused():
         seed_everything(0)
         with pytest.raises(MisconfigurationException, match=r"generators that differ.*shard=True"):
             list(lite.setup_dataloaders(DataLoader(Shuffled(), 2, num_workers=1)))
+        seeded_by_rank = Stream(range(lite.global_rank, 8))
+        seeded_by_rank.generator = random.Random(lite.global_rank)
+        with pytest.raises(MisconfigurationException, match="generators that differ"):
+            list(lite.setup_dataloaders(DataLoader(seeded_by_rank)))
         own = DataLoader(Stream(range(lite.global_rank, 8, 2)), 2, num_workers=1)
         return torch.cat(list(lite.setup_dataloaders(own))).tolist()
 
