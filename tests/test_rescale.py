@@ -227,3 +227,18 @@ def test_batch_norm_never_gets_a_single_sample_where_one_process_would_not(devic
                 assert_close(loader.gather(torch.cat(seen)), dataset(size)[:][1])
 
     on_ranks(run, devices=devices)
+
+
+def test_torchs_all_reduce_still_compiles_and_raises_its_own_errors():
+    def doubled(x):
+        total = x * 1
+        dist.all_reduce(total)
+        return total
+
+    def run(lite):
+        lite.setup(nn.Linear(1, 1))
+        with pytest.raises(TypeError, match="Tensor"):
+            dist.all_reduce("text")
+        return torch.compile(doubled, backend="eager", fullgraph=True)(torch.ones(())).item()
+
+    assert on_ranks(run) == [2, 2]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lite.adapters import PrivateNames
-from lite.adapters.patches import patched
+from lite.adapters.patches import patched, patched_inside
 from lite.adapters.tensors import in_backward, never_compiled
 
 PRIVATE_NAMES: PrivateNames = ("torch.autograd._get_sequence_nr", "torch.autograd.graph.Node._sequence_nr")
@@ -28,7 +28,11 @@ def computed_since(tensor: Tensor, clock: int) -> bool:
 
 def around_backward(wrapper: Callable[..., None]) -> Any:
     """A context in which `loss.backward()` calls `wrapper(torch's_function, *its_arguments)`."""
-    return patched(torch.autograd, "backward", lambda original: never_compiled(_wrapped(original, wrapper)))
+
+    def replace(original: Any) -> Any:
+        return never_compiled(functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    return patched(torch.autograd, "backward", replace)
 
 
 @contextmanager
@@ -41,29 +45,15 @@ def before_collectives(note: Callable[[Tensor, bool], None]) -> Iterator[None]:
     def all_reduce(
         original: Any, tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if _is_eager_forward() and op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+        if not in_backward() and op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
             note(tensor, op == dist.ReduceOp.SUM and group is None)
         return original(tensor, op, group, *args, **kwargs)
 
     def all_gather(original: Any, tensor_list: list[Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if _is_eager_forward():
+        if not in_backward():
             note(tensor, False)
         return original(tensor_list, tensor, *args, **kwargs)
 
-    with (
-        patched(dist, "all_reduce", lambda original: _wrapped(original, all_reduce)),
-        patched(dist, "all_gather", lambda original: _wrapped(original, all_gather)),
-    ):
+    # torch.compile knows these functions by their identity.
+    with patched_inside(dist.all_reduce, all_reduce), patched_inside(dist.all_gather, all_gather):
         yield
-
-
-def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    return replacement
-
-
-def _is_eager_forward() -> bool:
-    return not (torch.compiler.is_compiling() or in_backward())

@@ -7,7 +7,7 @@ several of them under `@contextmanager`. Code that needs it calls `job.patches.h
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 from lite.adapters import PrivateNames
@@ -83,4 +83,4 @@ def patched_inside(function: Any, wrapper: Callable[..., Any]) -> AbstractContex
     Scripts import functions by name, so replacing the name would come too late. The decorator's closure holds the code.
     """
     (cell,) = (cell for cell in function.__closure__ if callable(cell.cell_contents))
-    return patched(cell, "cell_contents", lambda original: partial(wrapper, original))
+    return patched(cell, "cell_contents", lambda original: update_wrapper(partial(wrapper, original), original))
