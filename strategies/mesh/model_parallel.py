@@ -170,7 +170,8 @@ def _outline(module: nn.Module) -> dict[str, torch.Size]:
 def _hook_keys(module: nn.Module) -> set[int]:
     """Of all hooks but FSDP's, which a copy with plain weights cannot use."""
     hooks = [entry for layer in module.modules() for table in hook_tables(layer) for entry in table.items()]
-    return {key for key, hook in hooks if not getattr(hook, "__module__", "").startswith(fsdp.__name__)}
+    fsdps = {key for key, hook in hooks if getattr(hook, "__module__", "").startswith(fsdp.__name__)}
+    return {key for key, _ in hooks} - fsdps  # a key is also in the table that says whether its hook takes keywords
 
 
 def _tensor_placements(module: nn.Module) -> dict[str, Placement]:

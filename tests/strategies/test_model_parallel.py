@@ -103,7 +103,13 @@ class MixesPositions(MLP):
         return super().forward(hidden.cumsum(1))
 
 
+class DropsWithAFunction(MLP):
+    def forward(self, hidden):
+        return nn.functional.dropout(super().forward(hidden), 0.3, self.training)
+
+
 WRONG = {
+    "one_mask_for_all_parts_of_the_sequence": (SEQUENCE_PLAN, functools.partial(Net, DropsWithAFunction)),
     "softmax": (MLP_STYLES, functools.partial(net_with, functools.partial(nn.Softmax, -1))),
     "heads_left_undivided": (ATTENTION_STYLES, functools.partial(Net, Attention)),
     "sum_over_a_part_of_the_sequence": (SEQUENCE_PLAN, functools.partial(Net, MixesPositions)),

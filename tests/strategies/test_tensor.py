@@ -11,13 +11,26 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lite import LightningLite, MisconfigurationException
 from lite.collectives import shared_memory
 from lite.errors import CollectiveError
 from lite.strategies import MeshStrategy
 from tests.conformance.mesh_loops import muon, prepare, train, train_plainly
-from tests.conformance.mesh_models import VOCABULARY, Encoder, llama, logits_of, loss_of, qwen, slow, slow_but, tokens
+from tests.conformance.mesh_models import (
+    VOCABULARY,
+    Encoder,
+    bert,
+    llama,
+    logits_of,
+    loss_of,
+    qwen,
+    slow,
+    slow_but,
+    tokens,
+)
+from tests.strategies.test_pipeline import gpt2
 from tests.support import Cases, assert_close, on_ranks
 
 MLP_PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
@@ -70,11 +83,42 @@ def net_with(between):
     return Net(functools.partial(MLP, between))
 
 
+def with_learned_activations():
+    class OwnMLP(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up_proj, self.act_fn, self.down_proj = nn.Linear(16, 8), nn.PReLU(), nn.Linear(8, 16)
+
+        def forward(self, hidden):
+            return self.down_proj(self.act_fn(self.up_proj(hidden)))
+
+    model = llama(num_hidden_layers=1)
+    model.model.layers[0].mlp = OwnMLP()
+    return model
+
+
+class Normalizing(nn.Module):
+    def forward(self, hidden):
+        return F.layer_norm(hidden, hidden.shape[-1:])
+
+
+class DropsItsInputLate(MLP):
+    def forward(self, hidden):
+        features = self.up(hidden)
+        return F.dropout(hidden, 0.5, self.training) + self.down(features)
+
+
+class InHalfPrecision(nn.Module):
+    def forward(self, hidden):
+        return hidden.bfloat16()
+
+
 def with_lora():
     config = LoraConfig(r=2, target_modules=["q_proj", "down_proj", "lm_head"], init_lora_weights=False)
     return get_peft_model(llama(), config)
 
 
+SUMMED = {"blocks.*.between.weight": "replicated_with_grad_allreduce"}
 VOCABULARY_PLAN = {"embedding": "rowwise", "head": "colwise_gather_output"}
 SEQUENCE_PLAN = {
     "embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
@@ -88,12 +132,18 @@ RIGHT = {
     "torchs_styles": (Net, {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}),
     "sequence_parallel": (Net, SEQUENCE_PLAN),
     "tied_vocabulary": (functools.partial(Net, tied=True), MLP_PLAN | VOCABULARY_PLAN),
-    "fixed_number_of_heads": (functools.partial(Net, Attention), ATTENTION_PLAN),
-    "whole_weight_on_split_features": (functools.partial(net_with, nn.PReLU), MLP_PLAN),
+    "fixed_number_of_heads": (functools.partial(Net, Attention), ATTENTION_PLAN | {"blocks.*.n_head": "divide"}),
+    "whole_weight_on_split_features": (functools.partial(net_with, nn.PReLU), MLP_PLAN | SUMMED),
     "in_place_activation": (functools.partial(net_with, functools.partial(nn.ReLU, inplace=True)), MLP_PLAN),
     "positions_first": (functools.partial(Encoder, batch_first=False), None),
     "attention_weights_among_the_results": (functools.partial(llama, attn_implementation="eager"), None),
     "lora": (with_lora, None),
+    "bert": (bert, None),
+    "gpt2": (gpt2, None),
+    "an_addition_to_the_own_plan": (
+        with_learned_activations,
+        {"model.layers.*.mlp.act_fn": "replicated_with_grad_allreduce"},
+    ),
 }
 MESHES = {"mesh:tensor=2": 2, "mesh:shard=2,tensor=2": 4}
 
@@ -230,6 +280,43 @@ def dropout_agrees_on_whole_activations_only(lite):
 
 
 @case
+def a_divided_attribute_is_whole_with_the_weights(lite):
+    build, lite.strategy.tensor_plan = RIGHT["fixed_number_of_heads"]
+    model, _ = prepare(lite, build)
+    expected = plain(build)(tokens(2))
+    with lite.whole_weights(model):
+        assert_close(copy.deepcopy(model)(tokens(2)), expected, 1e-6)
+    assert_close(model(tokens(2)), expected, 1e-5)
+
+
+@case
+def a_recomputation_by_transformers_draws_the_same_masks(lite):
+    gradients = []
+    for recomputes in (False, True):
+        model, _ = prepare(lite, functools.partial(bert, attention_probs_dropout_prob=0.3, hidden_dropout_prob=0.3))
+        if recomputes:
+            model.gradient_checkpointing_enable()
+        torch.manual_seed(0)
+        lite.backward(loss_of(model, tokens(2)))
+        gradients.append([weight.grad.tolist() for weight in model.parameters()])
+    assert_close(*gradients, 1e-6)
+
+
+@case
+def flash_attention_is_tried_as_torchs_own(lite):
+    def flash(layer, *args, **kwargs):
+        calls.append(layer)
+        return ALL_ATTENTION_FUNCTIONS["sdpa"](layer, *args, **kwargs)
+
+    calls = []
+    ALL_ATTENTION_FUNCTIONS["flash_for_a_test"] = flash
+    model = plain(llama)
+    model.config._attn_implementation_internal = "flash_for_a_test"
+    assert_close(logits_of(lite.setup(model), tokens(2)), logits_of(plain(llama), tokens(2)), 1e-5)
+    assert calls == [layer.self_attn for layer in model.model.layers]
+
+
+@case
 def optimizers_that_need_whole_tensors(lite):
     # Muon works in bf16, which turns a gradient's last bit into a percent of its step.
     for make_optimizer, tolerance in ((torch.optim.Adafactor, 1e-5), (muon, 2e-4)):
@@ -290,6 +377,11 @@ REFUSED = {
         MLP_PLAN,
         r"change what blocks\.0 computes.*output is another",
     ),
+    "undivided_heads": (functools.partial(Net, Attention), ATTENTION_PLAN, r"'blocks\.\*\.n_head': 'divide'"),
+    "no_such_attribute": (Net, MLP_PLAN | {"blocks.*.n_head": "divide"}, "matches no integer"),
+    "partial_gradient": (functools.partial(net_with, nn.PReLU), MLP_PLAN, re.escape(f"add {SUMMED} to the plan")),
+    "draws_for_whole_activations": (functools.partial(Net, DropsItsInputLate), MLP_PLAN, "Move that draw"),
+    "not_in_float32": (functools.partial(net_with, InHalfPrecision), MLP_PLAN, "cannot be tried"),
     "norm_over_split_features": (
         functools.partial(net_with, functools.partial(nn.LayerNorm, 12)),
         MLP_PLAN,
@@ -311,6 +403,20 @@ refusals = Cases({name: functools.partial(refusal, build, plan) for name, (build
 def test_a_plan_that_cannot_be_followed_is_refused(name):
     for message in refusals.results(name, "mesh:tensor=2"):
         assert re.search(REFUSED[name][2], message), message
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_the_trial_is_in_float32_whatever_the_precision(precision):
+    """Over 2,048 of 4,096 features, mean and variance are only a few percent off."""
+
+    def run(lite):
+        torch.set_float32_matmul_precision("medium")
+        prepare(lite, llama)[0](tokens(2))
+        assert torch.get_float32_matmul_precision() == "medium"
+        return refusal(functools.partial(Net, functools.partial(MLP, Normalizing, 4096)), MLP_PLAN, lite)
+
+    for message in on_ranks(run, strategy="mesh:tensor=2", precision=precision):
+        assert "its output is another" in message
 
 
 def test_a_loss_on_the_attention_weights_of_some_heads_is_refused():

@@ -15,6 +15,7 @@ from lite.runtime.job import Job
 
 from ...common.transport import shared_memory_of
 from ..adapter import arrived
+from .draws import OwnDraws
 
 _CALL = "a layer that is split along the tensor axis"
 _RULE = "Ranks along the tensor axis must run the same layers on the same samples, but they differ"
@@ -39,6 +40,7 @@ class TensorAxis:
         self.job = job
         self.size = mesh.size()
         self.index = mesh.get_local_rank()
+        self.draws = OwnDraws(mesh)
         self._channel = Channel(mesh.get_group(), job.channel.watchdog, job.device)
         self._memory = shared_memory_of(job) if job.device.type == "cpu" else None
         #: The latest input of a colwise layer, what tells whether it is still the same, and `used_in_parts` of it.

@@ -15,7 +15,6 @@ from lite.adapters.nn import buffer_table, parameter_table, uncompiled
 from lite.handles import plain_name
 
 from ..adapter import bare_copy, hook_tables
-from .trial import made_up
 
 #: Made-up weights, by name, shape and placement. All blocks share theirs, so a copy needs the memory of one.
 MadeUp = dict[tuple[str, torch.Size, Placement | None], Tensor]
@@ -49,6 +48,12 @@ class ModelCopy:
         self.model: nn.Module = uncompiled(duplicate)
         self.layers = {plain_name(path): layer for path, layer in self.model.named_modules()}
 
+    def again(self) -> "ModelCopy":
+        """Another copy of the model as it was when this one was made."""
+        other = ModelCopy(self.model)
+        other.originals = {layer: self.originals[copied] for layer, copied in other.originals.items()}
+        return other
+
     def fill(self, made: MadeUp, placements: Mapping[str, Placement], mesh: DeviceMesh, device: torch.device) -> None:
         """Give it made-up weights and the model's buffers, in float32. The weights in `placements` are split."""
         generator = torch.Generator().manual_seed(0)
@@ -60,20 +65,34 @@ class ModelCopy:
                 kind = (re.sub(r"\b\d+\b", "*", name), blank.shape)
                 if (*kind, None) not in made:
                     dtype = widened(blank).dtype
-                    made[*kind, None] = made_up(blank.shape, generator).to(device, dtype)
+                    made[*kind, None] = _made_up(blank.shape, generator).to(device, dtype)
                 placement = placements.get(name)
                 if placement is not None and (*kind, placement) not in made:
                     made[*kind, placement] = distribute_tensor(made[*kind, None], mesh, [placement], src_data_rank=None)
-                parameter_table(layer)[key] = nn.Parameter(made[*kind, placement], requires_grad=False)
+                parameter_table(layer)[key] = nn.Parameter(made[*kind, placement], blank.is_floating_point())
             for key, buffer in buffer_table(self.originals[layer]).items():
                 if buffer is not None and (placements or not isinstance(buffer, DTensor)):
                     buffer_table(layer)[key] = widened(buffer.detach()).to(device, copy=True)
 
 
+def placements_of(model: nn.Module) -> dict[str, Placement]:
+    """How a copy's weights, to which a plan has been applied, lie along the tensor axis."""
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name: weight.placements[0] for name, weight in weights if isinstance(weight, DTensor)}
+
+
 def widened(value: Any) -> Any:
-    """In half precision, rounding would add up over the blocks until it looked like a fault."""
+    """A tensor or a dtype in float32 at least. In half precision a fault would be lost in the rounding."""
+    if value is torch.float16 or value is torch.bfloat16:
+        return torch.float32
     is_narrow = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 4
     return value.float() if is_narrow else value
+
+
+def _made_up(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """Values that keep a layer's output about as large as its input. Real weights may be zeros, and hide a fault."""
+    noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    return noise / max(shape[1:].numel(), 1) ** 0.5 if len(shape) > 1 else 0.5 + noise / 4
 
 
 def _copy_settings(layer: nn.Module) -> None:
@@ -82,5 +101,4 @@ def _copy_settings(layer: nn.Module) -> None:
     for name in attributes.keys() - _MODULE_TABLES:
         value = attributes[name]
         is_record = dataclasses.is_dataclass(value) or name in ("config", "args")
-        if is_record or type(value) in (list, dict, set):
-            attributes[name] = copy.copy(value)
+        attributes[name] = copy.copy(value) if is_record or type(value) in (list, dict, set) else widened(value)

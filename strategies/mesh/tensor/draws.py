@@ -1,13 +1,14 @@
 """Random numbers for activations of which each rank holds a part."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lite.adapters.tensors import never_compiled
+from lite.adapters.tensors import never_compiled, without_function_overrides
 from lite.train.reproducible.draws import active_draws
 
 _SEEDS = 1 << 31
@@ -22,7 +23,8 @@ def generator_states(device: torch.device) -> list[Tensor]:
 
 
 def _next_seed() -> int:
-    return int(torch.randint(_SEEDS, (), device="cpu"))
+    with without_function_overrides():  # the trial lists only the model's draws
+        return int(torch.randint(_SEEDS, (), device="cpu"))
 
 
 class OwnDraws:
@@ -34,6 +36,12 @@ class OwnDraws:
     def __init__(self, mesh: DeviceMesh) -> None:
         self._mesh = mesh
         self._running: ExitStack | None = None
+        #: Whether a trial has seen the model draw for split activations. Otherwise its steps are spared all this.
+        self.is_needed = False
+        #: The layers inside which `begin` and `end` are called.
+        self.covered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        #: How many layers are in their forward that will call `end`, also after an exception.
+        self.depth = 0
 
     @property
     def is_running(self) -> bool:

@@ -1,4 +1,4 @@
-"""Dropout in a model that torch's own styles split. The trial finds out which of its activations are parts."""
+"""Dropout on split activations. The ranks' generators agree, so each would use the same mask for its part."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial, wraps
@@ -8,85 +8,87 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lite.operators import tensors_in
+
 from ..adapter import local_tensor, spread_like
+from ..layout import plain_part
 from .axis import TensorAxis
 from .draws import OwnDraws
+from .plan import widths
 
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-class SplitDropout:
-    """The ranks' generators agree, so without this each rank would use the same mask for its part of an activation.
+def draw_apart_after(linears: Collection[nn.Module], root: nn.Module, draws: OwnDraws) -> None:
+    """Each rank draws its own numbers from where one of these layers gives split features until one has all again.
 
-    From a linear layer that gives split features up to the next, each rank draws numbers of its own. A dropout layer
-    elsewhere, as on a part of the sequence, draws the mask for the whole activation and uses its part of that.
+    Args:
+        linears: Split linear layers.
+        root: A layer around them, at whose end the ranks draw alike again.
+        draws: Those of the model's tensor axis.
     """
+    draws.covered.add(root)
+    for layer in linears:
+        inputs, outputs = widths(layer)
+        layer.register_forward_pre_hook(partial(_before_linear, draws, inputs))
+        layer.register_forward_hook(partial(_after_linear, draws, outputs))
+    for layer in root.modules():  # all that are around one, since a recomputation may begin at any of them
+        is_around = layer not in linears and any(inner in linears for inner in layer.modules())
+        if is_around and type(layer).forward is not nn.Module.forward:
+            layer.forward = _ending_draws(layer, layer.forward, draws)
+
+
+def _before_linear(draws: OwnDraws, width: int, layer: nn.Module, args: Any) -> None:
+    if draws.depth and not _is_split(args, width):
+        draws.end()
+
+
+def _after_linear(draws: OwnDraws, width: int, layer: nn.Module, args: Any, output: Any) -> None:
+    if draws.depth and _is_split(output, width):
+        draws.begin()
+    elif draws.depth:
+        draws.end()
+
+
+def _is_split(features: Any, width: int) -> bool:
+    return any(plain_part(tensor).shape[-1] != width for tensor in tensors_in(features))
+
+
+def _ending_draws(layer: nn.Module, forward: Callable[..., Any], draws: OwnDraws) -> Callable[..., Any]:
+    @wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not (draws.is_needed and layer.training):
+            return forward(*args, **kwargs)
+        draws.depth += 1
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            draws.depth -= 1
+            if not draws.depth:
+                draws.end()
+
+    return run
+
+
+class SequenceDropout:
+    """A dropout layer on a part of the sequence draws the mask for the whole activation, and uses its part of that."""
 
     def __init__(self, axis: TensorAxis) -> None:
         self._axis = axis
-        #: The linear layers after which each rank draws its own numbers. Layers go by their names in the model.
-        self.split_outputs: set[str] = set()
-        #: For the dropout layers whose input is a part, the dimension in which it is one.
-        self.split_inputs: dict[str, int] = {}
-        #: Those among them that come after one of `split_outputs`.
-        self._inside: set[str] = set()
-        self._draws: OwnDraws | None = None
+        #: For the dropout layers whose input is a part, by their names, the dimension in which it is one.
+        self.split_inputs: dict[str, int | None] = {}
 
-    def attach(self, layers: Mapping[str, nn.Module], split_layers: Collection[str]) -> None:
-        """Take over the draws in a model or its copy.
-
-        Args:
-            layers: The model's layers, by name.
-            split_layers: The names of its linear layers whose weights are split.
-        """
-        parents = set()
-        for name in split_layers:
-            layers[name].register_forward_pre_hook(self._before_linear)
-            layers[name].register_forward_hook(partial(self._after_linear, name))
-            parents.add(layers[name.rpartition(".")[0]])
-        for parent in parents:
-            if type(parent).forward is not nn.Module.forward:
-                parent.forward = self._around_parent(parent, parent.forward)
+    def attach(self, layers: Mapping[str, nn.Module]) -> None:
+        """Take over the dropout layers among these, of a model or its copy."""
         for name, layer in layers.items():
             if isinstance(layer, DROPOUTS):
                 layer.forward = partial(self._drop, name, layer, layer.forward)  # type: ignore[method-assign]
 
-    def _around_parent(self, parent: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(forward)
-        def with_own_draws(*args: Any, **kwargs: Any) -> Any:
-            if not (self.split_outputs and parent.training):
-                return forward(*args, **kwargs)
-            outer = self._draws
-            self._end()
-            self._draws = OwnDraws(self._axis.mesh)
-            try:
-                return forward(*args, **kwargs)
-            finally:
-                self._end()
-                self._draws = outer
-
-        return with_own_draws
-
-    def _before_linear(self, *_: Any) -> None:
-        self._end()
-
-    def _after_linear(self, name: str, *_: Any) -> None:
-        if self._draws is not None and name in self.split_outputs:
-            self._draws.begin()
-
-    def _end(self) -> None:
-        if self._draws is not None:
-            self._draws.end()
-
     def _drop(self, name: str, layer: Any, forward: Callable[..., Tensor], input: Tensor) -> Tensor:
-        if not (layer.training and layer.p):
-            return forward(input)
+        if self._axis.draws.is_running:  # it is on split features, also for a recomputation that begins in between
+            self.split_inputs.pop(name, None)
         dimension = self.split_inputs.get(name)
-        if dimension is None:
-            self._end()
-        elif self._draws is not None and self._draws.is_running:
-            self._inside.add(name)  # a recomputation that begins in between must draw in the same way
-        if dimension is None or name in self._inside:
+        if dimension is None or not (layer.training and layer.p):
             return forward(input)
 
         part = local_tensor(input) if isinstance(input, DTensor) else input

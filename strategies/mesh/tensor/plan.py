@@ -1,7 +1,7 @@
 """From a `tensor_plan`, or a model's own, to the way in which each layer is split."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 from typing import Any
@@ -10,8 +10,11 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
+from lite.adapters.nn import parameter_table
 from lite.errors import MisconfigurationException, invalid_choice
 from lite.handles import plain_name
+from lite.integrations import transformers_plans
+from lite.integrations.transformers_plans import is_conv1d, layers_to_split
 
 
 class Way(Enum):
@@ -25,6 +28,10 @@ class Way(Enum):
     COLWISE_GATHER_OUTPUT = auto()
     ROWWISE_SPLIT_INPUT = auto()
     HEADS = auto()
+
+    @property
+    def is_colwise(self) -> bool:
+        return self in (Way.COLWISE, Way.COLWISE_GATHER_OUTPUT)
 
 
 _WAYS = {
@@ -41,17 +48,14 @@ _SYNONYMS = {
     "embedding_rowwise": Way.ROWWISE_SPLIT_INPUT,
 }
 #: Hugging Face's names for layers that stay whole.
-_WHOLE = ("replicate", "replicated_with_grad_allreduce", "keep_full_weight")
-_TORCH_LAYERS = {"self_attn": Way.HEADS, "multihead_attn": Way.HEADS, "linear1": Way.COLWISE, "linear2": Way.ROWWISE}
-#: GPT-2 brings no plan. Its queries, keys and values are packed into one layer.
-_GPT2_LAYERS = {
-    "attn.c_attn": Way.COLWISE_GATHER_OUTPUT,
-    "attn.c_proj": Way.ROWWISE_SPLIT_INPUT,
-    "mlp.c_fc": Way.COLWISE,
-    "mlp.c_proj": Way.ROWWISE,
-}
+_WHOLE = ("replicate", "keep_full_weight")
+#: For whole weights that meet split features, such as a norm for each head. The ranks add up their gradients.
+SUMMED = "replicated_with_grad_allreduce"
+#: For an attribute, such as a number of heads, that is to describe this rank's part.
+DIVIDED = "divide"
+_TORCH_LAYERS = {"self_attn": "colwise", "multihead_attn": "colwise", "linear1": "colwise", "linear2": "rowwise"}
 
-#: The attributes in which attention layers keep the number of their heads, and the width of one.
+#: The attributes in which attention layers keep the number of their heads, and the width of one. They serve for errors.
 HEAD_COUNTS = (
     *("num_heads", "n_heads", "n_head", "nhead", "heads", "num_attention_heads"),
     *("num_key_value_heads", "num_kv_heads", "n_kv_heads"),
@@ -59,15 +63,51 @@ HEAD_COUNTS = (
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "d_head")
 
 Style = Way | ParallelStyle
+#: A layer, and the name of one of its parameters or attributes.
+Member = tuple[nn.Module, str]
 
 
 @dataclass(frozen=True)
 class Plan:
     """The layers of one model that are split."""
 
-    styles: dict[nn.Module, Style]
     #: Each layer's name in the model.
     paths: dict[nn.Module, str]
+    styles: dict[nn.Module, Style] = field(default_factory=dict)
+    summed: list[Member] = field(default_factory=list)
+    divided: list[Member] = field(default_factory=list)
+
+    @property
+    def has_torchs_styles(self) -> bool:
+        return any(isinstance(style, ParallelStyle) for style in self.styles.values())
+
+    def for_layers(self, counterparts: Mapping[nn.Module, nn.Module]) -> "Plan":
+        """The plan for a copy or a part of the model. `counterparts` leads from the model's layers to those."""
+        return Plan(
+            {other: self.paths[layer] for layer, other in counterparts.items()},
+            {counterparts[layer]: style for layer, style in self.styles.items() if layer in counterparts},
+            [(counterparts[layer], name) for layer, name in self.summed if layer in counterparts],
+            [(counterparts[layer], name) for layer, name in self.divided if layer in counterparts],
+        )
+
+    def add(self, root: nn.Module, pattern: str, style: Any) -> bool:
+        """Add one entry, whose pattern begins at `root`. Return whether it matches anything."""
+        owner_pattern, _, name = pattern.rpartition(".")
+        layers = _matching(pattern, root)
+        if style == DIVIDED:
+            members = [(owner, name) for owner in _matching(owner_pattern, root) if type(vars(owner).get(name)) is int]
+            self.divided.extend(member for member in members if member not in self.divided)
+            return bool(members)
+        if style == SUMMED:
+            members = [(owner, name) for owner in _matching(owner_pattern, root) if name in parameter_table(owner)]
+            self.summed.extend(members + _parameters_in(layers))
+            return bool(members or layers)
+        for layer in layers:
+            if style in _WHOLE:
+                self.styles.pop(layer, None)
+            else:
+                self.styles[layer] = _fitted(layer, (_WAYS | _SYNONYMS).get(style, style))
+        return bool(layers)
 
 
 def check_plan(given: Any) -> None:
@@ -80,9 +120,8 @@ def check_plan(given: Any) -> None:
             "`{'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}`."
         )
     for pattern, style in given.items():
-        is_known = isinstance(style, str) and style in (*_WAYS, *_SYNONYMS, *_WHOLE)
-        if not (is_known or isinstance(style, ParallelStyle)):
-            raise invalid_choice(f"tensor_plan[{pattern!r}]", style, _WAYS)
+        if not (_is_name_of_a_style(style) or isinstance(style, ParallelStyle)):
+            raise invalid_choice(f"tensor_plan[{pattern!r}]", style, [*_WAYS, SUMMED, DIVIDED])
 
 
 def resolve_plan(model: nn.Module, given: Mapping[str, Any] | None, ranks: int, matched: set[str]) -> Plan:
@@ -90,125 +129,93 @@ def resolve_plan(model: nn.Module, given: Mapping[str, Any] | None, ranks: int, 
 
     Args:
         model: The script's model.
-        given: The script's plan, or None for the model's own.
+        given: The script's plan. If it is None, or says only what is summed or divided, the model's own applies.
         ranks: The size of the tensor axis.
         matched: The patterns that fitted one of the job's earlier models. It is added to.
     """
-    paths = {layer: plain_name(path) for path, layer in model.named_modules()}
-    styles = _own_plan(model, paths) if given is None else _given_plan(given, paths, matched)
-    plan = Plan({layer: _fitted(layer, style) for layer, style in styles.items()}, paths)
+    plan = Plan({layer: plain_name(path) for path, layer in model.named_modules()})
+    if given is None or (given and all(style in (SUMMED, DIVIDED) for style in given.values())):
+        _add_own_plan(model, plan)
+    for pattern, style in (given or {}).items():
+        if plan.add(model, pattern, style):
+            matched.add(pattern)
+        elif pattern not in matched:
+            raise MisconfigurationException(
+                f"The pattern {pattern!r} in `tensor_plan` matches no {'integer' if style == DIVIDED else 'layer'}. "
+                f"A `*` stands for one level of a name. The layers that can be split are: {_splittable(plan)}."
+            )
+    parents = {child: layer for layer in model.modules() for child in layer.children()}
     for layer, style in plan.styles.items():
         if isinstance(style, Way):
-            _check_kind(layer, paths[layer], style)
-            _check_division(model, layer, paths[layer], style, ranks)
+            _check_kind(layer, plan.paths[layer], style)
+            _check_division(parents.get(layer, model), layer, plan.paths[layer], style, ranks)
+        if style is Way.COLWISE:
+            plan.summed.extend(_parameters_in(transformers_plans.layers_on_split_features(parents.get(layer, model))))
+    for layer, name in plan.divided:
+        _check_count(getattr(layer, name), f"`{name}` of {plan.paths[layer]}", ranks)
     return plan
 
 
-def weighted_layers(layer: nn.Module, way: Way) -> list[nn.Module]:
-    """The layers to split in place of `layer`. Of a LoRA adapter, the half that touches the split features is."""
-    base = getattr(layer, "base_layer", None)
-    if not isinstance(base, nn.Module):
-        return [layer]
-    half = getattr(layer, "lora_B" if way in (Way.COLWISE, Way.COLWISE_GATHER_OUTPUT) else "lora_A", {})
-    return [base, *half.values()]
-
-
-def is_transposed(layer: nn.Module) -> bool:
-    """Whether it is Hugging Face's `Conv1D`."""
-    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+def pattern_of(name: str) -> str:
+    """What matches this name in every block."""
+    return ".".join("*" if level.isdigit() else level for level in name.split(".") if level)
 
 
 def can_be_split(layer: nn.Module) -> bool:
-    return isinstance(layer, (nn.Linear, nn.Embedding)) or is_transposed(layer)
+    return isinstance(layer, (nn.Linear, nn.Embedding)) or is_conv1d(layer)
 
 
-def _given_plan(given: Mapping[str, Any], paths: dict[nn.Module, str], matched: set[str]) -> dict[nn.Module, Style]:
-    styles: dict[nn.Module, Style] = {}
-    for pattern, style in given.items():
-        layers = _matching(pattern, paths)
-        if layers:
-            matched.add(pattern)
-        elif pattern not in matched:
-            raise _unmatched(pattern, paths)
-        if style not in _WHOLE:
-            styles |= dict.fromkeys(layers, (_WAYS | _SYNONYMS).get(style, style))
-    return styles
+def widths(layer: Any) -> tuple[int, int]:
+    """The numbers of a linear layer's input and output features."""
+    inputs, outputs = layer.weight.shape if is_conv1d(layer) else (layer.in_features, layer.out_features)
+    return inputs, outputs
 
 
-def _matching(pattern: str, paths: dict[nn.Module, str]) -> list[nn.Module]:
+def _is_name_of_a_style(style: Any) -> bool:
+    return isinstance(style, str) and style in (*_WAYS, *_SYNONYMS, *_WHOLE, SUMMED, DIVIDED)
+
+
+def _matching(pattern: str, root: nn.Module) -> list[nn.Module]:
     """As in torch, a `*` stays within one level of the name."""
     wanted = pattern.split(".")
     found = {}
-    for layer, path in paths.items():
-        levels = path.split(".")
+    for path, layer in root.named_modules():
+        levels = plain_name(path).split(".")
         if len(levels) == len(wanted) and all(map(fnmatchcase, levels, wanted)):
-            found[path] = layer  # the innermost, where a wrapper adds no level to the name
+            found[plain_name(path)] = layer  # the innermost, where a wrapper adds no level to the name
     return list(found.values())
 
 
-def _unmatched(pattern: str, paths: dict[nn.Module, str]) -> MisconfigurationException:
-    return MisconfigurationException(
-        f"The pattern {pattern!r} in `tensor_plan` matches no layer. A `*` stands for one level of a name. "
-        f"The layers that can be split are: {_outline(paths)}."
-    )
+def _parameters_in(layers: list[nn.Module]) -> list[Member]:
+    return [(inner, name) for layer in layers for inner in layer.modules() for name in parameter_table(inner)]
 
 
-def _outline(paths: dict[nn.Module, str]) -> str:
-    names = [path for layer, path in paths.items() if can_be_split(layer) or isinstance(layer, nn.MultiheadAttention)]
-    patterns = [".".join("*" if level.isdigit() else level for level in name.split(".")) for name in names]
-    return ", ".join(list(dict.fromkeys(patterns))[:20]) or "none"
+def _splittable(plan: Plan) -> str:
+    layers = [layer for layer in plan.paths if can_be_split(layer) or isinstance(layer, nn.MultiheadAttention)]
+    return ", ".join(list(dict.fromkeys(pattern_of(plan.paths[layer]) for layer in layers))[:20]) or "none"
 
 
-def _own_plan(model: nn.Module, paths: dict[nn.Module, str]) -> dict[nn.Module, Style]:
-    styles: dict[nn.Module, Style] = {}
-    for owner in _plan_owners(model):
-        styles |= _hugging_face_plan(owner)
+def _add_own_plan(model: nn.Module, plan: Plan) -> None:
+    """Entries that Lite has no style for, such as those for experts, leave their layers whole."""
+    for root, entries in transformers_plans.plans_in(model):
+        for pattern, style in entries.items():
+            if _is_name_of_a_style(style):
+                plan.add(root, pattern, style)
+    for owner in transformers_plans.pretrained_models(model):
+        if not plan.styles.keys().isdisjoint(owner.modules()):
+            for layer, style in transformers_plans.vocabulary_styles(owner).items():
+                plan.add(layer, "", style)
     for layer in model.modules():
         if isinstance(layer, (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)):
-            styles |= {child: _TORCH_LAYERS[name] for name, child in layer.named_children() if name in _TORCH_LAYERS}
-    if not styles:
+            for pattern, style in _TORCH_LAYERS.items():
+                plan.add(layer, pattern, style)
+    if not plan.styles:
         raise MisconfigurationException(
             f"{type(model).__name__} has no plan of its own for the tensor axis. Pass `tensor_plan`, with 'colwise' "
             "for the layers that widen and 'rowwise' for those that narrow again, as in `{'blocks.*.up': 'colwise', "
             "'blocks.*.down': 'rowwise'}`, or use the shard axis. The layers that can be split are: "
-            f"{_outline(paths)}."
+            f"{_splittable(plan)}."
         )
-    return styles
-
-
-def _plan_owners(layer: nn.Module) -> Iterator[Any]:
-    """The outermost Hugging Face models, which may sit inside PEFT's wrapper or the script's own."""
-    if hasattr(type(layer), "tp_plan"):
-        yield layer
-        return
-    for child in layer.children():
-        yield from _plan_owners(child)
-
-
-def _hugging_face_plan(model: Any) -> dict[nn.Module, Style]:
-    """Entries that Lite has no style for, such as those for experts, leave their layers whole."""
-    paths = {layer: plain_name(path) for path, layer in model.named_modules()}
-    ways = _WAYS | _SYNONYMS
-    styles: dict[nn.Module, Style] = {}
-    for pattern, name in (model.tp_plan or {}).items():
-        if isinstance(name, str) and name in ways:
-            styles |= dict.fromkeys(_matching(pattern, paths), ways[name])
-    for layer in model.modules():
-        if type(layer).__name__ == "GPT2Block":
-            styles |= {layer.get_submodule(name): way for name, way in _GPT2_LAYERS.items()}
-    if not styles:
-        return styles
-    embedding = model.get_input_embeddings()
-    output = model.get_output_embeddings()
-    styles.pop(embedding, None)
-    styles.pop(output, None)
-    # Splitting the output layer costs a gather of all logits, which pays only for a large vocabulary.
-    is_plain = isinstance(embedding, nn.Embedding) and (output is None or isinstance(output, nn.Linear))
-    if styles and is_plain and embedding.weight.numel() >= max(weight.numel() for weight in model.parameters()):
-        styles[embedding] = Way.ROWWISE_SPLIT_INPUT
-        if output is not None:
-            styles[output] = Way.COLWISE_GATHER_OUTPUT
-    return styles
 
 
 def _fitted(layer: nn.Module, style: Style) -> Style:
@@ -232,7 +239,7 @@ def _check_kind(layer: nn.Module, path: str, way: Way) -> None:
         is_stock = type(layer).forward is nn.MultiheadAttention.forward
         if is_stock and layer.bias_k is None:
             return
-    elif all(_is_plain(inner) for inner in weighted_layers(layer, way)):
+    elif all(_is_plain(inner) for inner in layers_to_split(layer, way.is_colwise)):
         return
     raise MisconfigurationException(
         f"{path} is a {type(layer).__name__} that the tensor axis cannot split in this way. It splits `nn.Linear` and "
@@ -246,14 +253,13 @@ def _is_plain(layer: nn.Module) -> bool:
     return can_be_split(layer) and "weight" in names and names <= {"weight", "bias"}
 
 
-def _check_division(model: nn.Module, layer: Any, path: str, way: Way, ranks: int) -> None:
+def _check_division(parent: nn.Module, layer: Any, path: str, way: Way, ranks: int) -> None:
     if way is Way.HEADS:
         _check_count(layer.num_heads, f"heads of {path}", ranks)
         return
-    base: Any = weighted_layers(layer, way)[0]
-    outputs, inputs = reversed(base.weight.shape) if is_transposed(base) else base.weight.shape
+    base: Any = layers_to_split(layer, way.is_colwise)[0]
+    outputs, inputs = reversed(base.weight.shape) if is_conv1d(base) else base.weight.shape
     if way is Way.COLWISE:
-        parent = model.get_submodule(path.rpartition(".")[0])
         for width in _numbers(parent, _HEAD_WIDTHS):
             if outputs % width == 0:
                 _check_count(outputs // width, f"heads of {path}", ranks)

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ParallelStyle
 
 from lite.adapters.nn import parameter_table
 from lite.errors import MisconfigurationException
@@ -17,8 +16,7 @@ from .axis import TensorAxis
 from .copies import ModelCopy
 from .model_trial import ModelTrial
 from .plan import Plan, can_be_split
-from .regions import Needs, Region, find_regions
-from .styles import apply_styles
+from .sublayers import Sublayer, find_sublayers, split_weights
 
 
 class Split:
@@ -42,16 +40,22 @@ def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Split:
         plan: The plan for the entire model.
         axis: The tensor axis.
     """
-    present = set(model.modules())
-    plan = Plan({layer: style for layer, style in plan.styles.items() if layer in present}, plan.paths)
-    known: dict[Hashable, Needs] = {}
-    regions = find_regions(model, plan)
-    # Layers whose weights lie on another stage are never called here.
-    plan = Plan({layer: style for layer, style in plan.styles.items() if not _is_elsewhere(layer)}, plan.paths)
-    for layer in regions:
-        if any(inner in plan.styles for inner in layer.modules()):
-            Region(layer, plan, axis, known)
-    for layer in present:
+    sublayers = find_sublayers(model, plan)
+    inside = {inner for layer in sublayers for inner in layer.modules()}
+    for layer, name in plan.divided:
+        if layer not in inside and not plan.has_torchs_styles:
+            raise MisconfigurationException(
+                f"`tensor_plan` divides `{name}` of {plan.paths[layer] or 'the model'}, outside the smallest layer "
+                "that holds both a colwise and a rowwise one. Name an attribute of that layer, or of one inside it."
+            )
+    # A layer whose weights lie on another pipeline stage is called here only with whole copies of them.
+    elsewhere = {inner for layer in sublayers if _is_elsewhere(layer) for inner in layer.modules()}
+    plan = plan.for_layers({layer: layer for layer in plan.paths if not (layer in elsewhere or _is_elsewhere(layer))})
+    passed: dict[Hashable, list[str]] = {}
+    for layer in sublayers:
+        if layer not in elsewhere:
+            Sublayer(layer, plan, axis, passed)
+    for layer in model.modules():
         if isinstance(layer, nn.TransformerEncoder):  # nested tensors have no DTensor form
             layer.use_nested_tensor = False
 
@@ -60,7 +64,7 @@ def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Split:
     for layer, key, weight in places:
         parameter_table(layer)[key] = nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
     try:
-        apply_styles(plan.styles, axis)
+        split_weights(plan, axis)
         return Split(_templates(places, plan))
     finally:
         for layer, key, weight in places:
@@ -69,22 +73,19 @@ def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Split:
 
 def trial_of_plan(model: nn.Module, plan: Plan, axis: TensorAxis, has_pipeline: bool) -> ModelTrial | None:
     """A plan with torch's own styles needs a trial of the entire model. The model has not been cut or split yet."""
-    if not any(isinstance(style, ParallelStyle) for style in plan.styles.values()):
+    if not plan.has_torchs_styles:
         return None
     split = ModelCopy(model)
-    paths = {layer: name for name, layer in split.layers.items()}
-    styles = {layer: plan.styles[split.originals[layer]] for layer in paths if split.originals[layer] in plan.styles}
-    copied_plan = Plan(styles, paths)
+    copied_plan = plan.for_layers({original: layer for layer, original in split.originals.items()})
     templates = split_layers(split.model, copied_plan, axis).templates
     weights = {plain_name(name): weight for name, weight in split.model.named_parameters()}
     placements = {name: templates[weight].placements[0] for name, weight in weights.items() if weight in templates}
-    covered = {paths[layer] for region in find_regions(split.model, copied_plan) for layer in region.modules()}
-    return ModelTrial(ModelCopy(model), split, placements, axis, "`tensor_plan`", covered, has_pipeline)
+    return ModelTrial(ModelCopy(model), split, placements, axis, "`tensor_plan`", has_pipeline)
 
 
 def _is_elsewhere(layer: nn.Module) -> bool:
     owners = [inner for inner in layer.modules() if can_be_split(inner)]
-    return any(parameter_table(owner).get("weight") is None for owner in owners)
+    return bool(owners) and all(parameter_table(owner).get("weight") is None for owner in owners)
 
 
 def _templates(places: list[tuple[nn.Module, str, nn.Parameter]], plan: Plan) -> dict[nn.Parameter, DTensor]:

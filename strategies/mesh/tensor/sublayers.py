@@ -1,0 +1,189 @@
+"""Sublayers, such as an attention or an MLP, which take and return whole tensors and inside which they are split."""
+
+from collections.abc import Callable, Hashable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lite.adapters.nn import parameter_table
+from lite.adapters.tensors import never_compiled
+from lite.errors import MisconfigurationException
+from lite.nested import map_leaves, walk
+
+from .axis import TensorAxis
+from .copies import ModelCopy, placements_of
+from .dropout import draw_apart_after
+from .layers import apply_styles
+from .plan import DIVIDED, HEAD_COUNTS, SUMMED, Member, Plan, Way, pattern_of
+from .trial import Difference, Trial, trial_settings
+
+#: The attributes in which attention layers keep the width of all their heads together. They serve for errors.
+_WIDTHS = ("embed_dim", "all_head_size", "hidden_size", "inner_dim", "d_model", "dim", "n_embd")
+
+
+def find_sublayers(model: nn.Module, plan: Plan) -> list[nn.Module]:
+    """The outermost of the smallest layers that hold a colwise layer together with a rowwise one."""
+
+    def holds(layer: nn.Module, way: Way) -> bool:
+        return any(plan.styles.get(inner) is way for inner in layer.modules())
+
+    def search(layer: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
+        """The sublayers in `layer`, and its planned layers that lie in none."""
+        if plan.styles.get(layer) in (Way.COLWISE, Way.ROWWISE):
+            return [], [layer]
+        results = [search(child) for child in layer.children()]
+        sublayers = [sublayer for found, _ in results for sublayer in found]
+        unpaired = [inner for _, left in results for inner in left]
+        has_forward = type(layer).forward is not nn.Module.forward
+        ways = {plan.styles[inner] for inner in unpaired}
+        if ways and not all(isinstance(plan.styles.get(inner, Way.HEADS), Way) for inner in layer.modules()):
+            return sublayers, []  # with torch's own styles the script arranges the activations itself
+        return ([layer], []) if has_forward and len(ways) == 2 else (sublayers, unpaired)
+
+    sublayers, unpaired = search(model)
+    for layer in unpaired:
+        is_colwise = plan.styles[layer] is Way.COLWISE
+        fix = "colwise_gather_output" if is_colwise else "rowwise_split_input"
+        raise MisconfigurationException(
+            f"`tensor_plan` makes {plan.paths[layer]} {'colwise' if is_colwise else 'rowwise'}, but no "
+            f"{'rowwise layer takes its split output' if is_colwise else 'colwise layer splits its input'}. Add that "
+            f"layer to the plan, or give this one the style {fix!r}."
+        )
+    return list(dict.fromkeys(sublayers))
+
+
+class Sublayer:
+    """Takes over a layer's forward, and tries the split at its first call. Made before anything is split.
+
+    Args:
+        layer: The layer.
+        plan: The model's plan.
+        axis: The tensor axis.
+        passed: For each kind of the model's sublayers that has passed the trial, the paths of its further results that
+            cover only this rank's heads, such as attention weights.
+    """
+
+    def __init__(self, layer: nn.Module, plan: Plan, axis: TensorAxis, passed: dict[Hashable, list[str]]) -> None:
+        self._layer = layer
+        self._name = plan.paths[layer] or type(layer).__name__
+        self._plan = plan = plan.for_layers({inner: inner for inner in layer.modules()})
+        self._axis = axis
+        self._passed = passed
+        self._copy = ModelCopy(layer)
+        shapes = [(name, weight.shape) for name, weight in layer.named_parameters()]
+        members = [(pattern_of(plan.paths[owner]), name) for owner, name in plan.summed + plan.divided]
+        self._kind = f"{layer!r} {shapes} {[plan.styles.get(inner) for inner in layer.modules()]} {members}"
+        #: Set after a call with gradients. One without does not show which inputs need them.
+        self._split_results: list[str] | None = None
+        own_forward = _prepare(layer, plan, axis)
+
+        @wraps(own_forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            paths = self._try_once(args, kwargs) if self._split_results is None else self._split_results
+            output = own_forward(*args, **kwargs)
+            return self._without_gradients(output, paths) if paths else output
+
+        layer.forward = forward
+
+    def _without_gradients(self, output: Any, paths: list[str]) -> Any:
+        """A loss on one rank's heads would be another on each rank, and their gradients would be added up."""
+        if torch.compiler.is_compiling():  # it would break the graph in every attention
+            return output
+        marks = iter([str(path) in paths for path, _ in walk(output)])
+        return map_leaves(lambda leaf: _refusing_gradients(leaf, self._name) if next(marks) else leaf, output)
+
+    @never_compiled
+    def _try_once(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+        tensors = [leaf for _, leaf in walk((args, kwargs)) if isinstance(leaf, Tensor)]
+        kind = (self._kind, tuple(position for position, tensor in enumerate(tensors) if tensor.requires_grad))
+        if kind not in self._passed:
+            if tensors and not tensors[0].numel():  # an expert without tokens shows nothing
+                return []
+            try:
+                with trial_settings(self._axis.job.device, with_gradients=True):
+                    self._passed[kind] = self._try(args, kwargs)
+            except Difference as difference:
+                raise self._refusal(difference) from difference.__cause__
+        if torch.is_grad_enabled():
+            self._split_results = self._passed[kind]
+        return self._passed[kind]
+
+    def _try(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+        split = self._copy.again()
+        plan = self._plan.for_layers({original: layer for layer, original in split.originals.items()})
+        split.model.forward = _prepare(split.model, plan, self._axis)
+        split_weights(plan, self._axis)
+        trial = Trial(self._copy.again(), split, placements_of(split.model), self._axis, ("__call__", args, kwargs))
+        found, expected = trial.compare_outputs()
+        whole = [path for path, output in expected.outputs.items() if found.outputs[path].shape == output.shape]
+        if whole[:1] != list(expected.outputs)[:1]:
+            raise Difference("its output stays split")
+        trial.compare_gradients(found, expected, whole)
+        with torch.no_grad():
+            trial.compare_draws()
+        return [path for path in expected.outputs if path not in whole]
+
+    def _refusal(self, difference: Difference) -> MisconfigurationException:
+        plan = self._plan
+        start = f"`tensor_plan` would change what {self._name} computes: {difference}."
+        if difference.weights:
+            entries = {pattern_of(f"{plan.paths[self._layer]}.{name}"): SUMMED for name in difference.weights}
+            return MisconfigurationException(
+                f"{start} To have the ranks add up their parts, add {entries} to the plan."
+            )
+        members = [(layer, name) for layer in plan.paths for name in (*HEAD_COUNTS, *_WIDTHS) if name in vars(layer)]
+        entries = {pattern_of(f"{plan.paths[layer]}.{name}"): DIVIDED for layer, name in members}
+        return MisconfigurationException(
+            f"{start} Between a colwise and a rowwise layer each rank has only some heads or features. Reshape with -1 "
+            "for the number of heads, or add to the plan those attributes by which the layer reshapes, as in "
+            f"{entries or {'blocks.*.num_heads': DIVIDED}}. For code that needs all features, as a norm over them or "
+            "the slicing of a packed projection does, use 'colwise_gather_output' and 'rowwise_split_input', or leave "
+            "these layers out of the plan."
+        )
+
+
+def split_weights(plan: Plan, axis: TensorAxis) -> None:
+    """Give the layers their styles, and make the attributes that the plan names describe this rank's part."""
+    apply_styles(plan.styles, axis)
+    for layer, name in plan.divided:
+        vars(layer)[name] //= axis.size
+
+
+def _prepare(layer: nn.Module, plan: Plan, axis: TensorAxis) -> Callable[..., Any]:
+    """Arrange the dropout in a sublayer or its copy. Return a forward whose backward adds up the partial gradients."""
+    linears = [inner for inner, style in plan.styles.items() if style in (Way.COLWISE, Way.ROWWISE)]
+    draw_apart_after(linears, layer, axis.draws)
+    forward = layer.forward
+    summed: list[Member] = list(dict.fromkeys(plan.summed))
+
+    @wraps(forward)
+    def with_summed_gradients(*args: Any, **kwargs: Any) -> Any:
+        weights = [(parameter_table(owner), name, parameter_table(owner)[name]) for owner, name in summed]
+        for table, name, weight in weights:
+            if weight is not None and not hasattr(weight, "device_mesh"):
+                table[name] = axis.used_in_parts(weight)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for table, name, weight in weights:
+                table[name] = weight
+
+    return with_summed_gradients if summed else forward
+
+
+def _refusing_gradients(result: Any, layer_name: str) -> Any:
+    def refuse(gradient: Tensor | None) -> None:
+        if gradient is None:  # an engine's hooks around the block pass one on for each of its outputs
+            return
+        raise MisconfigurationException(
+            f"The loss depends on a further result of {layer_name}, such as its attention weights, of which each rank "
+            "along the tensor axis has only some heads. Leave that layer out of `tensor_plan`, or use the shard axis."
+        )
+
+    if not (isinstance(result, Tensor) and result.requires_grad):
+        return result
+    alias = result.view_as(result)
+    alias.register_hook(refuse)
+    return alias
