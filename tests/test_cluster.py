@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -153,15 +154,15 @@ def test_ranks_share_only_the_cores_that_they_are_bound_to_together():
 def test_a_machine_whose_name_is_loopback_to_itself_takes_the_route_to_the_others():
     first, second = (Cluster(2, rank, num_nodes=2, node_rank=rank, address="a") for rank in range(2))
     places = place_ranks([arrival(first, "a", address="127.0.0.1"), arrival(second, "b", address="10.0.0.2")])
-    assert [place.remote_address for place in places] == ["10.0.0.2", "a"]
+    assert [place.remote_address for place in places] == ["10.0.0.2", "10.0.0.2"]
 
 
 @pytest.mark.parametrize(
-    ("has_terminal", "command", "size", "note"),
-    [(False, ["cat"], 2, ""), (True, ["cat"], 1, ""), (True, ["sh", "-c", "cat; :"], 1, "runs apart")],
+    ("has_terminal", "command", "size"),
+    [(False, ["cat"], 2), (True, ["cat"], 1), (True, ["sh", "-c", "cat; :"], None)],
     ids=["a task", "a shell", "a wrapper script under --pty"],
 )
-def test_the_first_task_of_a_step_with_an_inherited_pty_port(has_terminal, command, size, note, capsys):
+def test_the_first_task_of_a_step_with_an_inherited_pty_port(has_terminal, command, size, capsys):
     ours, theirs = pty.openpty()
 
     def take_terminal():
@@ -170,30 +171,41 @@ def test_the_first_task_of_a_step_with_an_inherited_pty_port(has_terminal, comma
 
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, preexec_fn=take_terminal) as task:
         first = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_PTY_PORT": "9", "SLURM_TASK_PID": str(task.pid)}
-        assert under(SRUN | first)[1] == size
+        with nullcontext() if size else pytest.raises(MisconfigurationException, match="leave `--pty` out"):
+            assert under(SRUN | first)[1] == size
     os.close(ours)
     os.close(theirs)
-    said = capsys.readouterr().err
-    assert note in said and bool(note) == bool(said)
+    assert not capsys.readouterr().err
 
 
-def test_a_standalone_torchrun_on_each_of_several_tasks_gets_a_note(capsys):
-    under(SRUN | TORCHRUN | {"RANK": "0", "LOCAL_RANK": "0", "GROUP_WORLD_SIZE": "1"})
-    assert "several jobs run side by side" in capsys.readouterr().err
+@pytest.mark.parametrize("outer", [SRUN, POD | {"PET_NNODES": "2", "PET_NODE_RANK": "0"}], ids=["tasks", "pods"])
+def test_a_standalone_torchrun_in_each_of_several_places_must_be_confirmed(outer):
+    variables = outer | TORCHRUN | {"RANK": "0", "LOCAL_RANK": "0", "GROUP_WORLD_SIZE": "1"}
+    with pytest.raises(MisconfigurationException, match=r"spans 1 of them.*NNODES=1"):
+        under(variables)
+    assert under(variables | {"NNODES": "1"}) == (0, 3, Launcher)
 
 
-def test_so_does_one_on_each_of_several_pods(capsys):
-    under(POD | TORCHRUN | {"RANK": "0", "GROUP_WORLD_SIZE": "1", "PET_NNODES": "2", "PET_NODE_RANK": "0"})
-    assert "several jobs run side by side" in capsys.readouterr().err
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize(
+    ("variables", "sign"),
+    [
+        ("NODE_RANK=0", "NODE_RANK=0"),
+        ("NODE_RANK=1", "NODE_RANK=1"),
+        ("NODE_RANK=0 RANK=0 WORLD_SIZE=2 MASTER_ADDR=a", "(NODE_RANK=0|WORLD_SIZE=2)"),  # machines, or devices?
+        ("MACHINE_RANK=1", "MACHINE_RANK=1"),
+        ("AWS_BATCH_JOB_NODE_INDEX=0 AWS_BATCH_JOB_NUM_NODES=4", "AWS_BATCH_JOB_NUM_NODES=4"),
+    ],
+)
+def test_a_machine_among_several_does_not_train_alone(variables, sign, devices):
+    with pytest.raises(MisconfigurationException, match=f"^{sign} makes this one of several machines"):
+        under(dict(pair.split("=") for pair in variables.split()), devices=devices)
+    assert under({"NNODES": "1"}, devices=devices)[:2] == (0, devices)
 
 
 @pytest.mark.parametrize(
     ("variables", "sign"),
     [
-        ("NODE_RANK=0", "NODE_RANK=0"),
-        ("NODE_RANK=0 RANK=0 WORLD_SIZE=2 MASTER_ADDR=a", "NODE_RANK=0"),  # two machines, or these two devices
-        ("MACHINE_RANK=1", "MACHINE_RANK=1"),
-        ("AWS_BATCH_JOB_NODE_INDEX=0 AWS_BATCH_JOB_NUM_NODES=4", "AWS_BATCH_JOB_NUM_NODES=4"),
         ("WORLD_SIZE=8", "WORLD_SIZE=8"),
         ("RANK=1 MASTER_ADDR=a", "RANK=1"),
         ("LOCAL_RANK=1", "LOCAL_RANK=1"),
@@ -214,9 +226,10 @@ def test_variables_that_speak_of_others_never_leave_a_job_alone_in_silence(varia
 @pytest.mark.parametrize(
     ("variables", "flags", "code", "message"),
     [
-        ("NODE_RANK=0", [], 0, "NODE_RANK=0 is set"),
+        ("NODE_RANK=0", [], 2, "set NNODES=1"),
+        ("LOCAL_RANK=1", [], 0, "LOCAL_RANK=1 is set"),
         ("NODE_RANK=0", ["--num-nodes=1"], 0, ""),
-        ("NODE_RANK=1", [], 2, "Pass `--num-nodes`"),
+        ("NODE_RANK=1", [], 2, "`--num-nodes`"),
         ("NODE_RANK=0 NNODES=2", ["--devices=2"], 2, "NNODES=2 makes this one of several"),
     ],
 )

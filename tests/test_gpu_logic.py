@@ -154,7 +154,8 @@ def test_a_fork_after_cuda_was_asked_about(have_gpus, monkeypatch):
 
 
 def test_in_a_notebook_asking_about_cuda_leaves_forks_possible(tmp_path):
-    source = "import os, sys; sys.ps1 = ''; import lite; print(os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'])"
+    source = "import os, sys; sys.ps1 = ''; import lite; lite.LightningLite('cpu', devices=2); "
+    source += "print(os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'])"
     assert run_python(write_script(tmp_path, source)).stdout == "1\n"
 
 

@@ -7,6 +7,8 @@ so callers read only while the training thread stands still.
 
 import json
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ import torch
 import torch.distributed as dist
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import patched_inside
+from lite.errors import MisconfigurationException
 
 PRIVATE_NAMES: PrivateNames = (
     "torch._C._distributed_c10d._dump_fr_trace_json",  # `_dump_nccl_trace_json` exists only in builds with NCCL
@@ -90,6 +94,21 @@ def live_groups() -> list[dist.ProcessGroup]:
 def default_store() -> dist.Store:
     """The store of torch's default group, which the script may have started itself."""
     return dist.distributed_c10d._get_default_store()
+
+
+def keeping_default_group() -> AbstractContextManager[None]:
+    """Let `init_process_group` accept the default group that is running, where torch would refuse a second one."""
+
+    def start(original: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if not dist.is_initialized():
+            original(backend, *args, **kwargs)
+        elif any(part not in dist.get_backend_config() for part in (backend or "").lower().split(",")):
+            raise MisconfigurationException(
+                f"`lite run` has connected the ranks over {dist.get_backend()!r}, but `init_process_group` asks for "
+                f"{backend!r}. Call it before the script makes its `LightningLite`, or leave it to Lite."
+            )
+
+    return patched_inside(dist.init_process_group, start)
 
 
 def frame_of_thread(thread_id: int) -> FrameType | None:

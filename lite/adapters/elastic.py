@@ -1,8 +1,10 @@
 """torch's elastic agent, which is the engine of torchrun and of `lite run`, and the store at which ranks meet."""
 
+import io
 import json
 import logging
 import os
+import pickle
 import socket
 import sys
 import tempfile
@@ -14,11 +16,13 @@ from datetime import timedelta
 from enum import Enum, auto
 from pathlib import Path
 from subprocess import Popen
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import patched
 
 PRIVATE_NAMES: PrivateNames = (
     "torch.distributed.TCPStore.clone",
@@ -29,6 +33,9 @@ PRIVATE_NAMES: PrivateNames = (
     ("torch.distributed.elastic.agent.server.local_elastic_agent.LocalElasticAgent", "_remaining_restarts"),
     ("torch.distributed.elastic.multiprocessing.api.SubprocessContext", "subprocess_handlers"),
     ("torch.distributed.elastic.multiprocessing.api.PContext", "error_files"),
+    "torch.distributed.elastic.rendezvous.dynamic_rendezvous.pickle",
+    "torch.distributed.elastic.rendezvous.dynamic_rendezvous._RendezvousState",
+    "torch.distributed.elastic.rendezvous.dynamic_rendezvous._NodeDesc",
     ("torch.distributed.elastic.rendezvous.dynamic_rendezvous", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"),
     ("torch.distributed.elastic.multiprocessing.errors.error_handler.ErrorHandler", "extraInfo"),
     ("torch.distributed.elastic.multiprocessing.errors.error_handler.ErrorHandler", "py_callstack"),
@@ -36,6 +43,7 @@ PRIVATE_NAMES: PrivateNames = (
 )
 
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
+_AGENT_STATE_MODULE = "torch.distributed.elastic.rendezvous.dynamic_rendezvous"
 #: torch's agents otherwise keep the first round's store, and a machine that joins later is never told of it.
 ELASTIC_VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 _JOIN_SECONDS = 900  # torchrun's
@@ -209,9 +217,24 @@ def run_agent(plan: AgentPlan, listener: socket.socket | None, monitor: Monitor)
         raise AgentsLostTouch(f"{type(error).__name__}: {error}".rstrip(": ")) from error
 
 
+class _AgentStateUnpickler(pickle.Unpickler):
+    """torch's elastic agents keep their state in the store as a pickle. This reads its plain records and no more."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_time = module == "datetime" and name in ("datetime", "timedelta", "timezone")
+        is_record = module == _AGENT_STATE_MODULE and name in ("_RendezvousState", "_NodeDesc")
+        if not (is_time or is_record):
+            raise pickle.UnpicklingError(f"{module}.{name} is no part of the agents' state")
+        return super().find_class(module, name)
+
+    @classmethod
+    def in_place_of(cls, module: Any) -> SimpleNamespace:
+        return SimpleNamespace(**vars(module) | {"loads": lambda pickled: cls(io.BytesIO(pickled)).load()})
+
+
 @contextmanager
 def _rendezvous(plan: AgentPlan, listener: socket.socket | None) -> Iterator[Any]:
-    from torch.distributed.elastic.rendezvous import RendezvousParameters
+    from torch.distributed.elastic.rendezvous import RendezvousParameters, dynamic_rendezvous
     from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
     # The agent's store would listen on every interface. It shares this one's server, for as long as this one lives.
@@ -225,12 +248,12 @@ def _rendezvous(plan: AgentPlan, listener: socket.socket | None) -> Iterator[Any
         options = {"is_host": False, "join_timeout": _JOIN_SECONDS, "last_call_timeout": _LAST_CALL_SECONDS}
         options["read_timeout"] = _HOST_SECONDS
     backend = "c10d" if plan.is_elastic else "static"
-    endpoint = f"{plan.address}:{plan.port}"
-    yield get_rendezvous_handler(
-        RendezvousParameters(
-            backend, endpoint, plan.run_id, plan.min_nodes, plan.max_nodes, plan.own_address, **options
-        )
+    host = f"[{plan.address}]" if ":" in plan.address else plan.address
+    parameters = RendezvousParameters(
+        backend, f"{host}:{plan.port}", plan.run_id, plan.min_nodes, plan.max_nodes, plan.own_address, **options
     )
+    with patched(dynamic_rendezvous, "pickle", _AgentStateUnpickler.in_place_of):
+        yield get_rendezvous_handler(parameters)
 
 
 def _agent_class(monitor: Monitor) -> Callable[..., Any]:

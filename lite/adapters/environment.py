@@ -1,7 +1,6 @@
 """The environment variables through which a launcher tells a process its rank, and when they can be believed."""
 
 import os
-import sys
 from collections.abc import Mapping
 
 import torch
@@ -46,8 +45,3 @@ def process_rank() -> int:
         return 0
     text = os.environ.get("RANK", "").strip()
     return int(text) if text.isdecimal() else 0
-
-
-# A notebook's ranks are forked. Unless torch asks NVML, a mere `torch.cuda.is_available()` makes that impossible.
-if hasattr(sys, "ps1"):
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")

@@ -1,70 +1,114 @@
-"""Learning the script's exit code, which Python keeps from exit handlers."""
+"""How the script has ended, as far as Python tells an exit handler.
 
+Python shows an uncaught exception, and that a script file has run to its last line. It hides the code of a
+`SystemExit`, so that is known only if the exit has passed through Lite, or through `sys.exit` while a job watched it.
+"""
+
+import atexit
 import builtins
-import dis
 import functools
-import inspect
+import os
 import sys
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
-from types import FrameType
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from types import TracebackType
+from typing import Any, NamedTuple, NoReturn
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import patched
 
 PRIVATE_NAMES: PrivateNames = ()
 
 
-@dataclass(frozen=True)
-class _ExitCall:
-    code: Any
-    #: The script's top level. Once it has ended, its last instruction shows whether the script caught the exit.
-    script: FrameType
+class Outcome(IntEnum):
+    """How a rank's code has ended. The greatest among the ranks is the job's, and its name is the loggers' status."""
+
+    SUCCESS = 0
+    #: Without an exception, but with an exit code that Python has not told.
+    FINISHED = 1
+    FAILED = 2
 
 
-#: The main thread's latest call, if it has made one.
-_latest: list[_ExitCall] = []
+class ScriptEnd(NamedTuple):
+    """What an exit handler learns."""
+
+    outcome: Outcome
+    #: What a failed script has ended with.
+    error: BaseException | None = None
 
 
-def watch_exit_calls() -> None:
-    """Patch `sys.exit`, `exit` and `quit`. This has to come early: `sys.exit(main())` looks the function up first."""
-    sys.exit = _noting_the_code(sys.exit)
-    if hasattr(builtins, "quit"):  # absent under `python -S`, and in a frozen program
-        quitter: Any = type(builtins.quit)
-        if inspect.isfunction(quitter.__call__):
-            quitter.__call__ = _noting_the_code(quitter.__call__)
+#: The code of the main thread's latest exit, if Lite has seen one.
+_exit_codes: list[int] = []
 
 
-def failed_exit() -> SystemExit | None:
-    """For an exit handler: the call that has ended the script, if its code is not 0."""
-    if not _latest:
-        return None
-    (call,) = _latest
-    last_instruction = dis.opname[call.script.f_code.co_code[call.script.f_lasti]]
-    if not call.code or last_instruction.startswith("RETURN_"):
-        return None
-    return SystemExit(call.code)
+def note_exit(stop: SystemExit) -> None:
+    """Remember the code that the process ends with, unless the script catches `stop`."""
+    if threading.current_thread() is threading.main_thread():
+        is_message = not isinstance(stop.code, int | None)
+        _exit_codes[:] = [1 if is_message else int(stop.code or 0)]
 
 
-def _noting_the_code(function: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-    @functools.wraps(function)
-    def noting(*args: Any, **kwargs: Any) -> NoReturn:
-        try:
-            function(*args, **kwargs)
-        except SystemExit as stop:
-            script = _top_level_of_script()
-            if script is not None and threading.current_thread() is threading.main_thread():
-                _latest[:] = [_ExitCall(stop.code, script)]
-            raise
+@contextmanager
+def noting_exits() -> Iterator[None]:
+    """Patch `sys.exit`, `exit` and `quit`."""
 
-    return noting
+    def noting(function: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+        @functools.wraps(function)
+        def exit_noted(*args: Any, **kwargs: Any) -> NoReturn:
+            try:
+                function(*args, **kwargs)
+            except SystemExit as stop:
+                note_exit(stop)
+                raise
+
+        return exit_noted
+
+    with ExitStack() as undo:
+        for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            if hasattr(owner, name):  # `python -S` has only the first
+                undo.enter_context(patched(owner, name, noting))
+        yield
 
 
-def _top_level_of_script() -> FrameType | None:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
-            return frame
-        frame = frame.f_back
-    return None
+def at_exit(action: Callable[[ScriptEnd], object]) -> Callable[[], None]:
+    """Call `action` when the script ends, though not in forked children. Return the function that cancels this."""
+    _exit_codes.clear()  # the script has caught that exit
+    owner = os.getpid()
+    main = sys.modules["__main__"]
+    is_script_file = hasattr(main, "__file__")
+
+    def hook() -> None:
+        if os.getpid() == owner:
+            # Python takes `__file__` away after a script's last line, which an exit never reaches.
+            action(_script_end(ran_to_its_end=is_script_file and not hasattr(main, "__file__")))
+
+    atexit.register(hook)
+    return lambda: atexit.unregister(hook)
+
+
+def _script_end(ran_to_its_end: bool) -> ScriptEnd:
+    if hasattr(sys, "ps1"):  # at a prompt, the last exception has ended only a statement
+        return ScriptEnd(Outcome.SUCCESS)
+    error = getattr(sys, "last_value", None)
+    if error is not None:
+        return ScriptEnd(Outcome.FAILED, error)
+    if ran_to_its_end or _exit_codes == [0]:
+        return ScriptEnd(Outcome.SUCCESS)
+    if _exit_codes:
+        return ScriptEnd(Outcome.FAILED, SystemExit(_exit_codes[0]))
+    return ScriptEnd(Outcome.FINISHED)
+
+
+def on_uncaught_exception(handler: Callable[[BaseException, Callable[[], object]], None]) -> None:
+    """Call `handler(error, print_traceback)` if an exception ends the script.
+
+    After a bare `launch()` no frame of Lite's is around the user's code, so there is nowhere to put an `except`.
+    """
+    previous_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        handler(error, lambda: previous_hook(kind, error, trace))
+
+    sys.excepthook = hook

@@ -1,54 +1,26 @@
-"""Python's own global hooks, for uncaught exceptions, exit, signals and forks, and `multiprocessing`'s private side."""
+"""Python's own global hooks, for signals and forks, and `multiprocessing`'s private side."""
 
-import atexit
-import gc
-import inspect
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
-from types import TracebackType
 from typing import IO
+
+from torch.utils.data._utils.worker import _worker_loop
 
 from lite.adapters import PrivateNames
 
 PRIVATE_NAMES: PrivateNames = (
     ("multiprocessing.spawn", "_inheriting"),
     ("multiprocessing.process.BaseProcess", "_config"),
+    ("multiprocessing.process.BaseProcess", "_target"),
+    "torch.utils.data._utils.worker._worker_loop",
     ("multiprocessing.reduction.ForkingPickler", "dispatch_table"),
 )
-
-
-def on_uncaught_exception(handler: Callable[[BaseException, Callable[[], object]], None]) -> None:
-    """Call `handler(error, print_traceback)` if an exception ends the script.
-
-    After a bare `launch()` no frame of Lite's is around the user's code, so there is nowhere to put an `except`.
-    """
-    previous_hook = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        handler(error, lambda: previous_hook(kind, error, trace))
-
-    sys.excepthook = hook
-
-
-def at_exit(action: Callable[[BaseException | None], object]) -> None:
-    """Call `action` when the script ends, with the exception that ended it. Forked children do not call it.
-
-    A job that a bare `launch()` started has no other end.
-    """
-    owner = os.getpid()
-
-    def hook() -> None:
-        if os.getpid() == owner:
-            at_prompt = hasattr(sys, "ps1")  # there, the last exception ended only a statement
-            action(None if at_prompt else getattr(sys, "last_value", None))
-
-    atexit.register(hook)
 
 
 @contextmanager
@@ -94,13 +66,14 @@ def after_every_fork(action: Callable[[], object]) -> None:
     os.register_at_fork(after_in_child=action)
 
 
-def is_starting_loader_worker() -> bool:
-    """For the action after a fork: whether a DataLoader asked for that fork."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != "multiprocessing.process":
-        frame = frame.f_back
-    caller = None if frame is None else frame.f_back
-    return caller is not None and caller.f_globals.get("__name__") == "torch.utils.data.dataloader"
+def in_forked_loader_workers(action: Callable[[], object]) -> None:
+    """Call `action` in every DataLoader worker that is forked, before its loop. It must be a module's function."""
+
+    def after_fork(action: Callable[[], object]) -> None:
+        if getattr(multiprocessing.current_process(), "_target", None) is _worker_loop:
+            action()
+
+    multiprocessing.util.register_after_fork(action, after_fork)
 
 
 def send_to_spawned_processes(passenger: object) -> None:
@@ -125,7 +98,3 @@ def pickle_for_spawned_process(content: object, file: IO[bytes]) -> None:
     reducers = pickler.dispatch_table.items()
     pickler.dispatch_table = {kind: reducer for kind, reducer in reducers if not kind.__module__.startswith("torch")}
     pickler.dump(content)
-
-
-# A child that collected a process group of its parent's would wait for threads that it does not have.
-after_every_fork(gc.freeze)

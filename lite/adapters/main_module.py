@@ -19,6 +19,7 @@ def run_as_main(script: str, arguments: list[str]) -> None:
     main.__file__ = os.path.abspath(script)
     sys.modules["__main__"] = main
     exec(compile(Path(script).read_bytes(), main.__file__, "exec"), vars(main))
+    del main.__file__  # as Python does after the last line
 
 
 def run_in_fork(script: str, arguments: list[str]) -> int:

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import uuid
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
 from lite.adapters.elastic import ELASTIC_VARIABLES, AgentPlan
@@ -14,14 +15,13 @@ from lite.precision import precision_name
 from lite.runtime.cluster import LOOPBACK, Cluster
 from lite.runtime.detection import (
     DEFAULT_PORT,
+    check_for_other_jobs,
     detect_cluster,
     detect_machine,
-    note_on_separate_jobs,
-    refuse_one_of_several,
 )
 from lite.runtime.devices import choose_accelerator, choose_devices, device_count, parse_devices
 from lite.runtime.launch.agent_monitor import run_under_agent
-from lite.runtime.launch.rendezvous import address_towards, listen, open_listener
+from lite.runtime.launch.network import address_towards, listen, own_addresses, route_to_host
 from lite.runtime.processes import environment
 from lite.runtime.variables import contradiction, read_number
 from lite.strategy import STRATEGIES, make_strategy
@@ -75,11 +75,14 @@ def run(
         port=this_machine.port,
         run_id=uuid.uuid4().hex if machines.most == 1 else "lite",  # all machines must give the same
         max_restarts=max_restarts,
-        own_address=machines.own_address() if machines.is_elastic else None,
+        # Any machine may get rank 0, and its name may mean nothing to the others.
+        own_address=address_towards(this_machine.address) if machines.is_elastic else None,
     )
     variables = flags.variables()
     if machines.is_elastic:
         variables |= ELASTIC_VARIABLES
+    if num_nodes is not None and machines.most == 1:
+        variables["NNODES"] = "1"  # the flag says that the job stands alone
     starts_script_once = processes * machines.most == 1
     if starts_script_once:
         variables[SWITCH] = "0"  # the script's own `devices` decides, and Lite starts the ranks
@@ -161,16 +164,10 @@ class _Machines:
         place = Cluster(num_nodes=self.most, node_rank=self.node_rank or 0, address=self.address, port=self.port)
         if not self.is_elastic or self.node_rank is not None:
             return listen(place)
-        try:
-            socket.create_server((self.address, 0)).close()  # only this machine's own addresses can be bound
-            return place, open_listener(self.port, loopback_only=self.address in (LOOPBACK, "localhost"))
-        except OSError:  # another machine hosts it, or another agent on this one
-            return place, None
-
-    def own_address(self) -> str:
-        """Any machine may get rank 0, and its name may mean nothing to the others."""
-        address = address_towards(self.address)
-        return self.address if address is None or address == LOOPBACK else address
+        if own_addresses(self.address):
+            with suppress(MisconfigurationException):  # another agent on this machine hosts it
+                return listen(place)
+        return replace(place, address=route_to_host(self.address)), None
 
 
 def _parse_sizes(sizes: str) -> tuple[int, int]:
@@ -186,8 +183,7 @@ def _check_for_other_machines(processes: int) -> None:
     """No flag and no scheduler has given a number of machines."""
     # A script that is started once may start as many ranks as WORLD_SIZE says.
     possible = read_number(os.environ, "WORLD_SIZE", 1) if processes == 1 and "NODE_RANK" in os.environ else processes
-    refuse_one_of_several(possible, "Pass `--num-nodes`, `--node-rank` and `--main-address`")
-    note = note_on_separate_jobs(Cluster(world_size=processes, local_size=processes))
+    note = check_for_other_jobs(Cluster(world_size=possible, local_size=possible))
     if note is not None:
         print(f"Lite: {note}", file=sys.stderr, flush=True)
 

@@ -36,7 +36,7 @@ from lite.collectives.meetings import (
 from lite.collectives.packing import dumps, exchange_bytes
 from lite.collectives.stack import user_line
 from lite.collectives.status import Progress, explain_skipped_step, peer_ended_error
-from lite.collectives.tree import Tree, TreeThread
+from lite.collectives.tree import Tree, TreeThread, neighbours
 from lite.collectives.watchdog import FINISHED, Watchdog
 from lite.errors import CollectiveError, MisconfigurationException
 
@@ -211,7 +211,12 @@ class Channel:
             source: The sender's position among the members.
         """
         if self.size > 1 and tensor.numel():
-            self.wait(call, dist.broadcast(tensor, self.ranks[source], self.group, async_op=True))
+            self.wait(call, dist.broadcast(tensor, group=self.group, async_op=True, group_src=source))
+
+    def disconnect(self) -> None:
+        """End a meeting that will never be complete, on all ranks. The channel is of no use afterwards."""
+        assert self.group is not None
+        Tree(self.group, *neighbours(self.rank, self.size)).disconnect()
 
     def table(self, lines: Sequence[str]) -> str:
         """For an error message: each of `lines` after its member's rank."""

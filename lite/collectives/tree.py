@@ -4,7 +4,6 @@ gloo's own collectives with a payload go round a ring or to every rank. Its send
 one cannot be interrupted, and somebody has to pass the values on while the script works. So a thread does both.
 """
 
-import atexit
 import pickle
 import threading
 from collections.abc import Callable
@@ -161,10 +160,7 @@ def _as_tensor(buffer: bytearray) -> Tensor:
 _running: set[TreeThread] = set()
 
 
-def _stop_all() -> None:
+def stop_tree_threads() -> None:
     """A thread that comes back from gloo while Python shuts down aborts the process."""
     for thread in list(_running):
         thread.stop()
-
-
-atexit.register(_stop_all)  # at import, so that it runs after the exit handlers that still meet

@@ -3,7 +3,6 @@
 One background thread keeps the `WaitTracker` up to date and judges them. Another exchanges them with the other ranks.
 """
 
-import atexit
 import os
 import sys
 import threading
@@ -247,10 +246,7 @@ class Watchdog:
 _running: set[Watchdog] = set()
 
 
-def _stop_all() -> None:
+def stop_watchdogs() -> None:
     """After a failure nobody else does. A thread that is inside torch when Python shuts down aborts the process."""
     for watchdog in list(_running):
         watchdog.stop()
-
-
-atexit.register(_stop_all)  # at import, so that it runs after the exit handlers that still meet

@@ -10,11 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from lite.adapters.environment import OWN_LAUNCH, SWITCH, detection_is_off
+from lite.adapters.environment import OWN_LAUNCH, detection_is_off
 from lite.errors import MisconfigurationException
 from lite.runtime import slurm
 from lite.runtime.cluster import LOOPBACK, Cluster
-from lite.runtime.other_machines import RANKS_WITHOUT_SIZE, machines_implied, sign_of_others
+from lite.runtime.other_machines import (
+    RANKS_WITHOUT_SIZE,
+    machines_implied,
+    sign_of_other_machines,
+    stray_rank_variable,
+)
 from lite.runtime.variables import (
     Variables,
     contradiction,
@@ -26,6 +31,7 @@ from lite.runtime.variables import (
 )
 
 DEFAULT_PORT = 29500
+_IF_ALONE = "If it is meant to stand alone, set NNODES=1."
 
 
 class _MpiNames(NamedTuple):
@@ -114,43 +120,37 @@ def check_agreement(cluster: Cluster, local_size: int | None, num_nodes: int) ->
         )
 
 
-def note_on_separate_jobs(cluster: Cluster, env: Variables = os.environ) -> str | None:
-    """What to say if the scheduler's other tasks are outside this job. They may be experiments of their own."""
-    if _ignores_variables(env):
+def check_for_other_jobs(cluster: Cluster, env: Variables = os.environ) -> str | None:
+    """Refuse a job that would train apart from the other machines or tasks that the variables speak of.
+
+    Return a note about a variable that may as well be a stray one.
+    """
+    if _ignores_variables(env) or env.get("NNODES") == "1":
         return None
-    if cluster.started_by is None and slurm.may_have_left_its_step(env):
-        return (
-            f"this runs apart from the other {slurm.task_count(env) - 1} task(s) of `srun --pty`. For one job, leave "
-            f"`--pty` out. {SWITCH}=0 silences this."
-        )
-    if cluster.started_by is None:
-        sign = sign_of_others(env, cluster.world_size) if cluster.num_nodes == 1 else None
-        return sign and (
-            f"{sign} is set, as for one part of a larger job, but this job stands alone. For one job on several "
-            f"machines, pass `num_nodes`, or `--num-nodes` to `lite run`. {SWITCH}=0 silences this."
-        )
-    started = max(_scheduler_size(env), machines_implied(env)[0])
-    parts = first_number(env, "GROUP_WORLD_SIZE", "CROSS_SIZE") or cluster.world_size
-    if _has_torch_variables(env) and parts < started:
-        return (
-            f"the variables speak of {started} tasks or machines, but this job spans {parts} of them, so several jobs "
-            "run side by side. For one job, start the script with `lite run`, or give torchrun `--nnodes` and a common "
-            "address."
-        )
+    if cluster.started_by is not None:
+        started = max(_scheduler_size(env), machines_implied(env)[0])
+        parts = first_number(env, "GROUP_WORLD_SIZE", "CROSS_SIZE") or cluster.world_size
+        if _has_torch_variables(env) and parts < started:
+            problem = f"The variables speak of {started} tasks or machines, but this job spans {parts} of them"
+            raise _trains_apart(problem, "start it with `lite run`, or give torchrun `--nnodes` and a common address")
+        return None
+    if slurm.may_have_left_its_step(env):
+        problem = f"`srun --pty` has started {slurm.task_count(env) - 1} more task(s), which cannot join this one"
+        raise _trains_apart(problem, "leave `--pty` out")
+    if cluster.num_nodes > 1:
+        return None
+    fix = "pass `num_nodes`, or `--num-nodes`, `--node-rank` and `--main-address` to `lite run`"
+    if sign := sign_of_other_machines(env, cluster.world_size):
+        raise _trains_apart(f"{sign} makes this one of several machines, but the job has `num_nodes=1`", fix)
+    if stray := stray_rank_variable(env, cluster.world_size):
+        return f"{stray} is set, but this job stands alone. For one job on several machines, {fix}. {_IF_ALONE}"
     return None
 
 
-def refuse_one_of_several(processes: int, fix: str, env: Variables = os.environ) -> None:
-    """Raise if NODE_RANK places a job of one machine among others. Where that is in doubt, there is only a note."""
-    if _ignores_variables(env) or "NODE_RANK" not in env:
-        return
-    read_number(env, "NODE_RANK")
-    machines, assignment = machines_implied(env)
-    if read_number(env, "WORLD_SIZE", 1) not in (1, processes):
-        assignment = f"WORLD_SIZE={env['WORLD_SIZE']}"
-    elif machines == 1:
-        return
-    raise contradiction(f"{assignment} makes this one of several machines, but the job has `num_nodes=1`", fix)
+def _trains_apart(problem: str, fix: str) -> MisconfigurationException:
+    return MisconfigurationException(
+        f"{problem}, so each would train a model of its own. For one job, {fix}. {_IF_ALONE}"
+    )
 
 
 # Who started this process
@@ -195,7 +195,6 @@ def _scheduler_size(env: Variables) -> int:
 
 def _machine_by_hand(local_size: int, num_nodes: int, env: Variables) -> Cluster:
     if num_nodes == 1:
-        refuse_one_of_several(local_size, "Pass `num_nodes`", env)
         return Cluster()
     missing = [name for name in ("MASTER_ADDR", "NODE_RANK") if name not in env]
     if missing:

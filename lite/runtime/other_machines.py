@@ -1,6 +1,6 @@
 """Variables that speak of other machines or processes, although no launcher that Lite knows has set them."""
 
-from lite.runtime.variables import Variables
+from lite.runtime.variables import Variables, read_number
 
 #: What launch scripts and cloud services call the number of machines.
 _MACHINE_COUNTS = ("NNODES", "NUM_NODES", "NODE_COUNT", "PET_NNODES", "GROUP_WORLD_SIZE", "AWS_BATCH_JOB_NUM_NODES")
@@ -24,21 +24,30 @@ def machines_implied(env: Variables) -> tuple[int, str]:
     return fewest[name], f"{name}={env[name]}"
 
 
-def sign_of_others(env: Variables, processes: int) -> str | None:
-    """An assignment which suggests that a job of so many processes on one machine was meant to be part of a larger one.
-
-    The first machine of several often cannot be told from an only one, unless some variable gives their number.
-    """
+def sign_of_other_machines(env: Variables, processes: int) -> str | None:
+    """An assignment which makes this machine, with a job of so many processes, one of several."""
     machines, assignment = machines_implied(env)
     if machines > 1:
         return assignment
+    if "NODE_RANK" not in env:
+        return None
+    read_number(env, "NODE_RANK")
+    world_size = read_number(env, "WORLD_SIZE", 1)
+    if world_size not in (1, processes):
+        return f"WORLD_SIZE={world_size}"
+    # The first machine of several cannot be told from an only one, unless some variable gives their number.
+    is_only_machine = 1 in _numbers(env, *_MACHINE_COUNTS, "SLURM_NNODES", "WORLD_SIZE").values()
+    if is_only_machine or env.get("LOCAL_WORLD_SIZE") == str(world_size):
+        return None
+    return "NODE_RANK=0"
+
+
+def stray_rank_variable(env: Variables, processes: int) -> str | None:
+    """An assignment that belongs to a rank of some job, though no other variable bears that out."""
     world_size = _numbers(env, "WORLD_SIZE").get("WORLD_SIZE")
     if world_size not in (None, 1, processes):
         return f"WORLD_SIZE={world_size}"
-    suspects = _numbers(env, *_MACHINE_NUMBERS)
-    is_only_machine = 1 in _numbers(env, *_MACHINE_COUNTS, "SLURM_NNODES", "WORLD_SIZE").values()
-    if is_only_machine or _numbers(env, "LOCAL_WORLD_SIZE").get("LOCAL_WORLD_SIZE", 0) == world_size:
-        suspects = {}
+    suspects = {}
     if "SLURM_PROCID" not in env and "PMI_SIZE" not in env:
         suspects |= _numbers(env, *RANKS_WITHOUT_SIZE)
     if "MASTER_ADDR" in env and world_size != 1:  # without an address, RANK may be a matrix's

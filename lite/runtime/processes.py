@@ -1,6 +1,7 @@
 """Operating-system chores that keep child processes from outliving, starving or hanging one another."""
 
 import ctypes
+import functools
 import gc
 import os
 import signal
@@ -14,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from lite.adapters.interpreter import after_every_fork, is_starting_loader_worker, send_to_spawned_processes
+from lite.adapters.interpreter import after_every_fork, in_forked_loader_workers, send_to_spawned_processes
 from lite.runtime.stops import UnsavedStopHandler
 
 #: The signals on which a job may save before it stops.
@@ -154,6 +155,7 @@ def guarded_workers() -> Iterator[None]:
     if sys.platform != "linux":  # only there can a worker tell who sent a signal
         yield
         return
+    watch_forks()
     send_to_spawned_processes(_SpawnGuard())
     _starting.rank_pid = os.getpid()
     # `multiprocessing`'s resource tracker starts with the first queue, inherits this, and ignores SIGTERM by itself.
@@ -174,14 +176,27 @@ class _SpawnGuard:
         return _guard_worker, (os.getpid(),)
 
 
+@functools.cache
+def watch_forks() -> None:
+    """Called by the process's first job. Python cannot take these hooks back."""
+    after_every_fork(_guard_forked_process)
+    in_forked_loader_workers(_guard_other_worker)
+
+
 def _guard_forked_process() -> None:
+    gc.freeze()  # a child that collected a process group of its parent's would wait for threads that it does not have
     UnsavedStopHandler.uninstall(STOP_SIGNALS)  # a child is not the job
     rank_pid = getattr(_starting, "rank_pid", None)
     _starting.rank_pid = None  # what the worker starts in turn is its own affair
+    _starting.is_guarded = rank_pid is not None
     if rank_pid is not None:
         _guard_worker(rank_pid)
-    elif sys.platform == "linux" and callable(signal.getsignal(signal.SIGUSR1)) and is_starting_loader_worker():
-        _guard_worker(os.getppid())  # of a loader that was not set up, in a job that saves on a signal
+
+
+def _guard_other_worker() -> None:
+    """One of a loader that was not set up, in a job that saves on a signal."""
+    if sys.platform == "linux" and not _starting.is_guarded and callable(signal.getsignal(signal.SIGUSR1)):
+        _guard_worker(os.getppid())
 
 
 def _guard_worker(rank_pid: int) -> None:
@@ -196,6 +211,3 @@ def _guard_worker(rank_pid: int) -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     threading.Thread(target=watch, name="lite-parent-watch", daemon=True).start()
-
-
-after_every_fork(_guard_forked_process)

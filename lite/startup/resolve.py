@@ -21,10 +21,10 @@ from lite.precision import PrecisionPlugin, choose_precision, precision_name
 from lite.runtime.cluster import Cluster
 from lite.runtime.detection import (
     check_agreement,
+    check_for_other_jobs,
     detect_cluster,
     detect_machine,
     is_pod,
-    note_on_separate_jobs,
     own_cluster,
 )
 from lite.runtime.devices import choose_accelerator, choose_devices, count_devices, device_count, parse_devices
@@ -93,9 +93,9 @@ def resolve(arguments: Arguments) -> tuple[Job, Strategy, Launcher]:
     job.membership.arrange(strategy.axes(cluster) if cluster.provisional else axes_for(cluster), job.timeout)
     if kind != choose_accelerator(arguments.accelerator):
         job.say_once("running on the CPU, since MPS serves one process only. Pass `devices=1` to use MPS.")
-    separate_jobs = note_on_separate_jobs(running or cluster)
-    if separate_jobs is not None:
-        job.say_once(separate_jobs)
+    note = check_for_other_jobs(running or cluster)
+    if note is not None:
+        job.say_once(note)
     launcher = _launcher_class(strategy, running, cluster)
     return job, strategy, launcher(job, strategy.process_group_backend, strategy.needs_group, axes_for)
 

@@ -1,31 +1,28 @@
 """What happens on each rank around the user's code."""
 
-import linecache
 import pickle
-import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
-
 from lite.adapters.data import capturing_arguments
-from lite.adapters.exits import failed_exit, watch_exit_calls
+from lite.adapters.distributed import keeping_default_group
+from lite.adapters.exits import Outcome, ScriptEnd, note_exit, noting_exits
 from lite.collectives.packing import dumps
 from lite.collectives.watchdog import FINISHED
 from lite.errors import CollectiveError, MisconfigurationRuntimeError
 from lite.loggers.reporter import Reporter
 from lite.nested import walk
 from lite.runtime.launch import ForkLauncher, Launcher, SpawnLauncher
-from lite.runtime.launch.agent import started_by_lite_run
+from lite.runtime.launch.agent import report_unsaved_stops, started_by_lite_run
+from lite.runtime.launch.connection import Connection
+from lite.runtime.processes import STOP_SIGNALS
+from lite.runtime.stops import UnsavedStopHandler
 from lite.startup.hydra import share_output_folder
 from lite.train.replica_check import Moment
 from lite.train.training import Training
 from lite.wrappers import is_wrapped
-
-watch_exit_calls()
 
 
 class Runner:
@@ -49,37 +46,39 @@ class Runner:
         self._awaits_first_use = False
         if isinstance(self.launcher, (ForkLauncher, SpawnLauncher)):
             self._reporter.before_launch()
-        return self.launcher.run(partial(self._on_rank, function))
+        report_unsaved_stops(self.job)
+        try:
+            result = self.launcher.run(partial(self._on_rank, function))
+        finally:
+            self.job.patches.release()
+        if Connection.current is None:  # otherwise this process is a rank until the script ends
+            UnsavedStopHandler.uninstall(STOP_SIGNALS)
+        return result
 
-    def run_to_the_end_of_the_script(self, owner: object) -> None:
-        """What `launch()` does without a function. `owner` is the LightningLite."""
-        if self.running:
-            return
-        self.launcher.join()
-        _capture_arguments_while_alive(owner)
-        self._enter_until_exit()
+    def run_to_the_end_of_the_script(self) -> None:
+        """What `launch()` does without a function."""
+        if not self.running:
+            self.launcher.join()
+            self._enter_until_exit()
 
-    def join_under_lite_run(self, owner: object) -> None:
+    def join_under_lite_run(self) -> None:
         """Under `lite run` a script needs no launch. Its ranks connect at once, as it may use torch.distributed."""
         ranks_exist = self.job.cluster.world_size > 1 and self.job.cluster.started_by is not None
         has_group_alone = self.job.cluster.world_size == 1 and self.strategy.needs_group
-        if not ((ranks_exist or has_group_alone) and started_by_lite_run()) or _script_starts_group_later():
+        if not ((ranks_exist or has_group_alone) and started_by_lite_run()):
             return
         self.launcher.join()
         self._share_folders()
-        _capture_arguments_while_alive(owner)
+        for patch in (capturing_arguments, keeping_default_group, noting_exits):
+            self.job.patches.hold(patch)
         self._awaits_first_use = True
 
     def _enter_until_exit(self) -> None:
         self._awaits_first_use = False
-        stack = ExitStack()
-        # Only the logs hear of an exit code. A rank that exits still takes part in the job's last meetings.
-        stack.enter_context(self._running(hidden_failure=failed_exit))
-
-        def leave(error: BaseException | None) -> None:
-            stack.__exit__(None if error is None else type(error), error, None)
-
-        self.launcher.at_exit(leave)
+        run = ExitStack()
+        run.enter_context(self._running())
+        self.job.patches.hold(noting_exits)
+        self.launcher.at_exit(partial(self._close_at_exit, run))
 
     def require_launch(self, action: str) -> None:
         """Refuse `action` before the ranks exist. A job of one process needs no launch, and starts here."""
@@ -95,39 +94,64 @@ class Runner:
 
     def clean_up_at_the_end(self) -> None:
         """Make sure that the job's cleanup runs, also in a script of one process that never launches."""
-        if not (self.running or self._closes_at_exit):
+        if self.running:
+            return
+        self.job.patches.hold(noting_exits)
+        if not self._closes_at_exit:
             self._closes_at_exit = True
-            self.launcher.at_exit(self._close)
+            self.launcher.at_exit(partial(self._close_at_exit, self.job.cleanup))
 
-    def _close(self, error: BaseException | None) -> None:
-        error = error or failed_exit()
-        try:  # `autosave` saves the last step only if the script has ended well
-            self.job.cleanup.__exit__(None if error is None else type(error), error, None)
-        finally:
-            self._reporter.finalize(error)
+    def _close_at_exit(self, stack: ExitStack, end: ScriptEnd) -> None:
+        with self._finalizing_on_failure():
+            stack.__exit__(None if end.error is None else type(end.error), end.error, None)
+        if self._connection is None or end.outcome is Outcome.FAILED:  # otherwise the other ranks have a say
+            self._finalize(end.outcome)
 
     @contextmanager
-    def _running(self, hidden_failure: Callable[[], BaseException | None] = lambda: None) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
+        """The job's cleanup is told of no error only if the script's code has ended without one on every rank."""
         job = self.job
         replicas = self._training.replicas
         job.ending.begin_run()
         job.patches.renew()
+        job.patches.hold(capturing_arguments)
+        self._reporter.hand_out()  # the script may call the loggers through references of its own
         self.running = True
         try:
-            self._check_same_settings()
-            self._share_folders()
-            with self.strategy.running(), self._reporter.finalizing(hidden_failure), job.cleanup:
-                yield
-                report = replicas.report(replicas.steps) if replicas.enabled else None  # while the engines still run
-            if report is not None:
-                replicas.compare(report, Moment.END, FINISHED)
+            with self._finalizing_on_failure():
+                self._check_same_settings()
+                self._share_folders()
+                with self.strategy.running(), job.cleanup:
+                    yield
+                    if job.in_step and self._connection is not None:
+                        self._connection.meet_at_end()
+                    report = replicas.report(replicas.steps) if replicas.enabled else None  # while the engines run
+                if report is not None:
+                    replicas.compare(report, Moment.END, FINISHED)
         finally:
             self.running = False
-            job.patches.release()
+
+    @property
+    def _connection(self) -> Connection | None:
+        """That to the job's other ranks, if it has any."""
+        return Connection.current if self.job.cluster.world_size > 1 and self.job.launched else None
+
+    @contextmanager
+    def _finalizing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, KeyboardInterrupt, SystemExit):
+            self._finalize(Outcome.FAILED)
+            raise
+
+    def _finalize(self, outcome: Outcome) -> None:
+        self._reporter.finalize(outcome.name.lower())
 
     def _share_folders(self) -> None:
         share_output_folder(self.job)
         self._reporter.share_folders()
+        if self._connection is not None and self._reporter.loggers:
+            self._connection.end_listeners.append(self._finalize)
 
     def _check_same_settings(self) -> None:
         channel = self.job.channel
@@ -141,25 +165,28 @@ class Runner:
             raise CollectiveError(f"The ranks were started with different settings:{channel.table(rows)}")
 
     def _on_rank(self, function: Callable[[], Any], share_result: bool) -> Any:
-        with capturing_arguments(), self._running():
-            result = function()
-        channel = self.job.channel
-        sends = share_result and channel.size > 1 and channel.rank == 0
-        pickled = channel.broadcast(FINISHED, _pickled_result(result) if sends else None)
-        return result if pickled is None or channel.rank == 0 else pickle.loads(pickled)
-
-
-def _capture_arguments_while_alive(owner: object) -> None:
-    """A script of one process may go through many Lite objects; each takes its capture along when it goes."""
-    capture = ExitStack()
-    capture.enter_context(capturing_arguments())
-    weakref.finalize(owner, capture.close)
-
-
-def _script_starts_group_later() -> bool:
-    """torch refuses a second default group, so a script that makes its own has to call `launch` after that."""
-    source = "".join(linecache.getlines(getattr(sys.modules["__main__"], "__file__", "")))
-    return "init_process_group(" in source and not dist.is_initialized()
+        result = None
+        clean_exit = None
+        with self._running():
+            try:
+                result = function()
+            except SystemExit as stop:
+                note_exit(stop)
+                if stop.code:
+                    raise
+                clean_exit = stop  # this rank ends the job with the others, as if it had returned
+        if self._connection is not None:
+            is_first = self.job.cluster.global_rank == 0
+            with self._finalizing_on_failure():
+                pickled, *_ = self._connection.meet_at_end(
+                    _pickled_result(result) if share_result and is_first else None
+                )
+            if pickled is not None and not is_first:
+                result = pickle.loads(pickled)
+        self._finalize(Outcome.SUCCESS)
+        if clean_exit is not None:
+            raise clean_exit
+        return result
 
 
 def _pickled_result(result: Any) -> bytes | None:

@@ -150,6 +150,7 @@ def _carry_out(arguments, env, cwd, namespace, output):
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = os.path.abspath(arguments[0])
     exec(compile(Path(main.__file__).read_text(), main.__file__, "exec"), vars(main))
+    del main.__file__  # as Python does after the last line
 
 
 if __name__ == "__main__":

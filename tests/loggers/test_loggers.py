@@ -307,7 +307,9 @@ def test_direct_calls_are_flushed_in_a_script_that_never_launches(tmp_path):
 
 ENDINGS = {
     "main(); sys.exit(1)": "failed",
-    "sys.exit(main() or 'a message')": "failed",
+    "main(); sys.exit('a message')": "failed",
+    "sys.exit(main() or 'a message')": "finished",
+    "main(); raise SystemExit(3)": "finished",
     "main(); exit(2)": "failed",
     "main(); sys.exit(0)": "success",
     "main()\nwith contextlib.suppress(SystemExit): sys.exit(1)": "success",
@@ -345,7 +347,7 @@ def test_an_exit_on_one_rank_after_a_bare_launch_keeps_its_code(tmp_path):
             sys.exit(3)
     """
     result = run_python(write_script(tmp_path, source), check=False)
-    assert (result.returncode, result.stdout) == (3, "failed\n")
+    assert (result.returncode, result.stdout) == (3, "failed\nRank 0 exited with code 3.\n")
 
 
 @pytest.mark.parametrize("kind", [CSVLogger, partial(TensorBoardLogger, sub_dir="board")])

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from lite.adapters import elastic
 from lite.adapters.environment import COMMAND_LINE, OWN_LAUNCH
-from lite.adapters.interpreter import on_uncaught_exception
+from lite.adapters.exits import on_uncaught_exception
 from lite.runtime import slurm
 from lite.runtime.job import Job
-from lite.runtime.launch.failures import Cause, Report, format_traceback
+from lite.runtime.launch.failures import Cause, Report, report_text
 from lite.runtime.processes import STOP_SIGNALS
 from lite.runtime.stops import UnsavedStopHandler
 
@@ -36,7 +36,7 @@ def report_unsaved_stops(job: Job) -> None:
 def tell_agent(error: BaseException) -> None:
     """Report this rank's failure to the agent that started it, if one did."""
     summary = f"{type(error).__name__}: {error}"
-    elastic.write_error_file(summary, format_traceback(error), {"cause": Cause.of(error).value})
+    elastic.write_error_file(summary, report_text(error), {"cause": Cause.of(error).value})
 
 
 def leave_to_lite_run(mistake: Exception) -> None:

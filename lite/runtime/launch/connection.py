@@ -1,27 +1,32 @@
 """Starting and ending the process groups."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lite.adapters import distributed, elastic
 from lite.adapters.environment import OWN_LAUNCH
+from lite.adapters.exits import Outcome
 from lite.collectives.channel import Channel
+from lite.collectives.status import peer_ended_error
 from lite.collectives.watchdog import FINISHED, Watchdog, group_timeout
 from lite.errors import CollectiveError
 from lite.runtime.launch.lifelines import Lifelines
+from lite.runtime.launch.network import interface_of
 from lite.runtime.launch.placement import Placement
-from lite.runtime.launch.rendezvous import Rendezvous, network_interface
+from lite.runtime.launch.rendezvous import Rendezvous
 from lite.runtime.mesh import Mesh
 from lite.runtime.processes import environment
 
 _FOREVER = timedelta(days=365)  # the watchdog keeps the time for Lite's own waits
+_FINALIZE_SECONDS = 10  # for the loggers of a process that is about to end
 _NCCL_ADVICE = "NCCL_DEBUG=INFO shows why. Between machines, NCCL_SOCKET_IFNAME chooses the interface."
 _ISOLATED_GPUS_ADVICE = (
     "Each task sees only its own GPU, as with `--gpus-per-task`, and NCCL may need to see its neighbours'. Pass "
@@ -32,6 +37,12 @@ _ISOLATED_GPUS_ADVICE = (
 def backend_for(device: torch.device, chosen: str | None) -> str:
     """The default group's backend."""
     return chosen or ("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+
+
+class _Leaving(NamedTuple):
+    """The message of a rank that is about to leave the job."""
+
+    outcome: Outcome
 
 
 class Connection:
@@ -59,6 +70,10 @@ class Connection:
     ) -> None:
         self.cluster = rendezvous.place.cluster
         self.channel = Channel()
+        #: Are told the job's outcome when all ranks have ended, and from any thread when one has failed.
+        self.end_listeners: list[Callable[[Outcome], None]] = []
+        #: Whether this rank's code has ended while other ranks still needed it.
+        self.ended_early = False
         self._timeout = timeout
         self._abort = abort
         self._on_close = ExitStack()
@@ -67,20 +82,67 @@ class Connection:
         self._export(self.cluster.variables())
         if self.cluster.started_by is None:
             self._export({OWN_LAUNCH: "1"})
+        self._choose_interface(rendezvous.place)
         if self._owns_group:
             with mesh.making_groups():
                 self._start_group(rendezvous, device, backend)
         if self.cluster.world_size > 1:
-            self.channel = self._open_channel(rendezvous.store)
+            self.channel = self._open_channel(rendezvous)
         Connection.current = self
 
-    def close(self, all_finished: Callable[[], None] = lambda: None) -> None:
-        """Wait for the other ranks to finish too, and leave."""
+    def meet_at_end(self, message: Any = None) -> list[Any]:
+        """Wait until the script's code has ended on every rank, and return their messages. Raises if one has failed."""
+        replies = self._meet_as_finished(message)
+        leaving = [rank for rank, reply in enumerate(replies) if isinstance(reply, _Leaving)]
+        if leaving:
+            raise peer_ended_error(
+                f"Rank(s) {leaving} left the job by an exit, or an exception that the script caught."
+            )
+        return replies
+
+    def close(self, outcome: Outcome = Outcome.SUCCESS, all_finished: Callable[[], None] = lambda: None) -> None:
+        """Wait for the other ranks to finish too, and leave. `outcome` is this rank's."""
         if self.channel.watchdog is not None:
-            self.channel.meet(FINISHED)
+            replies: list[Any] = [None]
+            while not all(isinstance(reply, _Leaving) for reply in replies):  # the others are in `meet_at_end`
+                replies = self._meet_as_finished(_Leaving(outcome))
             all_finished()
+            self._announce(max(reply.outcome for reply in replies))
+            self.channel.meet(FINISHED)  # the loggers may have taken a while
             self.channel.watchdog.stop()
             self.channel.meet(FINISHED)  # rank 0 hosts the store until every watchdog has stopped using it
+        self._release()
+
+    def abandon(self) -> None:
+        """Leave without the other ranks, and end their waits for this one."""
+        self.announce_failure()
+        self.channel.disconnect()
+        self._release()
+
+    @classmethod
+    def announce_failure(cls) -> None:
+        """For any thread. The training thread may be stuck inside a logger, so this waits only for a while."""
+        if cls.current is not None and cls.current.end_listeners:
+            thread = threading.Thread(target=cls.current._announce, args=[Outcome.FAILED], daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # some versions of Python start none in an exit handler
+                thread.run()
+            else:
+                thread.join(_FINALIZE_SECONDS)
+
+    def _announce(self, outcome: Outcome) -> None:
+        for listener in self.end_listeners:
+            listener(outcome)
+
+    def _meet_as_finished(self, message: Any) -> list[Any]:
+        try:
+            return self.channel.meet(FINISHED, message)
+        except CollectiveError:
+            self.ended_early = True
+            raise
+
+    def _release(self) -> None:
         self._end_groups()
         self._on_close.close()
         Connection.current = None
@@ -98,7 +160,6 @@ class Connection:
         self._on_close.enter_context(environment(**variables))
 
     def _start_group(self, rendezvous: Rendezvous, device: torch.device, backend: str) -> None:
-        self._choose_interface(rendezvous.place)
         if not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
             self._export({"TORCH_FR_BUFFER_SIZE": "2000"})  # the watchdog reads this recorder; torch 2.9 leaves it off
         # The recorder keeps an earlier job's groups, across a fork too, and new groups reuse their names.
@@ -114,7 +175,11 @@ class Connection:
                 device_id=device_id,
             )
 
-        if "nccl" in backend and self.cluster.world_size > 1:
+        if self.cluster.world_size == 1:
+            excepthook = sys.excepthook
+            start(None)
+            sys.excepthook = excepthook  # torch's own would outlast the job, and only adds the rank to a traceback
+        elif "nccl" in backend:
             # Without its device, NCCL connects inside the first collective, where no timeout applies.
             with self._connecting_nccl():
                 start(device)
@@ -138,7 +203,7 @@ class Connection:
             timer.cancel()
 
     def _choose_interface(self, place: Placement) -> None:
-        interface = network_interface(place)
+        interface = interface_of(place.own_address())
         if interface is None:
             return
         names = ["GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"]
@@ -146,8 +211,9 @@ class Connection:
             names.append("NCCL_SOCKET_IFNAME")
         self._export({name: interface for name in names if name not in os.environ})
 
-    def _open_channel(self, store: dist.Store) -> Channel:
+    def _open_channel(self, rendezvous: Rendezvous) -> Channel:
         cluster = self.cluster
+        store = rendezvous.store
         # A group of its own, so that a meeting is never matched with an engine's collective.
         group = dist.new_group(backend="gloo", timeout=_FOREVER)
         # One collective puts a group on the flight recorder's list, before the watchdog first reads it.
@@ -158,8 +224,12 @@ class Connection:
         watchdog = Watchdog(
             own_store, cluster.global_rank, cluster.world_size, self._timeout, self._abort, self._ended_groups
         )
-        one_supervisor_sees_all = cluster.started_by is None and cluster.num_nodes == 1
-        if not one_supervisor_sees_all:
-            lifelines = Lifelines(store, cluster, elastic.agent_would_restart(), watchdog.note_lost_rank)
-            self._on_close.callback(lifelines.close)
+
+        def on_loss(name: str) -> None:
+            watchdog.note_lost_rank(name)
+            if Connection.current is self:
+                self.announce_failure()  # whatever has started this rank is about to kill it
+
+        lifelines = Lifelines(store, rendezvous.place, elastic.agent_would_restart(), on_loss)
+        self._on_close.callback(lifelines.close)
         return Channel(group, watchdog)

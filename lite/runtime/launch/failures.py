@@ -24,12 +24,16 @@ class Cause(Enum):
     OWN_ERROR = "own error"
     #: Another rank had ended, and this one noticed.
     PEER_LEFT = "peer left"
+    #: The script has called `sys.exit` with a code other than 0.
+    EXIT = "exit"
     #: A mistake in the flags of `lite run` that only the script could see.
     COMMAND_LINE = "command line"
 
     @classmethod
     def of(cls, error: BaseException) -> "Cause":
         """An engine may wrap the error that it met, so the whole chain counts."""
+        if isinstance(error, SystemExit) and isinstance(error.code, int):
+            return cls.EXIT
         seen: list[BaseException] = []
         link: BaseException | None = error
         while link is not None and not any(link is earlier for earlier in seen):
@@ -48,7 +52,7 @@ class Report:
     #: Orders the reports of one machine.
     time: int
     cause: Cause
-    #: The traceback, or the one line for a mistake on the command line.
+    #: The traceback, the exit's code, or the one line for a mistake on the command line.
     text: str
     #: The exception, for a caller that raises it again.
     pickled_error: bytes | None = None
@@ -61,13 +65,15 @@ class Report:
         return error
 
 
-def format_traceback(error: BaseException) -> str:
+def report_text(error: BaseException) -> str:
+    if Cause.of(error) is Cause.EXIT:
+        return str(error)
     return "".join(traceback.format_exception(error)).rstrip()
 
 
 def write_report(folder: Path, rank: int, error: BaseException) -> None:
     """Leave this rank's report in its supervisor's folder."""
-    report = Report(rank, time.monotonic_ns(), Cause.of(error), format_traceback(error), pickle.dumps(portable(error)))
+    report = Report(rank, time.monotonic_ns(), Cause.of(error), report_text(error), pickle.dumps(portable(error)))
     draft = folder / f"draft-{rank}-{report.time}"
     draft.write_bytes(pickle.dumps(report))
     draft.rename(folder / f"report-{rank}-{report.time}")
@@ -119,7 +125,7 @@ def blame(reports: Iterable[Report], exit_codes: Mapping[int, int]) -> Failure:
         if code < 0:
             return _killed(rank, -code)
         if all(report.cause is Cause.PEER_LEFT for report in ordered):
-            return Failure(rank, f"Rank {rank} exited with code {code}.", code, SystemExit(code))
+            return _exited(rank, code)
     first = ordered[0]
     return _reported(first, exit_codes.get(first.rank, 1))
 
@@ -133,6 +139,10 @@ def after_stop_signal(failure: Failure, number: int) -> Failure:
     return Failure(failure.rank, text, exit_code, SystemExit(exit_code))
 
 
+def _exited(rank: int, code: int) -> Failure:
+    return Failure(rank, f"Rank {rank} exited with code {code}.", code, SystemExit(code))
+
+
 def _killed(rank: int, number: int) -> Failure:
     names = {int(known): known.name for known in signal.Signals}
     hint = " (often the kernel's answer to running out of memory)" if number == signal.SIGKILL else ""
@@ -144,6 +154,8 @@ def _killed(rank: int, number: int) -> Failure:
 
 
 def _reported(report: Report, exit_code: int) -> Failure:
+    if report.cause is Cause.EXIT:
+        return _exited(report.rank, int(report.text))
     error = report.error()
     if report.cause is Cause.COMMAND_LINE:
         return Failure(report.rank, f"lite: {' '.join(report.text.split())}", 2, error)

@@ -2,14 +2,18 @@
 
 import os
 import socket
+import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from lite.adapters import interpreter
+from lite.adapters import exits
+from lite.adapters.exits import Outcome, ScriptEnd
+from lite.collectives.tree import stop_tree_threads
+from lite.collectives.watchdog import stop_watchdogs
 from lite.errors import MisconfigurationException
 from lite.runtime.cluster import Cluster
 from lite.runtime.devices import gpu_id
@@ -19,7 +23,7 @@ from lite.runtime.launch.connection import Connection, backend_for
 from lite.runtime.launch.rendezvous import find_other_ranks
 from lite.runtime.launch.supervisor import follow_supervisor
 from lite.runtime.mesh import Axis
-from lite.runtime.processes import exit_now, threads_per_rank
+from lite.runtime.processes import STOP_CODES, exit_now, threads_per_rank, watch_forks
 
 #: Runs the user's code on one rank. With True, it returns rank 0's result on every rank.
 Body = Callable[[bool], Any]
@@ -36,6 +40,9 @@ class Launcher:
         axes_for: The mesh's axes for a layout that the rendezvous has found. It raises if the script cannot run so.
     """
 
+    #: The one that has made this process a rank among others. The script's later jobs share its ranks.
+    _first: ClassVar["Launcher | None"] = None
+
     def __init__(
         self, job: Job, backend: str | None, needs_group: bool, axes_for: Callable[[Cluster], tuple[Axis, ...]]
     ) -> None:
@@ -44,7 +51,9 @@ class Launcher:
         self.backend = backend
         self.needs_group = needs_group or job.cluster.world_size > 1
         self._failed = False
+        self._cancel_leaving: Callable[[], None] | None = None
         report_unsaved_stops(job)
+        watch_forks()
 
     def run(self, body: Body) -> Any:
         """Run `body` on every rank, and return rank 0's result."""
@@ -54,6 +63,8 @@ class Launcher:
         finally:
             if self.needs_group and self.job.cluster.world_size == 1 and Connection.current is not None:
                 Connection.current.close()
+                if self._cancel_leaving is not None:
+                    self._cancel_leaving()
 
     def join(self) -> None:
         """Make this process a rank. A job of several processes lasts until the script ends."""
@@ -124,35 +135,62 @@ class Launcher:
             timer.daemon = True
             timer.start()
 
-        def leave(error: BaseException | None) -> None:
-            if not self._failed:
-                self._leave()
+        def leave(end: ScriptEnd) -> None:
+            try:
+                if not self._failed:
+                    self._leave(end.outcome)
+            finally:
+                stop_watchdogs()
+                stop_tree_threads()
 
         if self.job.cluster.world_size > 1:
-            interpreter.on_uncaught_exception(on_uncaught)
-        self.at_exit(leave)
+            Launcher._first = self
+            exits.on_uncaught_exception(on_uncaught)
+        self._cancel_leaving = self.at_exit(leave)
 
-    def at_exit(self, action: Callable[[BaseException | None], object]) -> None:
-        """Call `action` when the script ends, with the exception that ended it. Its own errors fail the job."""
+    def at_exit(self, action: Callable[[ScriptEnd], object]) -> Callable[[], None]:
+        """Call `action` when the script ends. Its own errors fail the job. The result cancels the call."""
 
-        def run_action(ended_by: BaseException | None) -> None:
+        def run_action(end: ScriptEnd) -> None:
+            stop_signal = self.job.ending.stop_signal
+            if end.outcome is Outcome.FINISHED and stop_signal:  # the exit is Lite's own
+                end = ScriptEnd(Outcome.FAILED, SystemExit(128 + stop_signal))
+            is_stop = isinstance(end.error, SystemExit) and end.error.code in STOP_CODES
+            connection = Connection.current
+            launcher = Launcher._first or self
+            if isinstance(end.error, SystemExit) and not is_stop and connection and connection.channel.size > 1:
+                launcher._report(end.error)
             try:
-                action(ended_by)
-            except Exception as error:  # an exit handler's exception would leave the exit code at 0
-                self.abort(error)
+                action(end)
+            except Exception as error:  # an exit handler's exception would leave the exit code as it is
+                if connection and connection.ended_early and end.outcome is not Outcome.SUCCESS and not is_stop:
+                    launcher._exit_early(connection, error)
+                else:
+                    launcher.abort(error)
 
-        interpreter.at_exit(run_action)
+        return exits.at_exit(run_action)
+
+    def _exit_early(self, connection: Connection, error: Exception) -> None:
+        """The script exits while other ranks need this one. Python goes on to end with its code, and they fail."""
+        print(f"Lite: rank {connection.cluster.global_rank} exits before the job has ended.", file=sys.stderr)
+        stop_watchdogs()
+        connection.abandon()
+
+    def _report(self, error: BaseException) -> None:
+        """Tell whatever has started this rank why it fails."""
+        tell_agent(error)
 
     def _on_uncaught(self, error: BaseException) -> None:
         """Called before the traceback is printed."""
-        tell_agent(error)
+        self._report(error)
 
-    def _leave(self) -> None:
+    def _leave(self, outcome: Outcome) -> None:
         if Connection.current is not None:
-            Connection.current.close()
+            Connection.current.close(outcome)
 
     def abort(self, error: BaseException) -> NoReturn:
         """End the job from any thread."""
-        self._on_uncaught(error)
+        self._report(error)
+        Connection.announce_failure()
         traceback.print_exception(error)
         exit_now(1)

@@ -1,4 +1,4 @@
-"""Tells a rank that another is gone, where no supervisor sees both. NCCL would wait for it until `timeout`.
+"""Tells a rank that another is gone. NCCL would wait for it until `timeout`.
 
 Each rank keeps an idle connection to rank 0. The kernel closes it when a process ends, and answers keep-alive probes
 however busy the process is, so a slow rank is never taken for a lost one.
@@ -13,8 +13,8 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from lite.runtime.cluster import LOOPBACK, Cluster
-from lite.runtime.launch.rendezvous import open_listener
+from lite.runtime.launch.network import open_listener
+from lite.runtime.launch.placement import Placement
 
 #: A machine counts as lost when it has not answered for 10 + 4 * 5 seconds.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
@@ -27,13 +27,13 @@ class Lifelines:
 
     Args:
         store: The job's.
-        cluster: This rank's place.
+        place: This rank's.
         notices_silence: Whether a machine that stops answering counts as lost. Otherwise the link may come back.
         on_loss: Called from a thread, with the name of the first rank that is gone.
     """
 
     def __init__(
-        self, store: dist.Store, cluster: Cluster, notices_silence: bool, on_loss: Callable[[str], None]
+        self, store: dist.Store, place: Placement, notices_silence: bool, on_loss: Callable[[str], None]
     ) -> None:
         self._notices_silence = notices_silence
         self._on_loss = on_loss
@@ -42,27 +42,26 @@ class Lifelines:
         #: Who is at the other end of each connection.
         self._names: dict[socket.socket, str] = {}
         self._listener: socket.socket | None = None
-        if cluster.global_rank == 0:
-            self._listen(store, cluster)
+        if place.cluster.global_rank == 0:
+            self._listen(store, place.own_address())
         else:
-            self._connect(store, cluster)
+            self._connect(store, place.cluster.global_rank)
         threading.Thread(target=self._watch, name="lite-lifelines", daemon=True).start()
 
     def close(self) -> None:
         self._closing.set()
 
-    def _listen(self, store: dist.Store, cluster: Cluster) -> None:
-        self._listener = open_listener(0, loopback_only=cluster.needs_no_network)
+    def _listen(self, store: dist.Store, address: str) -> None:
+        self._listener = open_listener(address, 0)
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._greeting = uuid.uuid4().hex  # whatever else connects and leaves, such as a port scan, is no loss
-        store.set("lifelines", f"{self._listener.getsockname()[1]} {self._greeting}")
+        store.set("lifelines", f"{address} {self._listener.getsockname()[1]} {self._greeting}")
 
-    def _connect(self, store: dist.Store, cluster: Cluster) -> None:
-        port, self._greeting = store.get("lifelines").decode().split()
-        address = LOOPBACK if cluster.needs_no_network else cluster.address
+    def _connect(self, store: dist.Store, rank: int) -> None:
+        address, port, self._greeting = store.get("lifelines").decode().split()
         with suppress(OSError):  # behind a firewall the job still runs, and `timeout` still holds
             connection = socket.create_connection((address, int(port)), _CONNECT_SECONDS)
-            connection.sendall(f"{self._greeting}Rank {cluster.global_rank} on {socket.gethostname()}".encode())
+            connection.sendall(f"{self._greeting}Rank {rank} on {socket.gethostname()}".encode())
             self._add(connection)
             self._names[connection] = "Rank 0"
 
@@ -78,11 +77,11 @@ class Lifelines:
     def _watch(self) -> None:
         lost = self._await_loss()
         if lost is not None:
-            self._on_loss(lost)
             if self._listener is not None:
                 for connection in self._names:
                     with suppress(OSError):
                         connection.send(lost.encode())
+            self._on_loss(lost)
         self._closing.wait()
         for connection in self._connections():
             connection.close()

@@ -6,6 +6,7 @@ import pickle
 import signal
 import socket
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from lite.adapters.environment import fork_spoiled_cuda
+from lite.adapters.exits import Outcome
 from lite.adapters.interpreter import (
     handling_signals,
     is_importing_main_module,
@@ -22,20 +24,23 @@ from lite.adapters.interpreter import (
 from lite.collectives.packing import dumps
 from lite.errors import MisconfigurationException, MisconfigurationRuntimeError, MisconfigurationTypeError
 from lite.runtime.cluster import Cluster
+from lite.runtime.launch.connection import Connection
 from lite.runtime.launch.failures import Failure, after_stop_signal, write_report
 from lite.runtime.launch.in_place import Body, Launcher
 from lite.runtime.launch.inheritance import Inheritance
-from lite.runtime.launch.rendezvous import listen
+from lite.runtime.launch.network import listen
 from lite.runtime.launch.script import is_interactive
 from lite.runtime.launch.supervisor import Supervisor, follow_supervisor
 from lite.runtime.processes import (
     STOP_CODES,
     STOP_SIGNALS,
     blocked_signals,
+    environment,
     exit_now,
     flush_output,
     release_thread_pools,
     threads_per_rank,
+    watch_forks,
 )
 
 _NO_MAIN_GUARD = 78  # the exit code of a spawned rank whose import of the script started the job again
@@ -112,12 +117,13 @@ class _ProcessLauncher(Launcher):
             result = None
         if start.cluster.local_rank == 0:
             _write_result(start.folder, result)
-        self._leave()
+        self._leave(Outcome.SUCCESS)
 
     def abort(self, error: BaseException) -> NoReturn:
         if self._folder is None:
             super().abort(error)
         write_report(self._folder, self.job.cluster.global_rank, error)
+        Connection.announce_failure()
         exit_now(1)
 
 
@@ -138,6 +144,10 @@ class SpawnLauncher(_ProcessLauncher):
 class ForkLauncher(_ProcessLauncher):
     method = "fork"
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.job.patches.hold(_asking_nvml)
+
     def _prepare(self, threads: int) -> int:
         if torch.cuda.is_initialized():
             raise MisconfigurationRuntimeError(
@@ -154,6 +164,11 @@ class ForkLauncher(_ProcessLauncher):
                 "`ddp_spawn` in a script."
             )
         super().serve(body, start)
+
+
+def _asking_nvml() -> AbstractContextManager[None]:
+    """Unless torch asks NVML, a mere `torch.cuda.is_available()` keeps forked ranks from using CUDA."""
+    return environment(PYTORCH_NVML_BASED_CUDA_CHECK=os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK", "1"))
 
 
 class _Work:
@@ -181,6 +196,7 @@ class _Work:
 def _run_rank(work: _Work, start: _Start) -> None:
     os.setpgid(0, 0)  # so that the supervisor can kill this rank together with its loader workers
     follow_supervisor(start.parent, start.folder)
+    watch_forks()
     reset_signals(STOP_SIGNALS)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:

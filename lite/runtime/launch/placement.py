@@ -1,6 +1,5 @@
 """Who shares a machine, its cores and its GPUs, worked out from what each rank says of itself. Nothing here talks."""
 
-import ipaddress
 import os
 import socket
 from collections import Counter, defaultdict
@@ -10,7 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lite.errors import MisconfigurationException
-from lite.runtime.cluster import Cluster
+from lite.runtime.cluster import LOOPBACK, Cluster
+from lite.runtime.launch.network import address_towards, is_loopback
 from lite.runtime.processes import usable_cores
 from lite.runtime.variables import uneven_machines
 
@@ -27,13 +27,13 @@ class RankInfo:
     #: The address from which it reaches rank 0.
     address: str
     #: The cores that it may run on.
-    cores: frozenset[int]
+    cores: Sequence[int]
     #: The ids of the GPUs among which its local rank chooses, where each rank needs one of its own.
-    gpus: tuple[str, ...] = ()
+    gpus: Sequence[str] = ()
 
     @classmethod
     def of_this_process(cls, cluster: Cluster, address: str, gpus: tuple[str, ...]) -> "RankInfo":
-        return cls(cluster, socket.gethostname(), _machine_id(), address, usable_cores(), gpus)
+        return cls(cluster, socket.gethostname(), _machine_id(), address, sorted(usable_cores()), gpus)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,12 @@ class Placement:
     ranks_on_cores: int
     #: An address on the network between the machines, which this rank must be able to reach.
     remote_address: str
+
+    def own_address(self) -> str:
+        """Where this rank listens for the others. A host's name often resolves to neither loopback nor the network."""
+        if self.cluster.num_nodes == 1:
+            return LOOPBACK
+        return address_towards(self.remote_address) or self.remote_address
 
 
 def check_same_job(first: Cluster, other: Cluster) -> None:
@@ -70,15 +76,15 @@ def place_ranks(arrivals: Sequence[RankInfo]) -> list[Placement]:
     _check_own_gpus(arrivals)
     bindings: dict[tuple[str, int], Counter[frozenset[int]]] = defaultdict(Counter)
     for arrival in arrivals:
-        bindings[arrival.machine, arrival.cluster.node_rank][arrival.cores] += 1
+        bindings[arrival.machine, arrival.cluster.node_rank][frozenset(arrival.cores)] += 1
     # On rank 0's machine its own name may resolve to loopback, so the way to rank 0 says nothing there.
-    on_network = [arrival.address for arrival in arrivals if not _is_loopback(arrival.address)]
+    on_network = [arrival.address for arrival in arrivals if not is_loopback(arrival.address)]
     places = []
     for arrival in arrivals:
         neighbours = bindings[arrival.machine, arrival.cluster.node_rank]
-        ranks_on_cores = sum(count for cores, count in neighbours.items() if cores & arrival.cores)
-        needs_other_way = _is_loopback(arrival.address) and on_network
-        remote_address = on_network[0] if needs_other_way else arrival.cluster.address
+        ranks_on_cores = sum(count for cores, count in neighbours.items() if cores.intersection(arrival.cores))
+        needs_other_way = is_loopback(arrival.address) and on_network
+        remote_address = on_network[0] if needs_other_way else arrival.address
         places.append(Placement(arrival.cluster, ranks_on_cores, remote_address))
     return places
 
@@ -135,7 +141,3 @@ def _machine_id() -> str:
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
         parts.append(os.readlink("/proc/self/ns/net"))
     return " ".join(parts)
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback

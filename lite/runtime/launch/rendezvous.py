@@ -1,15 +1,15 @@
-"""How the ranks find each other: at a store that rank 0, or the agent that started them, hosts."""
+"""How the ranks find each other: at a store that rank 0, or the agent that started them, hosts.
 
-import fcntl
-import pickle
+Whatever reaches the store's port can write to it, so Lite's records there are JSON, and never pickles.
+"""
+
+import json
 import socket
-import struct
 import sys
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -18,15 +18,14 @@ from lite.adapters import elastic
 from lite.adapters.distributed import default_store
 from lite.collectives.status import peer_ended_error
 from lite.errors import CollectiveError, MisconfigurationException
-from lite.runtime.cluster import LOOPBACK, LOOPBACK_INTERFACE, Cluster
+from lite.runtime.cluster import LOOPBACK, Cluster
+from lite.runtime.launch.network import address_towards, listen, route_to_host
 from lite.runtime.launch.placement import Placement, RankInfo, check_same_job, place_ranks
 
 _POLL_SECONDS = 0.003
 #: How long rank 0 keeps the store open after a refusal, for the ranks that have not read it yet.
 _LINGER_SECONDS = 5
 _REPORT_AFTER_SECONDS = 60
-_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
-_ADDRESS_IN_ANSWER = slice(20, 24)
 
 
 class Rendezvous(NamedTuple):
@@ -35,30 +34,6 @@ class Rendezvous(NamedTuple):
     #: Its keys are this job's alone.
     store: dist.Store
     place: Placement
-
-
-def listen(cluster: Cluster) -> tuple[Cluster, socket.socket | None]:
-    """Bind the store's socket, if it belongs on this machine. Port 0 becomes a free port."""
-    if cluster.node_rank != 0:
-        return cluster, None
-    try:
-        listener = open_listener(cluster.port, loopback_only=cluster.needs_no_network)
-    except OSError as error:
-        raise MisconfigurationException(
-            f"Cannot listen on port {cluster.port}: {error.strerror}. "
-            "Set MASTER_PORT, or `--main-port` of `lite run`, to a free port on all machines."
-        ) from None
-    if cluster.needs_no_network:
-        return replace(cluster, address=LOOPBACK, port=listener.getsockname()[1]), listener
-    return cluster, listener
-
-
-def open_listener(port: int, loopback_only: bool) -> socket.socket:
-    if loopback_only:
-        return socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
-    dual_stack = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if dual_stack else socket.AF_INET
-    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual_stack)
 
 
 def find_other_ranks(
@@ -82,11 +57,13 @@ def find_other_ranks(
     if cluster.world_size == 1:
         return Rendezvous(dist.HashStore(), Placement(cluster, ranks_on_cores=1, remote_address=LOOPBACK))
     address = cluster.address
-    if cluster.started_by is not None and not elastic.agent_hosts_store():
-        if cluster.global_rank == 0:
+    if not elastic.agent_hosts_store():
+        if cluster.started_by is not None and cluster.global_rank == 0:
             _, listener = listen(replace(cluster, node_rank=0))
-        if cluster.needs_no_network:
-            address = LOOPBACK
+        if listener is not None:
+            address = listener.getsockname()[0]
+        else:
+            address = LOOPBACK if cluster.needs_no_network else route_to_host(address)
     clock = _Clock(cluster, timeout)
     own_address = _await_host(cluster, address, clock)
     store = elastic.open_store(address, cluster.port, timeout, listener)
@@ -100,7 +77,7 @@ def _find_ranks_of_own_group(cluster: Cluster, timeout: float, check: Callable[[
             f"torch.distributed is already running with {dist.get_world_size()} process(es), but this job "
             f"has {cluster.world_size}. Leave `init_process_group` to Lite."
         )
-    arrival = RankInfo.of_this_process(cluster, LOOPBACK, gpus=())
+    arrival = RankInfo.of_this_process(cluster, address_towards(cluster.address) or LOOPBACK, gpus=())
     return _RollCall(default_store(), arrival, _Clock(cluster, timeout), check).run()
 
 
@@ -172,7 +149,7 @@ class _RollCall:
             self._announce(refusal)
             raise
         for rank in self._other_ranks():
-            self._put(f"{self._token}/place/{rank}", places[rank])
+            self._put(f"{self._token}/place/{rank}", asdict(places[rank]))
         self._put(f"{self._token}/refusal", None)
         return Rendezvous(dist.PrefixStore(self._token, self._store), places[0])
 
@@ -182,7 +159,7 @@ class _RollCall:
         while True:
             for rank in missing:
                 if self._store.check([f"{self._token}/here/{rank}"]):
-                    arrivals[rank] = self._get(f"{self._token}/here/{rank}")
+                    arrivals[rank] = RankInfo(**self._get_record(f"{self._token}/here/{rank}"))
                     check_same_job(self._cluster, arrivals[rank].cluster)
                 else:
                     self._answer(rank)
@@ -201,7 +178,7 @@ class _RollCall:
 
     def _announce(self, refusal: Exception) -> None:
         """The store may end with this process, so wait until the others have read why."""
-        self._put(f"{self._token}/refusal", refusal)
+        self._put(f"{self._token}/refusal", [isinstance(refusal, CollectiveError), str(refusal)])
         awaited = self._other_ranks()
         if self._clock.is_up():
             awaited = [rank for rank in awaited if self._store.check([f"{self._token}/here/{rank}"])]
@@ -220,15 +197,16 @@ class _RollCall:
         if not self._await_key(f"lite/answer/{self._token}"):
             raise self._did_not_join([0])
         prefix = self._store.get(f"lite/answer/{self._token}").decode()
-        self._put(f"{prefix}/here/{rank}", self._arrival)
+        self._put(f"{prefix}/here/{rank}", asdict(self._arrival))
         if not self._await_key(f"{prefix}/refusal"):
             missing = [other for other in self._other_ranks() if not self._store.check([f"{prefix}/here/{other}"])]
             raise self._did_not_join(missing or [0])
         refusal = self._get(f"{prefix}/refusal")
         if refusal is not None:
             self._store.set(f"{prefix}/told/{rank}", "")
-            raise refusal
-        place = self._get(f"{prefix}/place/{rank}")
+            is_collective, reason = refusal
+            raise CollectiveError(reason) if is_collective else MisconfigurationException(reason)
+        place = Placement(**self._get_record(f"{prefix}/place/{rank}"))
         return Rendezvous(dist.PrefixStore(prefix, self._store), place)
 
     def _await_key(self, key: str) -> bool:
@@ -245,10 +223,21 @@ class _RollCall:
     # All ranks
 
     def _put(self, key: str, content: object) -> None:
-        self._store.set(key, pickle.dumps(content))  # type: ignore[arg-type]
+        self._store.set(key, json.dumps(content))
 
     def _get(self, key: str) -> Any:
-        return pickle.loads(self._store.get(key))
+        try:
+            return json.loads(self._store.get(key))
+        except ValueError:
+            raise MisconfigurationException(
+                f"Rank {self._cluster.global_rank} found a record in the job's store that this version of Lite has not "
+                "written. Install the same version on every machine, and give each job a MASTER_PORT of its own."
+            ) from None
+
+    def _get_record(self, key: str) -> dict[str, Any]:
+        """The fields of a `RankInfo` or a `Placement`."""
+        fields: dict[str, Any] = self._get(key)
+        return fields | {"cluster": Cluster(**fields["cluster"])}
 
     def _other_ranks(self) -> list[int]:
         return list(range(1, self._cluster.world_size))
@@ -263,27 +252,3 @@ class _RollCall:
 def _pause_among(ranks: int) -> float:
     """Between two polls by or about each of these ranks. The store then has as much to do for many as for few."""
     return min(1.0, _POLL_SECONDS * ranks)
-
-
-def address_towards(remote_address: str) -> str | None:
-    """This machine's IPv4 address on the route to another."""
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((remote_address, 1))  # this only looks up the route
-        return str(probe.getsockname()[0])
-    return None
-
-
-def network_interface(place: Placement) -> str | None:
-    """Loopback on one machine, else the interface that leads to the others. A host's name often resolves to neither."""
-    if place.cluster.num_nodes == 1:
-        return LOOPBACK_INTERFACE
-    own_address = address_towards(place.remote_address)
-    if own_address is None:
-        return None
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):  # an interface without an address
-                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))
-                if answer[_ADDRESS_IN_ANSWER] == socket.inet_aton(own_address):
-                    return name
-    return None

@@ -13,13 +13,14 @@ from typing import NoReturn
 
 from lite.adapters import hydra
 from lite.adapters.environment import OWN_LAUNCH
+from lite.adapters.exits import Outcome
 from lite.errors import MisconfigurationException, MisconfigurationRuntimeError
 from lite.runtime.cluster import Cluster
 from lite.runtime.launch.connection import Connection
 from lite.runtime.launch.failures import write_report
 from lite.runtime.launch.in_place import Launcher
 from lite.runtime.launch.interrupts import when_interrupt_is_stuck
-from lite.runtime.launch.rendezvous import listen
+from lite.runtime.launch.network import listen
 from lite.runtime.launch.supervisor import GRACE_SECONDS, Supervisor, follow_supervisor
 from lite.runtime.processes import STOP_CODES, exit_now, flush_output, parent_death_signal
 
@@ -60,9 +61,10 @@ def own_rank() -> Cluster | None:
 
 
 class ScriptLauncher(Launcher):
+    #: None in the ranks that the first process started.
+    _supervisor: Supervisor | None = None
+
     def _start(self) -> None:
-        #: None in the ranks that the first process started.
-        self._supervisor: Supervisor | None = None
         self._ending = threading.Lock()
         self._done_watching = threading.Event()
         assignment = Assignment.of_this_process()
@@ -132,16 +134,25 @@ class ScriptLauncher(Launcher):
         self._done_watching.set()
         print("KeyboardInterrupt, while this rank waited for the others.", file=sys.stderr, flush=True)
         self._supervisor.close()
+        Connection.announce_failure()
         exit_now(128 + signal.SIGINT)
 
-    def _on_uncaught(self, error: BaseException) -> None:
+    def _report(self, error: BaseException) -> None:
         write_report(self._folder, self.job.cluster.global_rank, error)
+
+    def _exit_early(self, connection: Connection, error: Exception) -> None:
+        if self._supervisor is not None:  # its code is the job's, and must not be 0
+            self.abort(error)
+        super()._exit_early(connection, error)
+
+    def _on_uncaught(self, error: BaseException) -> None:
+        self._report(error)
         if self._supervisor is None:
             exit_now(1)
         self._end_job(self._supervisor, python_prints_own=True)
 
     def abort(self, error: BaseException) -> NoReturn:
-        write_report(self._folder, self.job.cluster.global_rank, error)
+        self._report(error)
         if self._supervisor is not None:
             self._end_job(self._supervisor)
         exit_now(1)
@@ -160,13 +171,14 @@ class ScriptLauncher(Launcher):
         supervisor.close()
         if python_prints_own and failure.rank == self.job.cluster.global_rank:
             return
+        Connection.announce_failure()
         failure.print_last()
         exit_now(failure.exit_code)
 
-    def _leave(self) -> None:
+    def _leave(self, outcome: Outcome) -> None:
         connection = Connection.current  # None if the launch failed, and the script caught the error
         if connection is not None:
-            connection.close(all_finished=self._done_watching.set)
+            connection.close(outcome, all_finished=self._done_watching.set)
         if self._supervisor is None:
             return
         if connection is not None:

@@ -17,12 +17,14 @@ from pathlib import Path
 from subprocess import Popen
 from typing import Self
 
-from lite.runtime.launch.failures import Failure, Report, blame, read_reports
+from lite.runtime.launch.failures import Cause, Failure, Report, blame, read_reports
 from lite.runtime.processes import STOP_CODES, kill_group, when_orphaned
 
 #: How long after the first sign of a failure its cause may take to show.
 GRACE_SECONDS = 0.3
 _POLL_SECONDS = 0.1
+_FINALIZE_SECONDS = 2  # for rank 0's loggers, after another rank has failed
+_EXIT_SECONDS = 10  # for Python to shut down, in a rank that has left the others
 _STOP_SECONDS = 30  # for `finally` blocks, after all ranks have saved on a signal
 
 
@@ -113,10 +115,17 @@ class Supervisor:
     def let_others_end(self) -> None:
         """One rank has failed or stopped. Wait for the cause to show, or for the others to finish stopping."""
         stopping = any(code in STOP_CODES for code in self.exit_codes().values())
-        self._wait(seconds=_STOP_SECONDS if stopping else GRACE_SECONDS)
+        self._wait(seconds=_STOP_SECONDS if stopping else _FINALIZE_SECONDS)
 
     def find_cause(self, read_more_reports: Callable[[], list[Report]] = list) -> Failure:
         """Call this before any rank is ended from here, so that only those that ended of themselves are blamed."""
+
+        def has_cause() -> bool:
+            reports = read_reports(self.folder) + read_more_reports()
+            ended_in_silence = self.exit_codes().keys() - {report.rank for report in reports}
+            return bool(ended_in_silence) or any(report.cause is not Cause.PEER_LEFT for report in reports)
+
+        self._wait(has_cause, _EXIT_SECONDS)
         exit_codes = self.exit_codes()  # before the reports, so that no rank that reported is taken for a silent one
         return blame(read_reports(self.folder) + read_more_reports(), exit_codes)
 

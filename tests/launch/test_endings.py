@@ -1,0 +1,133 @@
+"""The end of a job is reported truly: the exit code, the rank that is to blame, and the loggers' status."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from lite.collectives.watchdog import CLOCK_SCALE
+from tests.launch.preloaded import run_python, started
+from tests.launch.test_machines import free_port
+from tests.support import write_script
+
+SCRIPT = """
+    import os, pathlib, signal, sys, time
+    import torch
+    import torch.distributed as dist
+    from lite import LightningLite
+
+    strategy, form, culprit, ending, afterwards = sys.argv[1:]
+
+    def note(name, text):
+        with open(name, "a") as file:
+            print(text, file=file)
+
+    class Logger:
+        log_metrics = print
+
+        def finalize(self, status):
+            note("status", status)
+
+    def work(lite):
+        if lite.is_global_zero:
+            lite._lite_job.cleanup.push(lambda kind, error, trace: note("cleanup", "failed" if error else "well"))
+        model = lite.setup(torch.nn.Linear(1, 1)) if "model" in afterwards + ending else None
+        lite.barrier()
+        if culprit in (str(lite.global_rank), "all"):
+            time.sleep(0.2)  # the other rank gets to what follows
+            exec(ending)
+        exec(afterwards)
+
+    if __name__ == "__main__":
+        lite = LightningLite("cpu", strategy, devices=2, loggers=Logger())
+        if form == "bare":
+            lite.launch()
+            work(lite)
+        else:
+            lite.launch(work)
+"""
+#: Each with the job's exit code, and the last line of its output.
+FAILURES = {
+    "raise ValueError('the cause')": (1, "ValueError: the cause"),
+    "sys.exit(3)": (3, "Rank {} exited with code 3."),
+    "raise SystemExit(3)": (3, "Rank {} exited with code 3."),
+    "os._exit(3)": (3, "Rank {} exited with code 3."),
+    "os.kill(os.getpid(), signal.SIGKILL)": (137, "SIGKILL"),
+}
+RAISES, EXITS, HIDES_ITS_CODE, DIES, IS_KILLED = FAILURES
+ENDS, MEETS, TRAINS, SLEEPS = "pass", "lite.barrier()", "model(torch.ones(1)).backward()", "time.sleep(600)"
+QUICK = {CLOCK_SCALE: 0.25}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def run_job(folder, launcher, form, *arguments):
+    strategy, command = ("ddp", ["-m", "lite", "run", "--devices=2"]) if launcher == "lite run" else (launcher, [])
+    script = write_script(folder, SCRIPT)
+    return run_python(*command, script, strategy, form, *arguments, cwd=folder, env=QUICK, check=False, timeout=90)
+
+
+def noted(path):
+    return path.read_text().split() if path.exists() else []
+
+
+@pytest.mark.parametrize(
+    ("launcher", "form", "culprit", "ending", "afterwards"),
+    [
+        ("ddp", "bare", 1, HIDES_ITS_CODE, TRAINS),
+        slow("ddp", "bare", 1, HIDES_ITS_CODE, MEETS),
+        slow("ddp", "bare", 1, RAISES, SLEEPS),
+        slow("ddp", "bare", 1, RAISES, ENDS),
+        slow("ddp", "bare", 1, EXITS, TRAINS),
+        slow("ddp", "bare", 1, EXITS, ENDS),
+        slow("ddp", "bare", 0, EXITS, MEETS),
+        slow("ddp", "bare", 1, DIES, ENDS),
+        slow("ddp", "bare", 1, IS_KILLED, SLEEPS),
+        slow("ddp", "function", 1, HIDES_ITS_CODE, ENDS),
+        slow("ddp", "function", 0, HIDES_ITS_CODE, TRAINS),
+        slow("ddp", "function", 1, RAISES, ENDS),
+        ("ddp_fork", "function", 1, RAISES, ENDS),
+        ("ddp_fork", "function", 0, EXITS, MEETS),
+        slow("ddp_fork", "function", 1, DIES, SLEEPS),
+        slow("ddp_spawn", "function", 1, EXITS, ENDS),
+        slow("lite run", "bare", 1, RAISES, SLEEPS),
+        slow("lite run", "bare", 1, EXITS, TRAINS),
+        slow("lite run", "bare", 0, HIDES_ITS_CODE, MEETS),
+        slow("lite run", "function", 1, IS_KILLED, ENDS),
+    ],
+)
+def test_a_rank_that_fails(launcher, form, culprit, ending, afterwards, tmp_path):
+    result = run_job(tmp_path, launcher, form, culprit, ending, afterwards)
+    code, last_line = FAILURES[ending]
+    assert result.returncode == code and result.stdout.rstrip().endswith(last_line.format(culprit)), result.stdout
+    assert noted(tmp_path / "status") == ["failed"] and "well" not in noted(tmp_path / "cleanup")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "form", "culprit", "ending", "code", "status"),
+    [
+        ("ddp", "bare", "all", "model(torch.ones(1)).backward(); dist.destroy_process_group()", 0, "success"),
+        ("ddp_fork", "function", "all", "model(torch.ones(1)).backward(); dist.destroy_process_group()", 0, "success"),
+        ("ddp_fork", "function", 1, "sys.exit()", 0, "success"),
+        slow("ddp", "function", 0, "sys.exit(0)", 0, "success"),
+        slow("ddp", "bare", "all", "sys.exit(0)", 0, "success"),
+        slow("ddp", "bare", 1, "raise SystemExit(0)", 0, "finished"),
+        slow("ddp", "bare", 1, HIDES_ITS_CODE, 3, "finished"),
+        slow("lite run", "bare", "all", "dist.init_process_group('gloo'); dist.destroy_process_group()", 0, "success"),
+    ],
+)
+def test_ranks_that_all_reach_their_end(launcher, form, culprit, ending, code, status, tmp_path):
+    result = run_job(tmp_path, launcher, form, culprit, ending, ENDS)
+    assert (result.returncode, result.stdout) == (code, f"Rank 1 exited with code {code}.\n" if code else "")
+    assert noted(tmp_path / "status") == [status] and noted(tmp_path / "cleanup") == ["well"]
+
+
+@pytest.mark.parametrize(("ending", "afterwards"), [(EXITS, ENDS), slow(HIDES_ITS_CODE, TRAINS), slow(DIES, MEETS)])
+def test_ranks_that_a_scheduler_started(ending, afterwards, tmp_path):
+    command = [write_script(tmp_path, SCRIPT), "ddp", "bare", 1, ending, afterwards]
+    job = QUICK | {"SLURM_NTASKS": 2, "SLURM_STEP_ID": 0, "MASTER_PORT": free_port()}
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(started(*command, env=job | {"SLURM_PROCID": n}, cwd=tmp_path)) for n in range(2)]
+        assert [rank.wait(90) for rank in ranks] == [1, 3], [rank.output() for rank in ranks]
+    assert noted(tmp_path / "status") == ["failed"]
