@@ -105,7 +105,7 @@ class LightningLite(LiteMembers):
         if self._lite_reporter.loggers:
             self._lite_runner.clean_up_at_the_end()
         if type(self).run is LightningLite.run:  # an overridden `run` launches when it is called
-            self._lite_runner.join_under_lite_run(self)
+            self._lite_runner.join_under_lite_run()
 
     # Start
 
@@ -142,7 +142,7 @@ class LightningLite(LiteMembers):
             args: Passed on to `function`, as `kwargs` are.
         """
         if function is None:
-            return self._lite_runner.run_to_the_end_of_the_script(self)
+            return self._lite_runner.run_to_the_end_of_the_script()
         try:
             inspect.signature(function).bind(self, *args, **kwargs)
         except TypeError as error:

@@ -7,16 +7,16 @@ so callers read only while the training thread stands still.
 
 import json
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from types import FrameType
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lite.adapters import PrivateNames
-from lite.adapters.patches import patched_inside
+from lite.adapters.patches import patched, patched_inside
 from lite.errors import MisconfigurationException
 
 PRIVATE_NAMES: PrivateNames = (
@@ -109,6 +109,31 @@ def keeping_default_group() -> AbstractContextManager[None]:
             )
 
     return patched_inside(dist.init_process_group, start)
+
+
+@contextmanager
+def before_groups_are_destroyed(action: Callable[[], object]) -> Iterator[None]:
+    """Call `action` first when `destroy_process_group` is to end all groups.
+
+    Scripts import that function by name, and it has no decorator. So its code is swapped for one that calls out.
+    """
+    function: Any = dist.destroy_process_group
+    original = FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+
+    def destroy(group: dist.ProcessGroup | None) -> None:
+        if dist.is_initialized() and (group is None or group is dist.group.WORLD):
+            action()
+        original(group)
+
+    def calling_out(group: dist.ProcessGroup | None, *, destroy: Any) -> None:
+        destroy(group)
+
+    with (
+        patched(function, "__kwdefaults__", lambda _: {"destroy": destroy}),
+        patched(function, "__code__", lambda _: calling_out.__code__),
+    ):
+        yield
 
 
 def frame_of_thread(thread_id: int) -> FrameType | None:

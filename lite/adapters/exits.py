@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
+from importlib.machinery import BuiltinImporter
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn
 
@@ -76,24 +77,25 @@ def at_exit(action: Callable[[ScriptEnd], object]) -> Callable[[], None]:
     """Call `action` when the script ends, though not in forked children. Return the function that cancels this."""
     _exit_codes.clear()  # the script has caught that exit
     owner = os.getpid()
-    main = sys.modules["__main__"]
-    is_script_file = hasattr(main, "__file__")
 
     def hook() -> None:
         if os.getpid() == owner:
-            # Python takes `__file__` away after a script's last line, which an exit never reaches.
-            action(_script_end(ran_to_its_end=is_script_file and not hasattr(main, "__file__")))
+            action(script_end())
 
     atexit.register(hook)
     return lambda: atexit.unregister(hook)
 
 
-def _script_end(ran_to_its_end: bool) -> ScriptEnd:
+def script_end() -> ScriptEnd:
+    """For an exit handler."""
     if hasattr(sys, "ps1"):  # at a prompt, the last exception has ended only a statement
         return ScriptEnd(Outcome.SUCCESS)
     error = getattr(sys, "last_value", None)
     if error is not None:
         return ScriptEnd(Outcome.FAILED, error)
+    # Python takes `__file__` away after a script's last line, which an exit never reaches. `python -c` never has one.
+    main = sys.modules["__main__"]
+    ran_to_its_end = not hasattr(main, "__file__") and main.__loader__ is not BuiltinImporter
     if ran_to_its_end or _exit_codes == [0]:
         return ScriptEnd(Outcome.SUCCESS)
     if _exit_codes:

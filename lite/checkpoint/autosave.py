@@ -4,7 +4,6 @@ import importlib
 import os
 import re
 import signal
-import sys
 import threading
 import time
 import weakref
@@ -16,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from lite.adapters.exits import failed_exit
+from lite.adapters.exits import script_end
 from lite.adapters.threads import before_thread_pools_close
 from lite.checkpoint.archive import DamagedCheckpoint
 from lite.checkpoint.capture import Captured, generators_as_data, leaves_of, unsafe_values
@@ -370,7 +369,7 @@ def _end_before_exit(reference: "weakref.ref[AutoSaver]") -> None:
         return
     try:
         saver._checkpoints.background.wait()
-        if _is_success(getattr(sys, "last_value", None) or failed_exit()):
+        if script_end().error is None:
             saver._save_last_step()
     except Exception as error:  # here it would leave the exit code at 0
         saver._failure_at_exit = error

@@ -2,9 +2,9 @@
 
 import inspect
 import numbers
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lite.adapters.environment import group_rank
@@ -13,6 +13,9 @@ from lite.integrations.lightning import TrackedRun, is_lightnings, set_shared_ra
 from lite.loggers.base import FolderLogger, flattened, plain, scalar
 from lite.runtime.job import Job
 from lite.runtime.launch.script import Assignment
+
+#: When another rank fails, a thread finalizes the loggers while the script may still be logging.
+_in_loggers = threading.RLock()
 
 
 class Reporter:
@@ -64,14 +67,15 @@ class Reporter:
             return
         values = {str(plain(name)): scalar(name, value) for name, value in metrics.items()}
         self.latest.update((name, value) for name, value in flattened(values) if isinstance(value, numbers.Real))
-        self._in_use = True
-        for logger in self.loggers:
-            if type(logger) not in self._needs_keyword:
-                self._needs_keyword[type(logger)] = _needs_keyword(logger.log_metrics)
-            if self._needs_keyword[type(logger)]:
-                logger.log_metrics(metrics=values, step=step)
-            else:
-                logger.log_metrics(values, step=step)
+        with _in_loggers:
+            self._in_use = True
+            for logger in self.loggers:
+                if type(logger) not in self._needs_keyword:
+                    self._needs_keyword[type(logger)] = _needs_keyword(logger.log_metrics)
+                if self._needs_keyword[type(logger)]:
+                    logger.log_metrics(metrics=values, step=step)
+                else:
+                    logger.log_metrics(values, step=step)
 
     def call(self, hook: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Call the method `hook` of each callback that has it, with the keywords that it takes."""
@@ -142,35 +146,19 @@ class Reporter:
             run.before_launch()
         self._in_use = False
 
-    @contextmanager
-    def finalizing(self, hidden_failure: Callable[[], BaseException | None]) -> Iterator[None]:
-        """Surrounds the script's code, which may call the loggers through references of its own.
-
-        Args:
-            hidden_failure: Asked if no exception arrives here. It gives one that has ended the script even so.
-        """
-        self._in_use = True
-        try:
-            yield
-        except BaseException as error:
-            self.finalize(error)
-            raise
-        self.finalize(hidden_failure())
-
-    def finalize(self, error: BaseException | None) -> None:
-        """End the logs of a job that this error, if any, has ended."""
-        if not (self._in_use and self._writes):
-            return
-        self._in_use = False
-        succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
-        status = "success" if succeeded else "failed"
-        for logger in self.loggers:
-            if hasattr(logger, "finalize"):
-                logger.finalize(status)
-        for logger in self._folder_loggers():
-            logger.remove_abandoned_folder()
-        for run in self._runs.values():
-            run.finish(status)
+    def finalize(self, status: str) -> None:
+        """End the logs of a job, from any thread."""
+        with _in_loggers:
+            if not (self._in_use and self._writes):
+                return
+            self._in_use = False
+            for logger in self.loggers:
+                if hasattr(logger, "finalize"):
+                    logger.finalize(status)
+            for logger in self._folder_loggers():
+                logger.remove_abandoned_folder()
+            for run in self._runs.values():
+                run.finish(status)
 
 
 def _tracked_run(logger: Any) -> TrackedRun | None:

@@ -1,13 +1,14 @@
 """What happens on each rank around the user's code."""
 
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from lite.adapters.data import capturing_arguments
-from lite.adapters.distributed import keeping_default_group
+from lite.adapters.distributed import before_groups_are_destroyed, keeping_default_group
 from lite.adapters.exits import Outcome, ScriptEnd, note_exit, noting_exits
 from lite.collectives.packing import dumps
 from lite.collectives.watchdog import FINISHED
@@ -109,7 +110,6 @@ class Runner:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        """The job's cleanup is told of no error only if the script's code has ended without one on every rank."""
         job = self.job
         replicas = self._training.replicas
         job.ending.begin_run()
@@ -122,14 +122,33 @@ class Runner:
                 self._check_same_settings()
                 self._share_folders()
                 with self.strategy.running(), job.cleanup:
-                    yield
-                    if job.in_step and self._connection is not None:
-                        self._connection.meet_at_end()
+                    with self._ending_together():
+                        yield
                     report = replicas.report(replicas.steps) if replicas.enabled else None  # while the engines run
                 if report is not None:
                     replicas.compare(report, Moment.END, FINISHED)
         finally:
             self.running = False
+
+    @contextmanager
+    def _ending_together(self) -> Iterator[None]:
+        """The ranks meet before the job's cleanup, so that it is told of no error only if none of them has failed."""
+        connection = self._connection
+        if connection is None or not self.job.in_step:
+            yield
+            return
+        meet_once = cache(connection.meet_at_end)
+
+        def clean_up_now() -> None:
+            """The script is destroying the groups, perhaps in a `finally`, and a last save needs them."""
+            error = sys.exception()
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                meet_once()
+            self.job.cleanup.__exit__(None if error is None else type(error), error, None)
+
+        with before_groups_are_destroyed(clean_up_now):
+            yield
+        meet_once()
 
     @property
     def _connection(self) -> Connection | None:

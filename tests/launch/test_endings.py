@@ -3,11 +3,13 @@
 from contextlib import ExitStack
 
 import pytest
+import torch
+from torch.distributed import destroy_process_group
 
 from lite.collectives.watchdog import CLOCK_SCALE
 from tests.launch.preloaded import run_python, started
 from tests.launch.test_machines import free_port
-from tests.support import write_script
+from tests.support import forked, write_script
 
 SCRIPT = """
     import os, pathlib, signal, sys, time
@@ -75,7 +77,7 @@ def noted(path):
 @pytest.mark.parametrize(
     ("launcher", "form", "culprit", "ending", "afterwards"),
     [
-        ("ddp", "bare", 1, HIDES_ITS_CODE, TRAINS),
+        slow("ddp", "bare", 1, HIDES_ITS_CODE, TRAINS),
         slow("ddp", "bare", 1, HIDES_ITS_CODE, MEETS),
         slow("ddp", "bare", 1, RAISES, SLEEPS),
         slow("ddp", "bare", 1, RAISES, ENDS),
@@ -107,7 +109,7 @@ def test_a_rank_that_fails(launcher, form, culprit, ending, afterwards, tmp_path
 @pytest.mark.parametrize(
     ("launcher", "form", "culprit", "ending", "code", "status"),
     [
-        ("ddp", "bare", "all", "model(torch.ones(1)).backward(); dist.destroy_process_group()", 0, "success"),
+        slow("ddp", "bare", "all", "model(torch.ones(1)).backward(); dist.destroy_process_group()", 0, "success"),
         ("ddp_fork", "function", "all", "model(torch.ones(1)).backward(); dist.destroy_process_group()", 0, "success"),
         ("ddp_fork", "function", 1, "sys.exit()", 0, "success"),
         slow("ddp", "function", 0, "sys.exit(0)", 0, "success"),
@@ -131,3 +133,36 @@ def test_ranks_that_a_scheduler_started(ending, afterwards, tmp_path):
         ranks = [stack.enter_context(started(*command, env=job | {"SLURM_PROCID": n}, cwd=tmp_path)) for n in range(2)]
         assert [rank.wait(90) for rank in ranks] == [1, 3], [rank.output() for rank in ranks]
     assert noted(tmp_path / "status") == ["failed"]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "sharded"), [("ddp", False), ("fsdp", False), slow("ddp", True), slow("ddp_sharded", False)]
+)
+def test_the_last_step_is_saved_although_the_script_has_destroyed_the_groups(strategy, sharded, tmp_path):
+    def train(lite, steps):
+        model = torch.nn.Linear(4, 4)
+        model, optimizer = lite.setup(model, torch.optim.AdamW(model.parameters()))
+        saver = lite.autosave(tmp_path, {"model": model, "optimizer": optimizer}, every=100, sharded=sharded)
+        for _ in range(steps):
+            lite.backward(model(torch.ones(4)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            saver.step()
+        weights = lite.full_state_dict(model)
+        destroy_process_group()
+        return saver.steps, weights
+
+    torch.testing.assert_close(forked(strategy).launch(train, 2), forked(strategy).launch(train, 0), rtol=0, atol=0)
+
+
+def test_a_failure_is_not_buried_by_destroying_the_groups_on_the_way_out(tmp_path):
+    def train(lite):
+        lite.autosave(tmp_path, {"epoch": 0}, every=100).step()
+        try:
+            assert lite.is_global_zero, "the cause"
+        finally:
+            destroy_process_group()
+
+    with pytest.raises(AssertionError, match="the cause"):
+        forked().launch(train)
+    assert not list(tmp_path.glob("step-*"))

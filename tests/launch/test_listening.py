@@ -93,7 +93,8 @@ def listeners_by_rank(machines, folder, namespaces=(None, None)):
             stack.enter_context(started(*command, script, repr(options), env=env, cwd=folder, namespace=namespace))
             for (command, options, env), namespace in zip(machines, namespaces, strict=False)
         ]
-        assert not any([job.wait(120) for job in jobs]), "\n".join(job.output() for job in jobs)
+        outputs = [job.output(120) for job in jobs]
+        assert not any(job.returncode for job in jobs), "\n".join(outputs)
     return [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*"))]
 
 
