@@ -1,7 +1,9 @@
 """The private side of torch's FSDP2 and DTensor, and the patches that Lite applies to them."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +19,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as _clipping_for
 
 from lite.adapters import PrivateNames
 from lite.adapters.nn import TABLES
+from lite.adapters.patches import patched
 from lite.adapters.tensors import never_compiled, without_subclass_overrides
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -37,6 +40,7 @@ PRIVATE_NAMES: PrivateNames = (
     (f"{_STATE}Context", "iter_forward_root"),
     (f"{_STATE}Context", "post_backward_final_callback_queued"),
     f"{_GROUP}._to_sharded",
+    f"{_GROUP}._to_sharded_post_forward",
     f"{_GROUP}._to_unsharded",
     f"{_GROUP}.is_unsharded",
     f"{_GROUP}.post_backward",
@@ -74,6 +78,9 @@ PRIVATE_NAMES: PrivateNames = (
     "torch._C._FunctionBase._sequence_nr",
     "torch._C._autograd._get_sequence_nr",
     "torch._C._disabled_torch_function_impl",
+    "torch._C._is_cow_tensor",
+    "torch._C._set_throw_on_mutable_data_ptr",
+    "torch._lazy_clone",
     "torch._guards.CompileContext.try_get",
     "torch.optim.optimizer._foreach_supported_types",
     "torch.utils._foreach_utils._foreach_supported_types",
@@ -89,6 +96,26 @@ _HOOK_TABLES = (
 )
 #: As a tensor subclass's `__torch_function__`, it makes operations return plain tensors.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+#: A layer, and the name under which it holds a parameter.
+Holder = tuple[nn.Module, str]
+
+# Memory
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that shares the tensor's memory until one of the two is written to."""
+    return torch._lazy_clone(tensor)
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    """True from `copy_on_write` until anything asks for a pointer to write through, even if the copy is gone."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined, no-any-return]
+
+
+def refuse_raw_writes(tensor: Tensor) -> None:
+    """Make a native function raise if it asks for a pointer to write through. It asks no `__torch_function__`."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+
 
 # DTensor
 
@@ -123,10 +150,16 @@ def arrived(tensor: Tensor) -> Tensor:
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
-def allow_foreach_kernels(subclass: type[Tensor]) -> None:
+@contextmanager
+def foreach_kernels_for(subclass: type[Tensor]) -> Iterator[None]:
     """torch's optimizers and clipping choose their quick kernels by exact type. DTensor enters itself likewise."""
     _optimizer_foreach_types.append(subclass)
     _clipping_foreach_types.append(subclass)
+    try:
+        yield
+    finally:
+        _optimizer_foreach_types.remove(subclass)
+        _clipping_foreach_types.remove(subclass)
 
 
 @never_compiled
@@ -135,14 +168,22 @@ def is_compiler_looking() -> bool:
     return CompileContext.try_get() is not None
 
 
-def convert_assigned_data(convert: Callable[[Tensor, Any], Any]) -> None:
+def converting_assigned_data(convert: Callable[[Tensor, Any], Any]) -> AbstractContextManager[None]:
     """Patch `parameter.data = value`. It asks no subclass of `value`, and crashes later if that has no memory."""
-    data: Any = nn.Parameter.data
 
-    def assign(parameter: Tensor, value: Any) -> None:
-        data.__set__(parameter, convert(parameter, value))
+    def converting(data: Any) -> property:
+        return property(data.__get__, lambda parameter, value: data.__set__(parameter, convert(parameter, value)))
 
-    nn.Parameter.data = property(data.__get__, assign)  # type: ignore[assignment]
+    return patched(nn.Parameter, "data", converting)
+
+
+def redirecting_dtensor_data(resolve: Callable[[DTensor], Tensor]) -> AbstractContextManager[None]:
+    """Patch a DTensor's `data` to be that of `resolve(dtensor)`. A subclass would slow all its other operations."""
+
+    def redirecting(data: Any) -> property:
+        return property(lambda own: data.__get__(resolve(own)), lambda own, value: data.__set__(resolve(own), value))
+
+    return patched(DTensor, "data", redirecting)
 
 
 # Autograd
@@ -193,42 +234,30 @@ def policy_classes(policy: Any) -> Any:
 # FSDP
 
 
-class Slot:
+class FSDPParameter:
     """FSDP's record of one parameter. Nothing public leads to the gathered parameter, or says where it is used."""
 
     def __init__(self, record: Any) -> None:
         self._record = record
-
-    @property
-    def shard(self) -> Any:
-        return self._record.sharded_param
-
-    @property
-    def gathered(self) -> nn.Parameter:
-        """It exists from the first gather on, and has memory only while its unit is gathered."""
-        gathered: nn.Parameter = self._record._unsharded_param
-        return gathered
-
-    @property
-    def places(self) -> list[tuple[nn.Module, str]]:
-        """Each layer that holds the parameter, with its name there."""
-        info = self._record._module_info
-        return [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
-
-    def remove_load_hook(self) -> None:
-        """After a load FSDP takes whatever the layer holds for its new shard, and fails if that is no DTensor."""
-        self._record._post_load_hook_handle.remove()
+        self.shard: Any = record.sharded_param
+        #: It has memory only while its unit is gathered.
+        self.gathered: nn.Parameter = record._unsharded_param
+        info = record._module_info
+        shared = zip(info.shared_modules, info.shared_param_names, strict=True)
+        self.holders: list[Holder] = [(info.module, info.param_name), *shared]
+        # After a load FSDP would take whatever the layer holds for its new shard, and fail if that is no DTensor.
+        record._post_load_hook_handle.remove()
 
     def renew_buffer(self, shape: torch.Size) -> None:
         """Point the gathered parameter to new memory. FSDP frees by resizing, which would break views of the old."""
         with torch.inference_mode(False):
             buffer = torch.empty_like(self._record.all_gather_outputs[0])
             self._record.all_gather_outputs = [buffer]
+            values = buffer[: shape.numel()].view(shape)
             if isinstance(self.gathered, DTensor):
-                shape = self.gathered._local_tensor.shape
-                self.gathered._local_tensor = buffer[: shape.numel()].view(shape)
+                self.gathered._local_tensor = values
             else:
-                self.gathered.data = buffer[: shape.numel()].view(shape)
+                self.gathered.data = values
 
 
 class UnitEvents(Protocol):
@@ -237,6 +266,9 @@ class UnitEvents(Protocol):
     def before_forward(self) -> None:
         """The weights may not be gathered yet."""
 
+    def after_gather(self) -> None:
+        """Called without the overrides of tensor subclasses, in a forward or a backward."""
+
     def forward_begins(self) -> None:
         """The weights are gathered."""
 
@@ -244,14 +276,14 @@ class UnitEvents(Protocol):
 
     def before_backward(self) -> None: ...
 
-    def before_send(self) -> None:
-        """The unit's gradients are complete, and about to be exchanged."""
+    def before_reduce(self) -> None:
+        """The unit's gradients are complete, and about to be reduced."""
 
     def before_free(self) -> None:
         """The gathered weights are about to be dropped."""
 
 
-class EngineUnit:
+class FSDPUnit:
     """A module that `fully_shard` was applied to."""
 
     def __init__(self, module: Any) -> None:
@@ -261,8 +293,9 @@ class EngineUnit:
         self._group = self._state._fsdp_param_group
 
     @property
-    def slots(self) -> list[Slot]:
-        return [] if self._group is None else [Slot(record) for record in self._group.fsdp_params]
+    def parameters(self) -> list[FSDPParameter]:
+        """They exist from the first gather on."""
+        return [] if self._group is None else [FSDPParameter(record) for record in self._group.fsdp_params]
 
     @property
     def is_gathered(self) -> bool:
@@ -274,22 +307,24 @@ class EngineUnit:
 
     @property
     def converts_dtypes(self) -> bool:
-        """Whether a `MixedPrecisionPolicy` applies. FSDP then keeps unsent gradients in a place of its own."""
+        """Whether a `MixedPrecisionPolicy` applies. FSDP then keeps unreduced gradients in a place of its own."""
         records = [] if self._group is None else self._group.fsdp_params
         return any(record.param_dtype or record.reduce_dtype for record in records)
 
-    def is_same(self, other: "EngineUnit") -> bool:
+    def is_same(self, other: "FSDPUnit") -> bool:
         """`fully_shard` may have been given several modules as one unit."""
         return self._state is other._state
 
     def gather(self) -> None:
         self._module.unshard()
 
-    def free(self) -> None:
-        self._module.reshard()
+    def release(self) -> None:
+        """Free the gathered weights, unless the forward runs. A backward that is still to come gathers them again."""
+        if self.is_gathered and not self.is_in_forward:
+            self._module.reshard()
 
-    def set_sends(self, sends: bool) -> None:
-        self._module.set_requires_gradient_sync(sends, recurse=False)
+    def set_reduces(self, reduces: bool) -> None:
+        self._module.set_requires_gradient_sync(reduces, recurse=False)
 
     def stay_gathered_in_backward(self) -> None:
         """On the root, for all units."""
@@ -304,7 +339,7 @@ class EngineUnit:
         self._state._pre_backward(None)
 
     def finish_backward(self) -> None:
-        """On the root: what FSDP does at the end of a backward, which sends all gradients that are still local."""
+        """On the root: what FSDP does at the end of a backward, which reduces all gradients that are still local."""
         self._state._root_post_backward_final_callback()
 
     def forget_pass(self) -> None:
@@ -320,47 +355,44 @@ class EngineUnit:
         group = self._group
         if group is None:
             return
-        pre_forward = group.pre_forward
-        post_forward = group.post_forward
-        pre_backward = group.pre_backward
-        post_backward = group.post_backward
-        to_sharded = group._to_sharded
-        to_unsharded = group._to_unsharded
 
-        def reported_pre_forward(*args: Any) -> Any:
+        def pre_forward(original: Callable[..., Any], *args: Any) -> Any:
             events.before_forward()
-            inputs = pre_forward(*args)
+            inputs = original(*args)
             events.forward_begins()
             return inputs
 
-        def reported_post_forward(*args: Any) -> Any:
-            output = post_forward(*args)
+        def post_forward(original: Callable[..., Any], *args: Any) -> Any:
+            output = original(*args)
             events.after_forward()
             return output
 
-        def reported_pre_backward(*args: Any) -> None:
+        def pre_backward(original: Callable[..., None], *args: Any) -> None:
             events.before_backward()
-            pre_backward(*args)
+            original(*args)
 
-        def reported_post_backward(*args: Any) -> None:
+        def post_backward(original: Callable[..., None], *args: Any) -> None:
             if group.reduce_grads:
-                events.before_send()
-            post_backward(*args)
+                events.before_reduce()
+            original(*args)
 
-        def reported_to_sharded() -> None:
+        def to_sharded(original: Callable[[], None]) -> None:
             try:
                 if group.is_unsharded:
                     events.before_free()
             finally:
-                to_sharded()
+                original()
 
-        def unguarded_to_unsharded() -> None:
-            with without_subclass_overrides():  # it asks each parameter for `requires_grad`, twice per step
-                to_unsharded()
+        def to_unsharded(original: Callable[[], None]) -> None:
+            if not group.is_unsharded:
+                with without_subclass_overrides():  # it asks each parameter for `requires_grad`, twice per step
+                    original()
+                    events.after_gather()
 
-        group._to_unsharded = unguarded_to_unsharded
-        group.pre_forward = reported_pre_forward
-        group.post_forward = reported_post_forward
-        group.pre_backward = reported_pre_backward
-        group.post_backward = reported_post_backward
-        group._to_sharded = reported_to_sharded
+        group.pre_forward = partial(pre_forward, group.pre_forward)
+        group.post_forward = partial(post_forward, group.post_forward)
+        group.pre_backward = partial(pre_backward, group.pre_backward)
+        group.post_backward = partial(post_backward, group.post_backward)
+        group._to_sharded = partial(to_sharded, group._to_sharded)
+        group._to_sharded_post_forward = partial(to_sharded, group._to_sharded_post_forward)
+        group._to_unsharded = partial(to_unsharded, group._to_unsharded)

@@ -99,11 +99,6 @@ def _in_order_of_splitting(tensor: DTensor) -> list[tuple[int, Any]]:
     return sorted(splits, key=lambda entry: is_strided(entry[1]))
 
 
-def part_within(shard: DTensor, larger: Tensor) -> Tensor:
-    """The view that `shard` covers of a tensor which is whole, or split along the tensor axis only."""
-    return own_box(shard).within(own_box(larger)).of(plain_part(larger).detach())
-
-
 def as_piece(shard: DTensor) -> Piece:
     box = own_box(shard)
     return Piece(local_tensor(shard), shard.shape, indices=list(map(range, box.offsets, box.ends)))
@@ -131,20 +126,13 @@ def gather(tensor: DTensor, device: torch.device) -> Tensor:
     """The whole tensor, in memory of its own on the job's `device`. All ranks call this together."""
     with torch.inference_mode(False), torch.no_grad():
         local = local_tensor(tensor).detach().to(device, copy=True)
-        if sum(not placement.is_replicate() for placement in tensor.placements) < 2:
-            return spread_like(tensor, local).full_tensor().detach().contiguous()
+        if not is_partial(tensor):
+            return _gather_by_axis(tensor, local)
         # Over several axes DTensor would log advice for each rank, so it gets them one at a time.
-        if is_partial(tensor):
-            return _reduce_by_axis(spread_like(tensor, local))
-        return _gather_by_axis(tensor, local)
-
-
-def _reduce_by_axis(tensor: DTensor) -> Tensor:
-    for axis in range(tensor.device_mesh.ndim):
-        placements = list(tensor.placements)
-        placements[axis] = Replicate()
-        tensor = tensor.redistribute(placements=placements)
-    return tensor.full_tensor().detach().contiguous()
+        tensor = spread_like(tensor, local)
+        for axis in range(tensor.device_mesh.ndim):
+            tensor = tensor.redistribute(placements=[Replicate()] * (axis + 1) + list(tensor.placements[axis + 1 :]))
+        return tensor.full_tensor().detach().contiguous()
 
 
 def _gather_by_axis(tensor: DTensor, local: Tensor) -> Tensor:

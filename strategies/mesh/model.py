@@ -1,9 +1,8 @@
-"""Forward, gradient exchange and weights of a model that is spread over the shard and tensor axes."""
+"""Forward, gradient reduction and weights of a model that is spread over the shard and tensor axes."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -23,34 +22,20 @@ from ..common.gathering import GatherOrder
 from ..common.probe import StepScope, step_fits
 from ..common.replicas import average_gradients
 from ..common.sharding import refusal
-from .attachments import Attachments
 from .axes import DATA_AXES, strategy_name
-from .layout import as_piece, clear_gradients, local_gradients
+from .layout import as_piece, clear_gradients, fill, local_gradients
+from .no_shard import NoShardUnit
 from .references import Reference
-from .resident import ResidentEngine
 from .section import section
-from .shard import refuse_copy
-from .side_paths import TIMELINE
-from .state import comparable_parts, fill_shards, load_pending_gradients, pending_gradients
+from .sharding import refuse_copy
+from .side_losses import NODE_OWNERS
 from .tensor import ModelTrial, Peers
 from .unit import Unit
-from .usage import conclude_exchange
-from .whole import make_sharded, make_whole
+from .unused_parameters import drop_unused_gradients
+from .whole_weights import ModuleChanges, make_sharded, make_whole
 
-
-class _Form(Enum):
-    #: The model holds shards, and FSDP gathers each unit when it computes.
-    SHARDED = auto()
-    #: Inside `whole_weights`: the model is a plain one, and FSDP is not involved.
-    WHOLE = auto()
-
-
-class _Exchange(Enum):
-    """What FSDP does with a unit's gradients when its backward ends."""
-
-    SENDS = auto()
-    #: They stay whole on this rank, until a later backward or `finish_sync` sends them.
-    KEEPS = auto()
+#: Counts are compared modulo this, so that a difference of one never looks like rounding.
+_WRITES_COMPARED = 1000
 
 
 class FSDPModel(ModelHandle):
@@ -60,8 +45,8 @@ class FSDPModel(ModelHandle):
         module: The script's model.
         job: The job.
         units: Its units, the root last.
-        attachments: Made before the model was sharded.
-        always_syncs: Whether gradients are exchanged also in the middle of a window.
+        changes: Made before the model was sharded.
+        always_syncs: Whether gradients are reduced also in the middle of a window.
         trial: For a model that torch's own styles have split.
     """
 
@@ -72,7 +57,7 @@ class FSDPModel(ModelHandle):
         module: nn.Module,
         job: Job,
         units: list[Unit],
-        attachments: Attachments,
+        changes: ModuleChanges,
         always_syncs: bool,
         trial: ModelTrial | None = None,
     ) -> None:
@@ -86,11 +71,13 @@ class FSDPModel(ModelHandle):
         self._peers = Peers(section(job, "tensor")) if job.mesh.size("tensor") > 1 else None
         self.trial = trial
         self._units = units
-        self._usages = [unit.usage for unit in units]
+        self._unused = [unit.unused for unit in units]
         self._root = units[-1]
         self._always_syncs = always_syncs
-        self._form = _Form.SHARDED
-        self._exchange = _Exchange.SENDS
+        #: Inside `whole_weights` the model is a plain one, and FSDP is not involved.
+        self.is_whole = False
+        #: Whether FSDP reduces a unit's gradients when its backward ends. Otherwise they stay whole on this rank.
+        self._reduces = True
         self._has_second_order_graphs = False
         self._checked_optimizers: Registry[Optimizer] = Registry()
 
@@ -98,8 +85,9 @@ class FSDPModel(ModelHandle):
         sharded_units = {unit.module: unit.engine for unit in units if unit.parameters}
         names = {layer: paths.get(layer, "") for layer in sharded_units}
         self._order = GatherOrder(names, job, lambda layer: not sharded_units[layer].is_gathered)
-        self._attachments = attachments
-        attachments.note_additions()
+        self._layer_changes = list(changes.layers.values())
+        for layer in self._layer_changes:
+            layer.note_additions()
         self.find_whole_parameters()
 
     def find_whole_parameters(self) -> None:
@@ -125,9 +113,9 @@ class FSDPModel(ModelHandle):
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         called = self.buffers.before_call(function)
-        if self._form is _Form.WHOLE:
+        if self.is_whole:
             return super().call(called, args, kwargs)
-        if self._peers is not None and not self._root.model_is_running():
+        if self._peers is not None and not self._root.engine.is_in_forward:
             self._peers.before_call(args, kwargs)
             if self.trial is not None:
                 self.trial.run_once(function, args, kwargs)
@@ -168,75 +156,69 @@ class FSDPModel(ModelHandle):
     @never_compiled
     def reshard(self) -> None:
         for unit in self._units:
-            unit.release()
+            unit.engine.release()
 
     @never_compiled
     def forget_pass(self) -> None:
         """A forward or a backward has ended in an exception, and the script may go on."""
         if in_backward():  # activation checkpointing ends a recomputation in this way
             return
-        TIMELINE.leave_all()
+        NODE_OWNERS.leave_all()
         for unit in self._units:
             unit.forget_pass()
-            unit.usage.sends = None
 
     # Gradients
 
     @never_compiled
     def before_backward(self, loss: Tensor) -> None:
-        if self._form is _Form.WHOLE:
+        if self.is_whole:
             return
-        sends = (self._always_syncs or self.syncs) and not self._has_second_order_graphs
-        self._set_exchange(_Exchange.SENDS if sends else _Exchange.KEEPS)
-        if sends:
-            self._begin_exchange()
+        reduces = (self._always_syncs or self.syncs) and not self._has_second_order_graphs
+        self._set_reduces(reduces)
         if self._has_second_order_graphs:
             for unit in self._units:
                 unit.gather()
 
     @never_compiled
     def after_backward(self) -> None:
-        if self._form is _Form.WHOLE:
+        if self.is_whole:
             if self.syncs:
                 self._average_whole_gradients()
             return
-        if self._has_second_order_graphs or isinstance(self._root.engine, ResidentEngine):
+        if self._has_second_order_graphs or isinstance(self._root.engine, NoShardUnit):
             self.reshard()
-        if self._exchange is _Exchange.SENDS:
-            conclude_exchange(self._usages, self._data_job)
+        if self._reduces:
+            drop_unused_gradients(self._unused, self._data_job)
             self._average_whole_gradients()  # now, so that the script finds all gradients complete
-
-    def _begin_exchange(self) -> None:
-        for usage in self._usages:
-            usage.begin_exchange()
 
     @property
     @never_compiled
-    def has_unsent_gradients(self) -> bool:
+    def has_local_gradients(self) -> bool:
         with without_subclass_overrides():
             return any(parameter.gathered.grad is not None for parameter in self.parameters)
 
     @never_compiled
     def finish_sync(self) -> None:
-        if self.has_unsent_gradients:  # as when the model sat out the end of a window
-            self._set_exchange(_Exchange.SENDS)
-            self._begin_exchange()
+        if self.has_local_gradients:  # as when the model sat out the end of a window
+            self._set_reduces(True)
             with torch.no_grad(), without_subclass_overrides():
                 self._root.engine.finish_backward()
-            conclude_exchange(self._usages, self._data_job)
+            drop_unused_gradients(self._unused, self._data_job)
         self._average_whole_gradients()
 
     def _average_whole_gradients(self) -> None:
-        if self._form is _Form.WHOLE:
+        if self.is_whole:
             average_gradients(dict(self.module.named_parameters()), self._data_job)
         elif self.whole_parameters:
             average_gradients(self.whole_parameters, self._data_job)
 
-    def _set_exchange(self, exchange: _Exchange) -> None:
-        if exchange is not self._exchange:
-            self._exchange = exchange
-            for unit in self._units:
-                unit.engine.set_sends(exchange is _Exchange.SENDS)
+    def _set_reduces(self, reduces: bool) -> None:
+        for unit in self._units:
+            if reduces != self._reduces:
+                unit.engine.set_reduces(reduces)
+            if reduces:
+                unit.unused.start()
+        self._reduces = reduces
 
     def gradients(self) -> list[Tensor]:
         return local_gradients(self._trained_tensors())
@@ -248,15 +230,15 @@ class FSDPModel(ModelHandle):
 
     @never_compiled
     def clear_other_gradients(self, shard_ids: set[int] | None, set_to_none: bool) -> None:
-        """Clear the gradients that are not on the shards: the unsent ones, and those inside `whole_weights`."""
+        """Clear the gradients that are not on the shards: the unreduced ones, and those inside `whole_weights`."""
         chosen = [parameter for parameter in self.parameters if shard_ids is None or id(parameter.shard) in shard_ids]
-        if self._form is _Form.WHOLE:
+        if self.is_whole:
             clear_gradients([parameter.original for parameter in chosen], set_to_none)
         else:
             clear_gradients([parameter.gathered for parameter in chosen], set_to_none)
 
     def _trained_tensors(self) -> list[Tensor]:
-        if self._form is _Form.WHOLE:
+        if self.is_whole:
             return list(self.module.parameters())
         return [*(parameter.shard for parameter in self.parameters), *self.whole_parameters.values()]
 
@@ -273,7 +255,7 @@ class FSDPModel(ModelHandle):
 
     def before_outside_step(self, optimizer: Optimizer) -> None:
         """Whichever form of the parameters it holds passes its operations on to the shards."""
-        if self._form is _Form.SHARDED:
+        if not self.is_whole:
             self.check_optimizer(optimizer)
         if in_backward():  # from a hook, which FSDP calls once that parameter's gradient is complete
             return
@@ -286,7 +268,7 @@ class FSDPModel(ModelHandle):
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
-        if self._form is _Form.WHOLE:
+        if self.is_whole:
             yield
             return
         self._become_whole()
@@ -297,14 +279,10 @@ class FSDPModel(ModelHandle):
             raise
         self._become_sharded(together=True)
 
-    @property
-    def is_whole(self) -> bool:
-        return self._form is _Form.WHOLE
-
     @contextmanager
     def on_shards(self) -> Iterator[None]:
         """Leave `whole_weights` for a while, for work that all ranks do on the shards, such as a step."""
-        if self._form is _Form.SHARDED:
+        if not self.is_whole:
             yield
             return
         with self.weight_sync.paused():
@@ -313,27 +291,29 @@ class FSDPModel(ModelHandle):
             self._become_whole()
 
     def _become_whole(self) -> None:
-        if self._root.model_is_running():
+        if self._root.engine.is_in_forward:
             what = "enter `whole_weights` inside a method of the model. Enter it around that call"
             raise refusal(strategy_name(self.job), what)
         self.reshard()
         self.finish_sync()
         make_whole(self.parameters, self.job)
-        self._attachments.take_off()
-        self._form = _Form.WHOLE
+        for layer in self._layer_changes:
+            layer.take_off()
+        self.is_whole = True
 
     def _become_sharded(self, together: bool) -> None:
-        if self._form is _Form.SHARDED:  # an exception has ended `on_shards`
+        if not self.is_whole:  # an exception has ended `on_shards`
             return
-        self._form = _Form.SHARDED
-        self._attachments.put_on()
+        self.is_whole = False
+        for layer in self._layer_changes:
+            layer.put_on()
         try:
             make_sharded(self.parameters, self.module, self.job, together)
         finally:
             self.find_whole_parameters()
 
     def standalone(self) -> nn.Module:
-        return self.module if self._form is _Form.WHOLE else refuse_copy()
+        return self.module if self.is_whole else refuse_copy()
 
     # State
 
@@ -351,22 +331,38 @@ class FSDPModel(ModelHandle):
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         self.reshard()
-        super().load_weights(fill_shards(self.module, weights))
+        named = self.module.named_parameters(remove_duplicate=False)
+        shards = {plain_name(name): parameter for name, parameter in named if isinstance(parameter, DTensor)}
+        for name, value in weights.items():
+            if plain_name(name) in shards:
+                fill(shards[plain_name(name)], value)
+        super().load_weights({name: value for name, value in weights.items() if plain_name(name) not in shards})
 
     @never_compiled
     def replicated_weights(self) -> dict[str, Tensor]:
         self.find_whole_parameters()
-        return self.whole_parameters | comparable_parts(self._units, self.job.mesh)
+        parts = dict(self.whole_parameters)
+        for parameter in self.parameters:
+            parts |= parameter.comparable_parts()
+        writes = sum(parameter.shard_writes for parameter in self.parameters) % _WRITES_COMPARED
+        return parts | {"the count of writes outside `whole_weights`": torch.tensor(writes, dtype=torch.float64)}
 
     def private_state(self) -> dict[str, Any]:
         if not self.accumulating:
             return self.buffers.private_state()
         with self.on_shards():
-            return pending_gradients(self.parameters, self.whole_parameters) | self.buffers.private_state()
+            whole = {name: (tensor.grad, None) for name, tensor in self.whole_parameters.items()}
+            sharded = {parameter.name: parameter.pending_gradients() for parameter in self.parameters}
+            return whole | sharded | self.buffers.private_state()
 
     def load_private_state(self, state: dict[str, Any]) -> None:
         state = self.buffers.load_private_state(state)
         self.accumulating = bool(state)
-        if state:
-            with self.on_shards():
-                load_pending_gradients(state, self.parameters, self.whole_parameters, self.job.device)
+        if not state:
+            return
+        with self.on_shards():
+            for name, tensor in self.whole_parameters.items():
+                gradient, _ = state.get(name, (None, None))
+                tensor.grad = None if gradient is None else gradient.to(tensor, copy=True)
+            for parameter in self.parameters:
+                parameter.load_pending_gradients(*state.get(parameter.name, (None, None)))

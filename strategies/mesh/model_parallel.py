@@ -21,17 +21,17 @@ from lite.train.unset_weights import is_marked
 
 from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
-from .adapter import EngineUnit, hook_tables
-from .attachments import Attachments
+from .adapter import FSDPUnit, hook_tables
 from .axes import FABRIC_AXES, arrange, check_sizes, fit_sizes
 from .model import FSDPModel
-from .resident import ResidentEngine
+from .no_shard import NoShardUnit
+from .parameters import Engine
 from .section import section
-from .shard import engines_of, make_units, shard_module
+from .sharding import engines_of, make_units, shard_module
 from .strategy import MeshStrategy
 from .tensor import ModelCopy, ModelTrial, TensorAxis
-from .unit import Engine
 from .units import shardable
+from .whole_weights import ModuleChanges
 
 
 class ModelParallelStrategy(MeshStrategy):
@@ -106,12 +106,12 @@ class ModelParallelStrategy(MeshStrategy):
         job = self.job
         originals = {plain_name(name): parameter for name, parameter in module.named_parameters()}
         outline = _outline(module)
-        attachments = Attachments(module)
+        changes = ModuleChanges(module)
         _start_alike(module, job)
         whole = ModelCopy(module) if job.mesh.size("tensor") > 1 else None
         own_hooks = _hook_keys(module)
         self._run_function(module, outline)
-        attachments.include_new_layers(module)
+        changes.include_new_layers(module)
         trial = None if whole is None else self._trial(module, whole, _hook_keys(module) - own_hooks)
 
         engines = self._engines(Entry(module, job))
@@ -120,8 +120,8 @@ class ModelParallelStrategy(MeshStrategy):
             if original not in remaining:
                 drop_values(original)
         units = make_units(module, engines, originals, job)
-        always_syncs = any(isinstance(engine, ResidentEngine) or engine.converts_dtypes for engine in engines.values())
-        model = FSDPModel(module, job, units, attachments, always_syncs, trial)
+        always_syncs = any(isinstance(engine, NoShardUnit) or engine.converts_dtypes for engine in engines.values())
+        model = FSDPModel(module, job, units, changes, always_syncs, trial)
         self._models.add(model)
         return model
 
@@ -158,7 +158,7 @@ class ModelParallelStrategy(MeshStrategy):
             if not isinstance(tensor, DTensor):
                 tensor.data = tensor.to(self.job.device)
         if not blocks and self.job.mesh.size("shard") == 1:
-            return {root: ResidentEngine(root)}
+            return {root: NoShardUnit(root)}
         shard_module(root, shardable(outside), self.device_mesh["data_parallel"], self._shard_options(), is_root=True)
         return engines_of([*blocks, root])
 
@@ -198,9 +198,9 @@ def _start_alike(module: nn.Module, job: Job) -> None:
 def _sharded_modules(root: nn.Module) -> list[nn.Module]:
     """One for each of FSDP's units."""
     found: list[nn.Module] = []
-    engines: list[EngineUnit] = []
+    engines: list[FSDPUnit] = []
     for layer in root.modules():
-        if isinstance(layer, FSDPModule) and not any(EngineUnit(layer).is_same(engine) for engine in engines):
+        if isinstance(layer, FSDPModule) and not any(FSDPUnit(layer).is_same(engine) for engine in engines):
             found.append(layer)
-            engines.append(EngineUnit(layer))
+            engines.append(FSDPUnit(layer))
     return found

@@ -1,6 +1,6 @@
 """Step, clipping and state of an optimizer whose parameters FSDP has sharded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, cast
 
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lite.adapters.tensors import never_compiled, without_subclass_overrides
 from lite.handles import ModelHandle, OptimizerHandle
-from lite.nested import map_leaves
+from lite.nested import map_leaves, walk
 from lite.pieces import Stored, whole
 from lite.runtime.job import Job
 from lite.train.registry import Registry
@@ -22,7 +22,7 @@ from .axes import DATA_AXES
 from .layout import WholeResult, as_piece, gather, is_split, local_gradients, split_axes, split_like
 from .model import FSDPModel
 from .section import section
-from .shards import guard, unguarded
+from .sharded_tensor import guard, unguarded
 
 
 class FSDPOptimizer(OptimizerHandle):
@@ -55,7 +55,7 @@ class FSDPOptimizer(OptimizerHandle):
             return True
         if self._data_job.mesh.world_size == 1 and self.job.mesh.world_size > 1:
             return False
-        has_local_gradients = any(model.whole_parameters or model.has_unsent_gradients for model in self._models)
+        has_local_gradients = any(model.whole_parameters or model.has_local_gradients for model in self._models)
         return has_local_gradients or bool(self._loose.parameters)
 
     @property
@@ -151,7 +151,7 @@ class FSDPOptimizer(OptimizerHandle):
 
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._on_shards():
-            if any(model.has_unsent_gradients for model in self._models):
+            if any(model.has_local_gradients for model in self._models):
                 self.finish_sync()
             return super().call(method, args, kwargs)
 
@@ -165,13 +165,13 @@ class FSDPOptimizer(OptimizerHandle):
         return _all_on_shards(whole_models) if whole_models else nullcontext()
 
     @contextmanager
-    def _bare_tensors(self) -> Iterator[None]:
+    def _bare_tensors(self, others: Iterable[Any] = ()) -> Iterator[None]:
         """torch's elementwise optimizers are right on bare DTensors, and quicker."""
         parameters = self.parameters()
         with without_subclass_overrides():
             gradients = [parameter.grad for parameter in parameters]
         try:
-            with unguarded([*parameters, *gradients, *self._state_values()]):
+            with unguarded([*parameters, *gradients, *self._state_values(), *others]):
                 yield
         finally:
             for value in self._state_values():  # the first step makes them
@@ -207,7 +207,8 @@ class FSDPOptimizer(OptimizerHandle):
         parameters = dict(zip(indices, self.parameters(), strict=False))
         entries = {index: self._state_like(parameters.get(index), entry) for index, entry in state["state"].items()}
         settings = whole({**state, "state": {}})
-        self.optimizer.load_state_dict(settings | {"state": entries})
+        with self._bare_tensors(leaf for _, leaf in walk(entries)):  # or torch's copies would come out whole
+            self.optimizer.load_state_dict(settings | {"state": entries})
 
     def _state_like(self, parameter: Tensor | None, entry: Any) -> Any:
         """A copy of a parameter's optimizer state, in which each tensor of its shape is sharded as it is."""

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +16,20 @@ from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
 from ..common.placeholders import drop_values, new_placeholder
-from .adapter import Slot, local_tensor, spread_like
+from .adapter import FSDPParameter, FSDPUnit, local_tensor, spread_like
 from .layout import gather, is_split, own_box, plain_part, split_like
+from .no_shard import NoShardParameter, NoShardUnit
 from .operations import ON_THE_GRADIENT, WITHOUT_VALUES
 from .references import Redirection
-from .resident import ResidentSlot
-from .shards import guard
+from .sharded_tensor import guard, stand_for
+from .writes import FormerMemory, GatheredWrites
 
-if TYPE_CHECKING:
-    from .unit import Unit
+Engine = FSDPUnit | NoShardUnit
 
 #: The gathered parameter is freed before anything that these return would be used.
 _NOT_ON_THE_GATHERED = {*ON_THE_GRADIENT, "deepcopy", "pickle", "repr"}
+#: Nor would the script's alias follow the training, if it is taken between a forward and its backward.
+_ALIASES = {"data", "detach"}
 #: What layers do with a weight that is split along the tensor axis. For all else a bare DTensor is not to be trusted.
 _ON_A_SPLIT_WEIGHT = {*WITHOUT_VALUES, "linear", "embedding", "matmul", "addmm", "view_as"}
 
@@ -36,44 +38,53 @@ class ShardedParameter:
     """Keeps a parameter's forms in step, so that the script can treat them as the one that it knows.
 
     - `shard` has this rank's rows. Optimizers step it, and it stands in the model between passes.
-    - `gathered` stands in the model while its unit computes. Gradients wait on it until they are exchanged.
+    - `gathered` stands in the model while its unit computes. Gradients wait on it until they are reduced.
       If the tensor axis splits the parameter, it is a DTensor that holds this rank's part.
     - `original` is the script's own from before `setup`. It keeps the hooks, and has values inside `whole_weights`.
+
+    Args:
+        name: Its name in the model.
+        record: The engine's record of it.
+        original: The script's parameter.
+        engine: That of its unit.
+        root: That of the model's outermost unit.
+        job: The job.
     """
 
     def __init__(
         self,
         name: str,
-        slot: Slot | ResidentSlot,
+        record: FSDPParameter | NoShardParameter,
         original: nn.Parameter,
-        unit: "Unit",
-        layers: set[nn.Module],
+        engine: Engine,
+        root: Engine,
         job: Job,
     ) -> None:
         self.name = name
-        self.slot = slot
-        self.unit = unit
-        self.shard = slot.shard
-        self.gathered = slot.gathered
+        self.record = record
+        self.engine = engine
+        self.root = root
+        self.shard = record.shard
+        self.gathered = record.gathered
         self.shape = self.shard.shape
         self.dtype = self.shard.dtype
-        self.gathered_dtype = self.gathered.dtype
         #: Whether the gathered form is still split, along the tensor axis.
         self.stays_split = is_split(self.gathered)
-        self.places = [(layer, key) for layer, key in slot.places if layer in layers]
-        #: True inside `whole_weights`.
-        self.is_whole = False
-        #: How often the script has written to it. A rank that differs here has changed only its own rows.
-        self.writes = 0
+        self.writes = GatheredWrites(name, self.gathered, self.shard)
+        #: How often the script has written to the shard. A rank that differs here has changed only its own rows.
+        self.shard_writes = 0
+        #: Whether code other than a forward has had the gathered values.
+        self.may_have_views = False
         self._job = job
-        self._tables = [(parameter_table(layer), key) for layer, key in self.places]
-        self._address = local_tensor(self.shard).data_ptr()
+        self._tables = [(parameter_table(layer), key) for layer, key in record.holders]
+        self._storage = local_tensor(self.shard).untyped_storage()
+        self._former_memory: list[FormerMemory] = []
         self._relayed: set[str] = set()
         self._hooks_change_gradients = False
 
-        slot.remove_load_hook()
         vars(self.shard).update(vars(original))  # marks such as `no_weight_decay`
         guard(self.shard, job, self)
+        stand_for(self.gathered, self.shard)
         self.gathered_redirection = Redirection(self.gathered, self._resolver(ShardedParameter._for_gathered))
         self.gathered_redirection.start()
         self.retire(original)
@@ -83,6 +94,7 @@ class ShardedParameter:
     def retire(self, original: nn.Parameter) -> None:
         """Free a whole parameter, and let it stand for this one from now on."""
         self.original = original
+        #: True inside `whole_weights`.
         self.is_whole = False
         if original.requires_grad:  # this node outlives the call only if a pending graph holds it
             with torch.inference_mode(False):
@@ -98,6 +110,7 @@ class ShardedParameter:
         """Put the original back into the model, with whole values."""
         self._original_redirection.stop()
         self.original.data = values
+        self.whole_storage = weakref.ref(values.untyped_storage())
         self.original.requires_grad_(self.shard.requires_grad)
         self.original.grad = gradient
         self.is_whole = True
@@ -116,33 +129,72 @@ class ShardedParameter:
                     "values, replace it inside `with lite.whole_weights(model):`. Make other changes before `setup`. "
                     "For `functional_call`, use `strategy='ddp'`."
                 )
-        if local_tensor(self.shard).data_ptr() != self._address:
+        if local_tensor(self.shard).untyped_storage() is not self._storage:
             raise MisconfigurationException(
                 f"{self.name} was moved or converted after `setup`, which its shards cannot follow. Convert the model "
                 "before `setup`, convert a copy made inside `whole_weights`, or use `strategy='ddp'`."
             )
+        if self._former_memory:
+            self._former_memory = [memory for memory in self._former_memory if memory.check()]
+
+    # Writes
+
+    def leave_memory(self, values: Tensor) -> None:
+        """The weight no longer lives in `values`, so a write to a view of them is an error from now on."""
+        self._former_memory.append(FormerMemory(self.name, values))
+
+    def before_free(self) -> None:
+        """Keep what has been done to the gathered form."""
+        if self.gathered.requires_grad != self.shard.requires_grad:
+            self.set_requires_grad(self.gathered.requires_grad)
+        try:
+            self.writes.before_free()
+        finally:
+            if isinstance(self.record, FSDPParameter):
+                self._renew_buffer(self.record)
+        self.check_in_model(self.gathered)
+
+    def _renew_buffer(self, record: FSDPParameter) -> None:
+        """FSDP frees memory by resizing it. That would break the script's views, and NumPy forbids it."""
+        values = self.writes.values
+        if self.writes.is_replaced or self.may_have_views or not values.untyped_storage().resizable():
+            if not self.writes.is_replaced:
+                self.leave_memory(values)
+            record.renew_buffer(values.shape)
+            self.writes.values = plain_part(self.gathered).detach()
+            self.may_have_views = False
 
     def before_write(self) -> None:
         """The script is about to change the shard's values."""
-        if self.is_whole or (self._is_in_use and not self.stays_split):
+        if self.is_whole or (self._is_in_use and not isinstance(self.gathered, DTensor)):
             raise MisconfigurationException(
                 f"{self.name} is gathered just now, so a write to its shard would be lost. Write to the parameter that "
                 "the model holds at this moment, inside `whole_weights` or the model's method."
             )
-        self.unit.release()
-        self.writes += 1
+        self.engine.release()
+        self.shard_writes += 1
 
     def after_write(self) -> None:
-        """A method, such as one that initializes the model, writes to the shard of a weight that stays split."""
-        if self._is_in_use and isinstance(self.slot, Slot):  # without FSDP, the two forms share their memory
+        """A forward or another method has written to the shard of a weight on the tensor axis."""
+        if self._is_in_use and isinstance(self.record, FSDPParameter):  # otherwise the two forms share their memory
             self._job.channel.meet(f"a write to {self.name} in a method of the model")
             with without_subclass_overrides():
                 values = gather(self.shard, self._job.device)
-                plain_part(self.gathered).data.copy_(own_box(self.gathered).of(values))
+                self.writes.values.data.copy_(own_box(self.gathered).of(values))
 
     @property
     def _is_in_use(self) -> bool:
-        return self.unit.engine.is_in_forward and self.unit.engine.is_gathered
+        return self.engine.is_in_forward and self.engine.is_gathered
+
+    def comparable_parts(self) -> dict[str, Tensor]:
+        """For the replica check: ranks that use the same key must hold the same values."""
+        with without_subclass_overrides():
+            parts = {f"{self.name}{_own_slices(self.gathered)}, as written in forward passes": self.writes.changes}
+            if self._job.mesh.size("replicate", "tensor") > 1:
+                parts[f"{self.name}{_own_slices(self.shard)}"] = local_tensor(self.shard)
+        return parts
+
+    # References
 
     def _resolver(self, choose: Callable[["ShardedParameter", str], Tensor]) -> Callable[[str], Tensor]:
         """It holds this object weakly: a list of parameters must not keep a dropped model's other parts alive."""
@@ -158,12 +210,12 @@ class ShardedParameter:
     def _for_original(self, operation: str) -> Tensor:
         if self.is_whole:
             return self.original
-        if not self.unit.engine.is_gathered or operation in _NOT_ON_THE_GATHERED:
-            return self.shard  # type: ignore[no-any-return]
-        if self.stays_split and operation not in _ON_A_SPLIT_WEIGHT:
+        is_kept_alias = operation in _ALIASES and not self.engine.is_in_forward
+        is_untrusted = self.stays_split and operation not in _ON_A_SPLIT_WEIGHT
+        if not self.engine.is_gathered or operation in _NOT_ON_THE_GATHERED or is_kept_alias or is_untrusted:
             return self.shard  # type: ignore[no-any-return]
         if operation not in WITHOUT_VALUES:
-            self.unit.note_outside_use()
+            self.may_have_views = True
         return self.gathered
 
     def _for_gathered(self, operation: str) -> Tensor:
@@ -173,29 +225,40 @@ class ShardedParameter:
 
     @property
     def gradient(self) -> Any:
-        """This rank's rows of the gradient that has been exchanged."""
+        """This rank's rows of the gradient that has been reduced."""
         with without_subclass_overrides():
             return self.shard.grad
 
     @property
-    def unsent_gradient(self) -> Tensor | None:
-        """This rank's own whole gradient, from backward passes that did not exchange it."""
+    def local_gradient(self) -> Tensor | None:
+        """This rank's own whole gradient, from backward passes that did not reduce it."""
         with without_subclass_overrides():
             return self.gathered.grad
 
-    def set_gradient(self, gradient: Tensor | None, unsent: Tensor | None = None) -> None:
+    def set_gradient(self, gradient: Tensor | None, unreduced: Tensor | None = None) -> None:
         """`gradient` may be whole or a shard."""
         sharded = None if gradient is None else split_like(self.shard, gradient, self.dtype)
         with without_subclass_overrides():
             self.shard.grad = sharded
-            self.gathered.grad = unsent
+            self.gathered.grad = unreduced
+
+    def pending_gradients(self) -> tuple[Tensor | None, Tensor | None]:
+        """For a checkpoint: this rank's values of the reduced and of the local gradient."""
+        reduced, local = self.gradient, self.local_gradient
+        return None if reduced is None else local_tensor(reduced), None if local is None else plain_part(local)
+
+    def load_pending_gradients(self, rows: Tensor | None, local: Tensor | None) -> None:
+        self.set_gradient(
+            None if rows is None else spread_like(self.shard, rows),
+            None if local is None else self.like_gathered(local.to(self._job.device, copy=True)),
+        )
 
     def like_gathered(self, local: Tensor) -> Tensor:
         """A tensor that is laid out as the gathered form is, from this rank's values."""
         return spread_like(self.gathered, local) if isinstance(self.gathered, DTensor) else local
 
     def give_zero_gradient(self) -> None:
-        """For an exchange in which other ranks may have a gradient."""
+        """For a reduction in which other ranks may have a gradient."""
         if "after" not in self._relayed:  # such a hook would take the zeros for a use
             self.gathered.grad = self.like_gathered(torch.zeros_like(plain_part(self.gathered)))
 
@@ -214,7 +277,7 @@ class ShardedParameter:
             self.set_requires_grad(args[0] if args else kwargs.get("requires_grad", True))
             return self.shard
         with without_subclass_overrides():
-            if operation == "register_post_accumulate_grad_hook":  # FSDP calls these after its exchange
+            if operation == "register_post_accumulate_grad_hook":  # FSDP calls these after its reduction
                 return self.shard.register_post_accumulate_grad_hook(*args, **kwargs)
             self.original.requires_grad = self.shard.requires_grad
             handle = self.original.register_hook(*args, **kwargs)
@@ -222,7 +285,7 @@ class ShardedParameter:
         return handle
 
     def _visible_gradient(self) -> Tensor | None:
-        if self.unsent_gradient is not None and not in_backward():
+        if self.local_gradient is not None and not in_backward():
             message = (
                 f"The gradient of {self.name} has not been exchanged yet, as in the middle of `accumulate` or after "
                 "`no_backward_sync`. Clip with `lite.clip_gradients`, or use it inside `whole_weights`."
@@ -280,6 +343,16 @@ class ShardedParameter:
             self._hooks_change_gradients = True
         mean = self._job.collectives().all_reduce({f"the hooked gradient of {self.name}": local}, "mean")
         return _through(hooks, *mean.values())
+
+
+def _own_slices(tensor: Tensor) -> str:
+    """This rank's part of a DTensor, as a script would index it."""
+    if not isinstance(tensor, DTensor):
+        return ""
+    box = own_box(tensor)
+    slices = [f"{start}:{stop}" for start, stop in zip(box.offsets, box.ends, strict=True)]
+    has_whole_rows = box.sizes[1:] == tuple(tensor.shape[1:])
+    return f"[{', '.join(slices[:1] if has_whole_rows else slices)}]"
 
 
 def _through(hooks: list[Any], gradient: Tensor) -> Tensor:

@@ -21,19 +21,19 @@ from lite.train.registry import Registry
 
 from ..common.replicas import check_same_model
 from ..common.sharding import refusal
+from .activation_checkpointing import recompute_in_backward
 from .adapter import policy_classes
-from .attachments import Attachments
 from .axes import DATA_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
 from .building import weights_in_files
 from .model import FSDPModel
 from .optimizer import FSDPOptimizer
 from .pipeline import Pipeline, check_block_names
-from .recompute import recompute_in_backward
 from .section import make_groups, section
-from .shard import ShardOptions, apply_sharding, check_shardable, keep_resident, make_units
-from .side_paths import TIMELINE
+from .sharding import ShardOptions, apply_sharding, check_shardable, make_units, split_without_fsdp
+from .side_losses import NODE_OWNERS
 from .tensor import ModelTrial, Plan, Split, TensorAxis, check_plan, resolve_plan, split_layers, trial_of_plan
 from .units import repeated_blocks
+from .whole_weights import ModuleChanges
 
 Policy = Collection[type[nn.Module]] | type[nn.Module] | Callable[..., bool]
 
@@ -207,7 +207,7 @@ class MeshStrategy(Strategy):
         job = self._stage_job()
         originals = {plain_name(name): parameter for name, parameter in module.named_parameters()}
         blocks = repeated_blocks(module) if self.auto_wrap_policy is None else self._layers(module, "auto_wrap_policy")
-        attachments = Attachments(module)
+        changes = ModuleChanges(module)
 
         split = Split({}) if tensor is None else split_layers(module, tensor.plan, tensor.axis)
         trial = None if tensor is None else tensor.trial
@@ -220,11 +220,11 @@ class MeshStrategy(Strategy):
         if self._needs_fsdp():
             engines = apply_sharding(root, blocks, self._meshes().data, self._shard_options(), split, job)
         else:
-            engines = keep_resident(root, split, job)
+            engines = split_without_fsdp(root, split, job)
 
         units = make_units(module, engines, originals, job)
         always_syncs = self.sync_every_backward or not self._needs_fsdp()
-        model = FSDPModel(module, job, units, attachments, always_syncs, trial)
+        model = FSDPModel(module, job, units, changes, always_syncs, trial)
         self._models.add(model)
         return model
 
@@ -273,7 +273,7 @@ class MeshStrategy(Strategy):
         if inputs is not None:
             kwargs["inputs"] = [inputs] if isinstance(inputs, Tensor) else list(inputs)
             self._refuse_sharded_inputs(kwargs["inputs"])
-        TIMELINE.gather_on_every_way_in(loss)
+        NODE_OWNERS.gather_on_every_way_in(loss)
         try:
             super().backward(loss, models, chosen, *args, **kwargs)
         except BaseException:

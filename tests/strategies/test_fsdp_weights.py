@@ -530,66 +530,6 @@ def a_method_that_resizes_a_weight_is_refused_at_once(lite):
     assert steps(lite, model, optimizer)["head.weight"].shape == (2, 7)
 
 
-def restart_first_row(weight):
-    weight.data[0] = 0.5
-
-
-class Restarting(nn.Linear):
-    """As a quantizer restarts its unused codes. The write is not in `forward` itself, and skips every power of two."""
-
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        if self.calls == 11:
-            self.restart()
-        return super().forward(x)
-
-    @torch.no_grad()
-    def restart(self):
-        restart_first_row(self.weight)
-
-
-@checks.add
-def a_rare_write_through_data_in_a_helper_is_kept(lite):
-    def train(lite):
-        torch.manual_seed(0)
-        net = Net()
-        net.blocks[0].linear = Restarting(7, 7)
-        return steps(lite, *prepare(lite, model=lambda: net), 12)
-
-    assert_close(train(lite), train(Plain()), 1e-6)
-
-
-@checks.add
-def a_rare_write_through_data_in_a_hook_is_kept(lite):
-    def train(lite):
-        model, optimizer = prepare(lite)
-        calls = []
-
-        def restart(layer, args):
-            calls.append(None)
-            if len(calls) == 11:
-                restart_first_row(layer.weight)
-
-        model.blocks[0].linear.register_forward_pre_hook(restart)
-        return steps(lite, model, optimizer, 12)
-
-    assert_close(train(lite), train(Plain()), 1e-6)
-
-
-@checks.add
-def a_late_write_through_data_that_may_have_been_lost_is_reported(lite):
-    def shrink(layer, args):
-        layer.weight.data.mul_(0.9)
-
-    model, optimizer = prepare(lite)
-    steps(lite, model, optimizer, 9)
-    model.blocks[0].linear.register_forward_pre_hook(shrink)
-    with refused("through `.data`"):
-        steps(lite, model, optimizer, 7)
-
-
 @checks.add
 def a_dropped_model_is_freed(lite):
     torch.manual_seed(0)

@@ -5,15 +5,82 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from lite.adapters.nn import parameter_table
 from lite.checksums import checksums
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
+from .adapter import hook_tables, without_fsdp_state
 from .layout import fill, gather
 from .parameters import ShardedParameter
 from .references import Reference
+
+
+class ModuleChanges:
+    """The classes, attributes and hooks that sharding gives a model's layers. `whole_weights` takes them off.
+
+    It is made before the model is sharded, and told afterwards.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.layers = {layer: _LayerChanges(layer) for layer in model.modules()}
+
+    def include_new_layers(self, model: nn.Module) -> None:
+        """A script's own function may have put in wrappers and sharded them. Then their hooks count as added."""
+        for layer in set(model.modules()) - self.layers.keys():
+            changes = self.layers[layer] = _LayerChanges(layer)
+            if isinstance(layer, FSDPModule):
+                changes.plain_class = next(base for base in type(layer).__mro__ if not issubclass(base, FSDPModule))
+                changes.plain_attributes = without_fsdp_state(changes.plain_attributes)
+                changes.hook_keys = set()
+
+
+class _LayerChanges:
+    """The difference between a plain layer and the same layer in a sharded model."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = layer
+        self.plain_class: type = type(layer)
+        self.plain_attributes = dict(vars(layer))
+        #: Those of the script's hooks until `note_additions`, and then those of the hooks that sharding has added.
+        self.hook_keys = {key for table in hook_tables(layer) for key in table}
+
+    def note_additions(self) -> None:
+        layer = self._layer
+        plain = self.plain_attributes
+        self._sharded_class = type(layer)
+        self._attributes = {name: value for name, value in vars(layer).items() if plain.get(name) is not value}
+        self.plain_attributes = {name: plain[name] for name in self._attributes if name in plain}
+        self.hook_keys = {key for table in hook_tables(layer) for key in table} - self.hook_keys
+
+    def take_off(self) -> None:
+        if type(self._layer) is self._sharded_class:
+            self._layer.__class__ = self.plain_class
+        own = vars(self._layer)
+        for name, value in self._attributes.items():
+            if own.get(name) is value:
+                del own[name]
+                if name in self.plain_attributes:
+                    own[name] = self.plain_attributes[name]
+        self._full_tables = [dict(table) for table in hook_tables(self._layer)]  # the order of the hooks matters
+        for table in hook_tables(self._layer):
+            for key in self.hook_keys:
+                table.pop(key, None)
+
+    def put_on(self) -> None:
+        if type(self._layer) is self.plain_class:
+            self._layer.__class__ = self._sharded_class
+        own = vars(self._layer)
+        for name, value in self._attributes.items():
+            if own.get(name) is self.plain_attributes.get(name):  # unless the script has set its own
+                own[name] = value
+        for table, full in zip(hook_tables(self._layer), self._full_tables, strict=True):
+            kept = {key: hook for key, hook in full.items() if key in self.hook_keys or key in table}
+            merged = kept | table  # the script's new hooks come last
+            table.clear()
+            table.update(merged)
 
 
 def make_whole(parameters: Sequence[ShardedParameter], job: Job) -> None:
@@ -63,7 +130,8 @@ def _find_in_model(
     problems = []
     for parameter in parameters:
         # A layer that has left the model, as an adapter does when it is merged, is simply not used any more.
-        held: list[Any] = [parameter_table(layer).get(key) for layer, key in parameter.places if layer in layers]
+        holders = parameter.record.holders
+        held: list[Any] = [parameter_table(layer).get(key) for layer, key in holders if layer in layers]
         held = held or [parameter.original]
         problem = _problem_with(parameter, held)
         if not problem and owners.setdefault(id(held[0]), parameter) is not parameter:
@@ -114,6 +182,8 @@ def _shard_again(parameter: ShardedParameter, tensor: nn.Parameter | None) -> No
         tensor.data = torch.empty((), dtype=parameter.dtype).expand(parameter.shape)
     else:
         fill(parameter.shard, tensor)
+        if tensor.untyped_storage() is parameter.whole_storage():  # other memory is the script's own
+            parameter.leave_memory(tensor)
         parameter.set_requires_grad(tensor.requires_grad)
         parameter.set_gradient(tensor.grad)
     # A parameter that was replaced stays an ordinary tensor with its old values, as in plain PyTorch.

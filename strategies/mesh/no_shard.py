@@ -1,4 +1,4 @@
-"""What stands in for FSDP where no other rank has other samples: the weights never move, and no gradient is sent."""
+"""What takes FSDP's place where all ranks have the same samples: no weight is gathered, and no gradient is reduced."""
 
 from functools import partial
 from typing import Any
@@ -10,25 +10,27 @@ from torch.distributed.tensor import DTensor
 from lite.adapters.nn import parameter_table
 from lite.adapters.tensors import gradient_hooks, never_compiled, without_subclass_overrides
 
-from .adapter import UnitEvents, local_tensor, replace_layout, spread_like
+from .adapter import Holder, UnitEvents, local_tensor, spread_like
 
 
-class ResidentSlot:
-    """One split parameter. Its two forms share their memory."""
+def holders_of(root: nn.Module) -> dict[Any, list[Holder]]:
+    """For each parameter, the layers that hold it."""
+    holders: dict[Any, list[Holder]] = {}
+    for layer in root.modules():
+        for key, parameter in parameter_table(layer).items():
+            holders.setdefault(parameter, []).append((layer, key))
+    return holders
 
-    def __init__(self, shard: Any, places: list[tuple[nn.Module, str]]) -> None:
+
+class NoShardParameter:
+    """As `FSDPParameter`, for one that only the tensor axis splits. Its two forms share their memory."""
+
+    def __init__(self, shard: Any, holders: list[Holder]) -> None:
         self.shard = shard
-        self.places = places
+        self.holders = holders
         self.gathered = nn.Parameter(spread_like(shard, local_tensor(shard).detach()))
         self.gathered.register_post_accumulate_grad_hook(partial(_hand_over, shard))
         self.gathered.requires_grad = shard.requires_grad
-
-    def remove_load_hook(self) -> None:
-        """There is none."""
-
-    def renew_buffer(self, shape: torch.Size) -> None:
-        gathered: Any = self.gathered
-        replace_layout(gathered, local_tensor(self.shard).detach(), gathered.placements)
 
 
 def _hand_over(shard: Any, gathered: Tensor) -> None:
@@ -47,19 +49,15 @@ def _hand_over(shard: Any, gathered: Tensor) -> None:
         hook(shard)
 
 
-class ResidentEngine:
-    """As `EngineUnit`, for a model's one unit, which holds all its split parameters."""
+class NoShardUnit:
+    """As `FSDPUnit`, for a model's one unit, which holds all its split parameters."""
+
+    _events: UnitEvents
 
     def __init__(self, root: nn.Module) -> None:
-        places: dict[Any, list[tuple[nn.Module, str]]] = {}
-        for layer in root.modules():
-            for key, parameter in parameter_table(layer).items():
-                if isinstance(parameter, DTensor):
-                    places.setdefault(parameter, []).append((layer, key))
-        self.slots = [ResidentSlot(parameter, own) for parameter, own in places.items()]
+        self.parameters = [NoShardParameter(*item) for item in holders_of(root).items() if isinstance(item[0], DTensor)]
         self.is_gathered = False
         self._calls = 0
-        self._events: UnitEvents | None = None
         self._root = root
 
     @property
@@ -67,35 +65,34 @@ class ResidentEngine:
         return self._calls > 0
 
     def report_to(self, events: UnitEvents) -> None:
-        if self.slots:
-            self._events = events
+        self._events = events
+        if self.parameters:
             self._root.register_forward_pre_hook(self._before_forward)
             self._root.register_forward_hook(self._after_forward)
 
     def gather(self) -> None:
-        if self.slots and not self.is_gathered:
-            self.is_gathered = True
-            self._put_in_model("gathered")
+        if self.parameters and not self.is_gathered:
+            self._set_gathered(True)
+            with without_subclass_overrides():
+                self._events.after_gather()
 
-    def free(self) -> None:
-        try:
-            if self.is_gathered and self._events is not None:
+    def release(self) -> None:
+        if self.is_gathered and not self.is_in_forward:
+            try:
                 self._events.before_free()
-        finally:
-            self.is_gathered = False
-            self._put_in_model("shard")
+            finally:
+                self._set_gathered(False)
 
     def begin_backward(self) -> None:
         """A recomputation looks the weights up in the model."""
-        if self._events is not None:
-            self._events.before_backward()
-            self.gather()
+        self._events.before_backward()
+        self.gather()
 
     def finish_backward(self) -> None:
         """Each gradient has been handed over already."""
 
-    def set_sends(self, sends: bool) -> None:
-        """There is nobody to send to."""
+    def set_reduces(self, reduces: bool) -> None:
+        """There is nothing to reduce."""
 
     def stay_gathered_in_backward(self) -> None:
         """It always does."""
@@ -105,7 +102,6 @@ class ResidentEngine:
 
     @never_compiled
     def _before_forward(self, *_: Any) -> None:
-        assert self._events is not None
         self._events.before_forward()
         self.gather()
         self._calls += 1
@@ -113,11 +109,11 @@ class ResidentEngine:
 
     @never_compiled
     def _after_forward(self, *_: Any) -> None:
-        assert self._events is not None
         self._calls = max(self._calls - 1, 0)
         self._events.after_forward()
 
-    def _put_in_model(self, form: str) -> None:
-        for slot in self.slots:
-            for layer, key in slot.places:
-                parameter_table(layer)[key] = getattr(slot, form)
+    def _set_gathered(self, is_gathered: bool) -> None:
+        self.is_gathered = is_gathered
+        for parameter in self.parameters:
+            for layer, key in parameter.holders:
+                parameter_table(layer)[key] = parameter.gathered if is_gathered else parameter.shard

@@ -7,7 +7,7 @@ So each node of the graph is assigned to the unit in whose forward it was made, 
 import weakref
 from bisect import bisect_right
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -15,18 +15,15 @@ from lite.adapters.tensors import in_backward, never_compiled
 
 from .adapter import next_node_number, node_number
 
-#: At this length the older half of the timeline is forgotten. Each call of a unit adds two entries.
+#: At this length the older half of the record is forgotten. Each call of a unit adds two entries.
 _LONGEST = 1 << 15
 
 
-class _Engine(Protocol):
-    def begin_backward(self) -> None: ...
+#: A weak reference to the engine of a unit, or None between units.
+_Owner = weakref.ref[Any] | None
 
 
-_Owner = weakref.ref[_Engine] | None
-
-
-class Timeline:
+class NodeOwners:
     """Which unit was computing when autograd made each of its numbered nodes."""
 
     def __init__(self) -> None:
@@ -34,7 +31,7 @@ class Timeline:
         self._owners: list[_Owner] = [None]
         self._running: list[_Owner] = [None]
 
-    def enter(self, unit: _Engine) -> None:
+    def enter(self, unit: Any) -> None:
         self._running.append(weakref.ref(unit))
         self._record()
 
@@ -55,7 +52,7 @@ class Timeline:
         owners = self._owners
         if owners == [None]:  # no unit has run, as in a pipeline without other axes
             return
-        # Each entry is a node, and the span of the timeline in which its consumer was made.
+        # Each entry is a node, and the span of node numbers in which its consumer was made.
         pending: list[tuple[Any, int]] = [(loss.grad_fn, -1)]
         seen = set()
         while pending:
@@ -94,4 +91,4 @@ def _begin_backward(reference: Any, gradients: Any) -> None:
 
 
 #: One for all models, since autograd has one numbering.
-TIMELINE = Timeline()
+NODE_OWNERS = NodeOwners()

@@ -1,6 +1,6 @@
 """What a script meets in place of a sharded weight, gradient or optimizer state.
 
-A bare DTensor is silently wrong in places: it pickles as one rank's rows, draws the same random numbers for each
+A bare DTensor is silently wrong in holders: it pickles as one rank's rows, draws the same random numbers for each
 rank's rows, and loses writes through `data` and through indexing. A `Shard` gives plain PyTorch's result or refuses.
 Elementwise operations run on each rank's rows. All others run on the gathered tensor, and what they write is kept.
 """
@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,17 +22,16 @@ from lite.runtime.job import Job
 
 from . import operations
 from .adapter import (
-    allow_foreach_kernels,
-    convert_assigned_data,
+    converting_assigned_data,
+    foreach_kernels_for,
     is_compiler_looking,
     local_tensor,
+    redirecting_dtensor_data,
+    refuse_raw_writes,
     replace_layout,
 )
 from .layout import WholeResult, are_alike, fill, gather, is_partial, is_replicated, is_split, split_like
 from .operations import Call
-
-if TYPE_CHECKING:
-    from .parameters import ShardedParameter
 
 _GRAD: Any = Tensor.grad
 
@@ -50,8 +49,8 @@ _OUTSIDE_THE_BLOCK = (
 @dataclass(frozen=True)
 class _Origin:
     job: Job
-    #: The parameter whose memory the tensor shares. Weak, so that a `state_dict()` does not keep a model alive.
-    owner: "weakref.ref[ShardedParameter] | None" = None
+    #: The `ShardedParameter` whose memory the tensor shares. Weak, so that a `state_dict()` keeps no model alive.
+    owner: "weakref.ref[Any] | None" = None
 
 
 class _Guarded:
@@ -99,7 +98,7 @@ class Shard(_Guarded, DTensor):
     def to_local(self, **options: Any) -> Tensor:
         owner = _owner(self)
         if owner is not None:  # the caller may write to it
-            owner.unit.release()
+            owner.engine.release()
         with unguarded([self]):
             return DTensor.to_local(self, **options)
 
@@ -122,7 +121,6 @@ class _View(_Guarded, Tensor):
     """A view of a gathered tensor. It is gathered anew for each use, and what is written to it goes to the shard."""
 
     source: DTensor
-    whole: Tensor
 
     def full_tensor(self) -> Tensor:
         return self.clone().as_subclass(Tensor)
@@ -134,24 +132,38 @@ class _View(_Guarded, Tensor):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
-allow_foreach_kernels(Shard)
+@contextmanager
+def shard_patches() -> Iterator[None]:
+    """What a job with shards changes in torch."""
+    with foreach_kernels_for(Shard), converting_assigned_data(_as_data_of), redirecting_dtensor_data(_stood_for):
+        yield
 
 
 def _as_data_of(parameter: Tensor, value: Any) -> Any:
     """A shard has no memory that an ordinary parameter could take over, as in `average.data = weight.data.clone()`."""
-    if isinstance(value, Shard) and not torch.overrides.has_torch_function_unary(parameter):
+    if isinstance(value, (Shard, _View)) and not torch.overrides.has_torch_function_unary(parameter):
         return value.detach().full_tensor()  # type: ignore[attr-defined]
     return value
 
 
-convert_assigned_data(_as_data_of)
+def stand_for(gathered: Tensor, shard: DTensor) -> None:
+    """In a forward, a weight on the tensor axis is a bare DTensor. Make its `data` the shard's, which keeps writes."""
+    if isinstance(gathered, DTensor):
+        vars(gathered)["_lite_shard"] = weakref.ref(shard)
 
 
-def guard(tensor: Any, job: Job, owner: "ShardedParameter | None" = None) -> None:
+def _stood_for(tensor: DTensor) -> Tensor:
+    reference = vars(tensor).get("_lite_shard")
+    shard = None if reference is None else reference()
+    return tensor if shard is None else shard
+
+
+def guard(tensor: Any, job: Job, owner: Any = None) -> None:
     """Turn a bare DTensor into a `Shard`, in place. Anything else is left as it is."""
     if type(tensor) is DTensor:
         if owner is not None or "_origin" not in vars(tensor):
             vars(tensor)["_origin"] = _Origin(job, None if owner is None else weakref.ref(owner))
+        refuse_raw_writes(tensor)
         tensor.__class__ = Shard
 
 
@@ -259,7 +271,7 @@ def _run_gathered(call: Call) -> Any:
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in spread.values())
     first = _first_guarded(tensors)
     owner = _owner(first)
-    if differentiable and has_plain_operands and owner is not None and owner.unit.model_is_running():
+    if differentiable and has_plain_operands and owner is not None and owner.root.is_in_forward:
         raise MisconfigurationException(_OUTSIDE_THE_BLOCK)
 
     job = first._origin.job
@@ -295,18 +307,17 @@ class _Gathered:
         self._operand = operand
         self._job = job
         self._source = operand.source if isinstance(operand, _View) else operand
-        if isinstance(operand, _View):
-            self._whole = operand.whole
-            self._whole.detach().copy_(gather(self._source, job.device))
-            with without_subclass_overrides():
-                self.values = operand.detach()
-        elif is_replicated(operand):
-            self.values = self._whole = local_tensor(operand).detach()
+        if is_replicated(operand):
+            self._whole = local_tensor(operand).detach()
         else:
             with torch.inference_mode(False):  # a view of it may be used outside that mode
-                self.values = self._whole = gather(operand, job.device).to(local_tensor(operand).device)
-            if is_partial(operand):  # further uses then need no exchange
+                self._whole = gather(self._source, job.device).to(local_tensor(self._source).device)
+            if is_partial(operand):  # further uses then need no all-reduce
                 replace_layout(operand, self._whole, [Replicate()] * operand.device_mesh.ndim)
+        self.values = self._whole
+        if isinstance(operand, _View):
+            layout = operand.storage_offset(), operand.shape, operand.stride()
+            self.values = self._whole.new_empty(0, dtype=operand.dtype).set_(self._whole.untyped_storage(), *layout)
 
     def write_back(self) -> None:
         if not is_split(self._source):  # the operation has had the tensor's own memory
@@ -321,14 +332,14 @@ class _Gathered:
     def shares_memory_with(self, result: Tensor) -> bool:
         if not is_split(self._source) or result.layout != torch.strided:
             return False
-        return result.untyped_storage().data_ptr() == self._whole.untyped_storage().data_ptr()
+        return result.untyped_storage() is self._whole.untyped_storage()
 
     def as_view(self, result: Tensor, requires_grad: bool) -> Tensor:
         if result is self.values:
             return self._operand  # type: ignore[no-any-return]
+        refuse_raw_writes(result)
         view = result.as_subclass(_View)
         view.source = self._source
-        view.whole = self._whole
         view._origin = getattr(self._source, "_origin", _Origin(self._job))
         return view.requires_grad_(requires_grad and view.is_floating_point())
 
@@ -375,7 +386,7 @@ def _describe(tensor: Any) -> str:
     return f"a tensor of shape {tuple(tensor.shape)}" if owner is None else owner.name
 
 
-def _owner(tensor: Any) -> "ShardedParameter | None":
+def _owner(tensor: Any) -> Any:
     reference = tensor._origin.owner if isinstance(tensor, _Guarded) else None
     return None if reference is None else reference()
 

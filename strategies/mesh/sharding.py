@@ -23,14 +23,15 @@ from ..common.gathering import refuse_renormalizing
 from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
 from ..common.sharding import refusal, refuse_sparse
-from .adapter import EngineUnit
+from .adapter import FSDPUnit, Holder
 from .building import release_freed_memory
+from .no_shard import NoShardUnit, holders_of
+from .parameters import Engine, ShardedParameter
 from .references import Reference
-from .resident import ResidentEngine
-from .shards import USE_WHOLE_WEIGHTS, Shard
+from .sharded_tensor import USE_WHOLE_WEIGHTS, Shard, shard_patches
+from .shared_memory import use_shared_memory
 from .tensor import Split
-from .transport import use_shared_memory
-from .unit import Engine, Unit
+from .unit import Unit
 from .units import cut_into_units
 
 
@@ -70,11 +71,11 @@ def apply_sharding(
     cut = cut_into_units(root, [block for block in blocks if block is not root.module])
     _refuse_unshardable(root.module, set(cut.whole).intersection(split.templates))
     root.tied = nn.ParameterList(cut.tied)
-    places = _places(root)
+    holders = holders_of(root)
     take_from_rank_zero([*cut.whole, *root.buffers()], job)
     for module, originals in cut.sharded.items():
         take_from_rank_zero(originals, job)
-        parameters = [_own_part(original, split, places) for original in originals]
+        parameters = [_own_part(original, split, holders) for original in originals]
         shard_module(module, parameters, mesh, options, is_root=module is root)
         for original in originals:
             drop_values(original)
@@ -84,18 +85,18 @@ def apply_sharding(
     return engines_of(list(cut.sharded))
 
 
-def keep_resident(root: Entry, split: Split, job: Job) -> dict[nn.Module, Engine]:
+def split_without_fsdp(root: Entry, split: Split, job: Job) -> dict[nn.Module, Engine]:
     """In place of `apply_sharding`, where all ranks have the same samples."""
-    places = _places(root)
+    holders = holders_of(root)
     for parameter in split.templates:
         take_from_rank_zero([parameter], job)
-        _own_part(parameter, split, places)
+        _own_part(parameter, split, holders)
         drop_values(parameter)
     take_from_rank_zero(
         [tensor for tensor in (*root.parameters(), *root.buffers()) if not isinstance(tensor, DTensor)], job
     )
     release_freed_memory()
-    return {root: ResidentEngine(root)}
+    return {root: NoShardUnit(root)}
 
 
 def shard_module(
@@ -119,10 +120,10 @@ def engines_of(modules: Sequence[nn.Module]) -> dict[nn.Module, Engine]:
         block.register_forward_hook(_without_views, prepend=True)  # before FSDP's
     # The root stays gathered and `finish_sync` collects its gradients, so it can do without that hook.
     warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPEntry\) returned a view")
-    EngineUnit(root).become_root()
+    FSDPUnit(root).become_root()
     for module in modules:
         _make_gathered_parameters(module)
-    return {module: EngineUnit(module) for module in modules}
+    return {module: FSDPUnit(module) for module in modules}
 
 
 def make_units(
@@ -136,33 +137,29 @@ def make_units(
         originals: The parameters that it had before, by their plain names.
         job: The job.
     """
-    shards = {plain_name(name): shard for name, shard in model.named_parameters()}
-    originals_by_shard = {id(shard): originals[name] for name, shard in shards.items()}
-    names = {id(shard): name for name, shard in shards.items()}
+    job.patches.hold(shard_patches)
+    names = {id(shard): plain_name(name) for name, shard in model.named_parameters()}
     layers = set(model.modules())
     *_, root = engines.values()
-    units = [Unit(module, engine, originals_by_shard, names, layers, root, job) for module, engine in engines.items()]
+    units = []
+    for module, engine in engines.items():
+        parameters = []
+        for record in engine.parameters:
+            name = names[id(record.shard)]
+            record.holders = [(layer, key) for layer, key in record.holders if layer in layers]  # not `root.tied`
+            parameters.append(ShardedParameter(name, record, originals[name], engine, root, job))
+        units.append(Unit(module, engine, parameters))
     _refuse_direct_calls(model, units[-1])
     _refuse_copies(model)
     return units
 
 
-def _places(root: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
-    places: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
-    for layer in root.modules():
-        for key, parameter in parameter_table(layer).items():
-            places.setdefault(parameter, []).append((layer, key))
-    return places
-
-
-def _own_part(
-    original: nn.Parameter, split: Split, places: Mapping[nn.Parameter, list[tuple[nn.Module, str]]]
-) -> nn.Parameter:
-    """Where the tensor axis splits a parameter, put this rank's part in its places."""
+def _own_part(original: nn.Parameter, split: Split, holders: Mapping[nn.Parameter, list[Holder]]) -> nn.Parameter:
+    """Where the tensor axis splits a parameter, put this rank's part in its layers."""
     if original not in split.templates:
         return original
     part = split.own_part(original)
-    for layer, key in places[original]:
+    for layer, key in holders[original]:
         parameter_table(layer)[key] = part
     return part
 
@@ -206,7 +203,7 @@ def _with_own_memory(leaf: Any) -> Any:
 
 def _refuse_direct_calls(model: nn.Module, root: Unit) -> None:
     """The root unit's layers have no hooks of their own that would gather their weights."""
-    keys = {layer: key for parameter in root.parameters for layer, key in parameter.places}
+    keys = {layer: key for parameter in root.parameters for layer, key in parameter.record.holders}
     for path, layer in model.named_modules():
         if layer in keys:
             layer.register_forward_pre_hook(partial(_require_gathered, plain_name(path), keys[layer]))
