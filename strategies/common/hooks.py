@@ -49,10 +49,10 @@ class GradientHooks:
 
     def watch(self, parameters: Mapping[str, Tensor]) -> None:
         """Replace the watched tensors: those that autograd sees, under the same names on all ranks."""
+        self._parameters = dict(parameters)
         if self._ranks.channel.size == 1:
             return
         _remove(self._handles)
-        self._parameters = dict(parameters)
         self._hooked_by_some = None
         self._handles += [register_first_hook(tensor, _Averaging(self, name)) for name, tensor in parameters.items()]
 
@@ -61,8 +61,8 @@ class GradientHooks:
 
         Its backward ends with every hooked parameter that any rank has used, in the same order on all ranks.
         """
-        self._compare_once()
-        hooked = {name: parameter for name, parameter in self._parameters.items() if self._is_hooked(name)}
+        self.compare_once()
+        hooked = {name: parameter for name, parameter in self._parameters.items() if self.is_hooked(name)}
         if not hooked:
             return loss
         leaves = graph_leaves(loss)
@@ -78,8 +78,8 @@ class GradientHooks:
     def mean_if_hooked(self, name: str, gradient: Tensor) -> Tensor | None:
         """The mean over the ranks of a gradient that has just arrived, or None if no rank has a hook for it."""
         if self._hooked_by_some is None and self.expects_backward and is_accumulating():
-            self._compare_once()
-        if not self._is_hooked(name):
+            self.compare_once()
+        if not self.is_hooked(name):
             return None
         key = id(self._parameters[name])
         if key not in self.averaged:
@@ -93,19 +93,21 @@ class GradientHooks:
         # With `create_graph`, each rank differentiates its own term of the mean.
         return mean + (gradient - gradient.detach()) if gradient.requires_grad else mean  # type: ignore[no-any-return]
 
-    def _compare_once(self) -> None:
+    def compare_once(self) -> None:
+        """Find out which parameters only some ranks have hooked. All ranks call this together."""
         if self._hooked_by_some is None:
-            own = set(filter(self._is_hooked, self._parameters))
+            own = set(filter(self.is_hooked, self._parameters))
             on_any, on_all = self._ranks.channel.reduce("the first backward", (own, own), _union_and_intersection)
             self._hooked_by_some = on_any - on_all
 
-    def _is_hooked(self, name: str) -> bool:
+    def is_hooked(self, name: str) -> bool:
+        """Whether any rank has a hook on the parameter."""
         if self._hooked_by_some and name in self._hooked_by_some:
             return True
         if self._has_hooks is not None:
             return self._has_hooks(name)
         before, after = gradient_hooks(self._parameters[name])
-        return bool(after) or (len(before) > 1 and not all(isinstance(hook, _Averaging) for hook in before.values()))
+        return bool(after) or not all(isinstance(hook, _Averaging) for hook in before.values())
 
 
 class _Averaging:

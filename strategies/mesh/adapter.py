@@ -272,9 +272,15 @@ class UnitEvents(Protocol):
     def forward_begins(self) -> None:
         """The weights are gathered."""
 
+    def after_gradient(self, position: int) -> None:
+        """In place of `after_backward`, from an engine that hands on each parameter's gradient as it arrives."""
+
     def after_forward(self) -> None: ...
 
     def before_backward(self) -> None: ...
+
+    def after_backward(self) -> None:
+        """The gradients of this backward are on the gathered parameters."""
 
     def before_reduce(self) -> None:
         """The unit's gradients are complete, and about to be reduced."""
@@ -372,6 +378,7 @@ class FSDPUnit:
             original(*args)
 
         def post_backward(original: Callable[..., None], *args: Any) -> None:
+            events.after_backward()
             if group.reduce_grads:
                 events.before_reduce()
             original(*args)

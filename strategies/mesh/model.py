@@ -73,6 +73,8 @@ class FSDPModel(ModelHandle):
         self._units = units
         self._unused = [unit.unused for unit in units]
         self._root = units[-1]
+        self._hooks = self._root.hooks
+        self._watched: dict[str, int] = {}
         self._always_syncs = always_syncs
         #: Inside `whole_weights` the model is a plain one, and FSDP is not involved.
         self.is_whole = False
@@ -97,6 +99,11 @@ class FSDPModel(ModelHandle):
             for name, parameter in self.module.named_parameters()
             if id(parameter) not in forms and not isinstance(parameter, (DTensor, Reference))
         }
+        hooked = self.whole_parameters | {parameter.name: parameter.original for parameter in self.parameters}
+        ids = {name: id(tensor) for name, tensor in hooked.items()}
+        if ids != self._watched:
+            self._watched = ids
+            self._hooks.watch(hooked)
 
     def shards_by_id(self) -> dict[int, Tensor]:
         """The shard that each form of a sharded parameter stands for."""
@@ -171,6 +178,7 @@ class FSDPModel(ModelHandle):
 
     @never_compiled
     def before_backward(self, loss: Tensor) -> None:
+        self._hooks.compare_once()
         if self.is_whole:
             return
         reduces = (self._always_syncs or self.syncs) and not self._has_second_order_graphs

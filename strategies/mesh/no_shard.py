@@ -1,5 +1,6 @@
 """What takes FSDP's place where all ranks have the same samples: no weight is gathered, and no gradient is reduced."""
 
+import weakref
 from functools import partial
 from typing import Any
 
@@ -29,12 +30,13 @@ class NoShardParameter:
         self.shard = shard
         self.holders = holders
         self.gathered = nn.Parameter(spread_like(shard, local_tensor(shard).detach()))
-        self.gathered.register_post_accumulate_grad_hook(partial(_hand_over, shard))
-        self.gathered.requires_grad = shard.requires_grad
 
 
-def _hand_over(shard: Any, gathered: Tensor) -> None:
+def _hand_over(reference: "weakref.ref[Any]", position: int, shard: Any, gathered: Tensor) -> None:
     """The gradient belongs on the form that optimizers step."""
+    events = reference()
+    if events is not None:
+        events.after_gradient(position)
     with without_subclass_overrides(), torch.no_grad():
         gradient: Any = gathered.grad
         gathered.grad = None
@@ -66,6 +68,11 @@ class NoShardUnit:
 
     def report_to(self, events: UnitEvents) -> None:
         self._events = events
+        with without_subclass_overrides():
+            for position, parameter in enumerate(self.parameters):
+                hook = partial(_hand_over, weakref.ref(events), position, parameter.shard)
+                parameter.gathered.register_post_accumulate_grad_hook(hook)
+                parameter.gathered.requires_grad = parameter.shard.requires_grad  # a frozen one takes no hooks
         if self.parameters:
             self._root.register_forward_pre_hook(self._before_forward)
             self._root.register_forward_hook(self._after_forward)

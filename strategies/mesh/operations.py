@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lite.operators import DESCRIPTIONS, SHAPE_QUERIES, map_tensors, tensors_in, written_by
 
+HOOK_TABLES = {"_backward_hooks", "_backward_hooks=", "_post_accumulate_grad_hooks", "_post_accumulate_grad_hooks="}
 #: These need no values. The private ones are asked by FSDP and by `Module.to`.
 WITHOUT_VALUES = {
     *DESCRIPTIONS,
@@ -15,7 +16,7 @@ WITHOUT_VALUES = {
     *("stride", "is_contiguous", "storage_offset", "is_conj", "is_neg", "is_pinned", "is_shared", "is_signed"),
     *("names", "has_names", "output_nr", "grad_dtype", "is_same_size", "result_type", "retain_grad", "detach_"),
     *("_version", "_base", "_is_view", "_use_count", "_has_compatible_shallow_copy_type"),
-    *("_backward_hooks", "_post_accumulate_grad_hooks", "_post_accumulate_grad_hooks="),
+    *HOOK_TABLES,
 }
 #: These reach for the memory itself, of which a rank has only a part.
 ON_MEMORY = {

@@ -19,7 +19,7 @@ from ..common.placeholders import drop_values, new_placeholder
 from .adapter import FSDPParameter, FSDPUnit, local_tensor, spread_like
 from .layout import gather, is_split, own_box, plain_part, split_like
 from .no_shard import NoShardParameter, NoShardUnit
-from .operations import ON_THE_GRADIENT, WITHOUT_VALUES
+from .operations import HOOK_TABLES, ON_THE_GRADIENT, WITHOUT_VALUES
 from .references import Redirection
 from .sharded_tensor import guard, stand_for
 from .writes import FormerMemory, GatheredWrites
@@ -79,8 +79,7 @@ class ShardedParameter:
         self._tables = [(parameter_table(layer), key) for layer, key in record.holders]
         self._storage = local_tensor(self.shard).untyped_storage()
         self._former_memory: list[FormerMemory] = []
-        self._relayed: set[str] = set()
-        self._hooks_change_gradients = False
+        self._relays_later_hooks = False
 
         vars(self.shard).update(vars(original))  # marks such as `no_weight_decay`
         guard(self.shard, job, self)
@@ -104,7 +103,7 @@ class ShardedParameter:
         drop_values(original)
         self._original_redirection = Redirection(original, self._resolver(ShardedParameter._for_original))
         self._original_redirection.start()
-        self._relay_hooks()
+        self._relay_later_hooks()
 
     def revive(self, values: Tensor, gradient: Tensor | None) -> None:
         """Put the original back into the model, with whole values."""
@@ -208,7 +207,7 @@ class ShardedParameter:
         return resolve
 
     def _for_original(self, operation: str) -> Tensor:
-        if self.is_whole:
+        if self.is_whole or operation in HOOK_TABLES:
             return self.original
         is_kept_alias = operation in _ALIASES and not self.engine.is_in_forward
         is_untrusted = self.stays_split and operation not in _ON_A_SPLIT_WEIGHT
@@ -259,7 +258,7 @@ class ShardedParameter:
 
     def give_zero_gradient(self) -> None:
         """For a reduction in which other ranks may have a gradient."""
-        if "after" not in self._relayed:  # such a hook would take the zeros for a use
+        if not self._relays_later_hooks:  # such a hook would take the zeros for a use
             self.gathered.grad = self.like_gathered(torch.zeros_like(plain_part(self.gathered)))
 
     def set_requires_grad(self, requires_grad: bool) -> None:
@@ -280,9 +279,7 @@ class ShardedParameter:
             if operation == "register_post_accumulate_grad_hook":  # FSDP calls these after its reduction
                 return self.shard.register_post_accumulate_grad_hook(*args, **kwargs)
             self.original.requires_grad = self.shard.requires_grad
-            handle = self.original.register_hook(*args, **kwargs)
-        self._relay_hooks()
-        return handle
+            return self.original.register_hook(*args, **kwargs)
 
     def _visible_gradient(self) -> Tensor | None:
         if self.local_gradient is not None and not in_backward():
@@ -307,42 +304,28 @@ class ShardedParameter:
 
     # Hooks
 
-    def _relay_hooks(self) -> None:
-        """Autograd never sees the original, so the forms that it does see call the original's hooks."""
+    def run_hooks(self) -> None:
+        """Autograd never sees the original, so its hooks run here. The first of them averages over the ranks."""
         with without_subclass_overrides():
-            before, after = gradient_hooks(self.original)
-            requires_grad = self.shard.requires_grad
-            self.set_requires_grad(True)  # a frozen parameter takes no hooks, and this one may thaw
-            if before and "before" not in self._relayed:
-                self._relayed.add("before")
-                self.gathered.register_hook(self._run_hooks)
-            if after and "after" not in self._relayed:
-                self._relayed.add("after")
+            local = self.gathered.grad
+            local = self.like_gathered(torch.zeros_like(self.writes.values)) if local is None else local
+        gradient = gather(local, local.device) if isinstance(local, DTensor) else local
+        for hook in list(gradient_hooks(self.original)[0].values()):
+            changed = hook(gradient)
+            gradient = gradient if changed is None else changed
+        with without_subclass_overrides():
+            gathered: Any = self.gathered
+            gathered.grad = split_like(gathered, gradient) if isinstance(local, DTensor) else gradient
+
+    def _relay_later_hooks(self) -> None:
+        """FSDP calls the shard's post-accumulate hooks after its reduction."""
+        with without_subclass_overrides():
+            if gradient_hooks(self.original)[1] and not self._relays_later_hooks:
+                self._relays_later_hooks = True
+                requires_grad = self.shard.requires_grad
+                self.shard.requires_grad = True  # a frozen parameter takes no hooks, and this one may thaw
                 self.shard.register_post_accumulate_grad_hook(partial(_run_later_hooks, weakref.ref(self)))
-            self.set_requires_grad(requires_grad)
-
-    def _run_hooks(self, local: Tensor) -> Tensor:
-        """A hook that only looks sees this rank's gradient, as under DDP, and may exist on one rank alone.
-
-        One that changes the gradient gets the mean over the ranks, or a clamp would not give one process's result.
-        """
-        with without_subclass_overrides():
-            hooks = list(gradient_hooks(self.original)[0].values())
-        if not hooks:
-            return local
-        if not isinstance(local, DTensor):
-            return self._hooked(hooks, local)
-        gathered: Any = self.gathered
-        return split_like(gathered, self._hooked(hooks, gather(local, local.device)))
-
-    def _hooked(self, hooks: list[Any], local: Tensor) -> Tensor:
-        if not self._hooks_change_gradients:
-            trial = local.clone()
-            if _through(hooks, trial) is trial and torch.equal(trial.nan_to_num(), local.nan_to_num()):
-                return local
-            self._hooks_change_gradients = True
-        mean = self._job.collectives().all_reduce({f"the hooked gradient of {self.name}": local}, "mean")
-        return _through(hooks, *mean.values())
+                self.shard.requires_grad = requires_grad
 
 
 def _own_slices(tensor: Tensor) -> str:
@@ -355,21 +338,11 @@ def _own_slices(tensor: Tensor) -> str:
     return f"[{', '.join(slices[:1] if has_whole_rows else slices)}]"
 
 
-def _through(hooks: list[Any], gradient: Tensor) -> Tensor:
-    for hook in hooks:
-        changed = hook(gradient)
-        if changed is not None:
-            gradient = changed
-    return gradient
-
-
 def _run_later_hooks(reference: "weakref.ref[ShardedParameter]", shard: Tensor) -> None:
     parameter = reference()
     if parameter is None:
         return
-    with without_subclass_overrides():
-        hooks = list(gradient_hooks(parameter.original)[1].values())
-    for hook in hooks:
+    for hook in list(gradient_hooks(parameter.original)[1].values()):
         hook(parameter.original)  # a hook often looks up an optimizer by the parameter that it was registered on
 
 

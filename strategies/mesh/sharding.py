@@ -20,6 +20,7 @@ from lite.nested import map_leaves
 from lite.runtime.job import Job
 
 from ..common.gathering import refuse_renormalizing
+from ..common.hooks import GradientHooks
 from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
 from ..common.sharding import refusal, refuse_sparse
@@ -141,6 +142,7 @@ def make_units(
     names = {id(shard): plain_name(name) for name, shard in model.named_parameters()}
     layers = set(model.modules())
     *_, root = engines.values()
+    hooks = GradientHooks(job.collectives())
     units = []
     for module, engine in engines.items():
         parameters = []
@@ -148,7 +150,7 @@ def make_units(
             name = names[id(record.shard)]
             record.holders = [(layer, key) for layer, key in record.holders if layer in layers]  # not `root.tied`
             parameters.append(ShardedParameter(name, record, originals[name], engine, root, job))
-        units.append(Unit(module, engine, parameters))
+        units.append(Unit(module, engine, parameters, hooks, job))
     _refuse_direct_calls(model, units[-1])
     _refuse_copies(model)
     return units

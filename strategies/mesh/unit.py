@@ -1,12 +1,17 @@
 """One of FSDP's units while the job runs: the weights that are gathered and freed together."""
 
+import operator
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from lite.adapters.tensors import without_subclass_overrides
 from lite.errors import MisconfigurationException
+from lite.runtime.job import Job
 
+from ..common.hooks import GradientHooks
+from .adapter import FSDPUnit
+from .layout import clear_gradients
 from .parameters import Engine, ShardedParameter
 from .side_losses import NODE_OWNERS
 from .unused_parameters import UnusedParameters
@@ -19,13 +24,21 @@ class Unit:
         module: The module that holds the unit's weights.
         engine: What gathers them.
         parameters: The weights.
+        hooks: Those of the whole model.
+        job: The job.
     """
 
-    def __init__(self, module: nn.Module, engine: Engine, parameters: Sequence[ShardedParameter]) -> None:
+    def __init__(
+        self, module: nn.Module, engine: Engine, parameters: Sequence[ShardedParameter], hooks: GradientHooks, job: Job
+    ) -> None:
         self.module = module
         self.engine = engine
         self.parameters = parameters
         self.unused = UnusedParameters(parameters)
+        self.hooks = hooks
+        self._job = job
+        #: In a backward: each hooked parameter, with the unreduced gradient of earlier passes, which no hook may see.
+        self._hooked: dict[ShardedParameter, Tensor | None] | None = None
         self._method_follows = False
         engine.report_to(self)
 
@@ -52,6 +65,7 @@ class Unit:
         """A forward or a backward has ended in an exception."""
         self.engine.forget_pass()
         self.unused.reductions = None
+        self._restore_earlier_gradients()
         self._redirect_gathered()
 
     # FSDP's events
@@ -85,6 +99,38 @@ class Unit:
             )
         self.unused.has_run_backward = True
         self._use_gathered()
+        if self._hooked is None and isinstance(self.engine, FSDPUnit):
+            self.hooks.compare_once()
+            with without_subclass_overrides():
+                hooked = [parameter for parameter in self.parameters if self.hooks.is_hooked(parameter.name)]
+            self._hooked = {parameter: parameter.local_gradient for parameter in hooked}
+            clear_gradients([parameter.gathered for parameter in hooked], set_to_none=True)
+
+    def after_gradient(self, position: int) -> None:
+        parameter = self.parameters[position]
+        self.hooks.compare_once()
+        with without_subclass_overrides():
+            is_hooked = self.hooks.is_hooked(parameter.name)
+        if is_hooked:
+            parameter.run_hooks()
+
+    def after_backward(self) -> None:
+        """Hooks run now, in one order on all ranks, since the ranks may have used different parameters."""
+        if self._hooked:
+            used = {parameter.name for parameter in self._hooked if parameter.local_gradient is not None}
+            used = self._job.channel.reduce("the gradient hooks of a sharded model", used, operator.or_)
+            for parameter in self._hooked:
+                if parameter.name in used:
+                    parameter.run_hooks()
+        self._restore_earlier_gradients()
+
+    def _restore_earlier_gradients(self) -> None:
+        hooked, self._hooked = self._hooked, None
+        for parameter, earlier in (hooked or {}).items():
+            if earlier is not None:
+                new = parameter.local_gradient
+                with without_subclass_overrides():
+                    parameter.gathered.grad = earlier if new is None else earlier + new
 
     def before_reduce(self) -> None:
         self.unused.before_reduce()

@@ -249,6 +249,43 @@ def hooks_that_are_not_linear_and_are_removed(lite):
 
 
 @same.add
+def a_hook_that_only_acts_later_sees_the_mean_of_each_backward(lite):
+    def clip(gradient):
+        seen.append(gradient.clone())
+        return gradient.clamp(-0.01, 0.01) if len(seen) > 12 else None
+
+    seen = []
+    model, optimizer = prepare(lite, model=Odd)
+    for parameter in model.parameters():
+        if parameter.ndim == 0 or parameter.shape == (7, 5):
+            parameter.register_hook(clip)
+    for _ in range(3):
+        with lite.no_backward_sync(model):
+            backward(lite, model)
+        steps(lite, model, optimizer, 1)
+    return sorted(gradient.sum().item() for gradient in seen), lite.full_state_dict(model)
+
+
+@same.add
+def hooks_on_experts_that_only_some_ranks_use(lite):
+    class Mixture(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.experts = nn.ModuleList([nn.Linear(width, width) for _ in range(4)])
+
+        def forward(self, x):
+            ranks = range(3) if lite.world_size == 1 else [lite.global_rank]
+            choices = torch.tensor(ranks).repeat(len(x) // len(ranks)).tolist()
+            return torch.stack([self.experts[choice](row) for choice, row in zip(choices, x, strict=True)])
+
+    calls = []
+    model, optimizer = prepare(lite, model=with_block(Mixture))
+    for index, expert in enumerate(model.blocks[0].experts):
+        expert.weight.register_hook(lambda gradient, index=index: calls.append(index) or gradient.clamp(-0.01, 0.01))
+    return steps(lite, model, optimizer), sorted(calls)
+
+
+@same.add
 def side_losses_with_and_without_the_output(lite):
     class Keeping(Block):
         def forward(self, x):
