@@ -333,13 +333,18 @@ class AutoSaver:
             is_removed = self._channel.rank == 0 and self._folder.kind() is Kind.NOTHING  # as a temporary folder is
         if self._channel.broadcast("autosave", is_removed):
             return
-        if self._holds_last_step():
-            self._save(self._state, blocking=True)
-        else:
+        if not self._holds_last_step():
             self._job.say_once(
                 f"the model has changed since the last `saver.step()`, so step {self.steps} is not saved. "
                 "To keep it, call `saver.save()` before the change."
             )
+            return
+        try:
+            self._save(self._state, blocking=True)
+        except MisconfigurationException as refusal:
+            if not self._has_trained_since_step():
+                raise
+            self._job.say_once(f"the script ended inside a step, so step {self.steps} is not saved. {refusal}")
 
     def _at_end(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
         try:

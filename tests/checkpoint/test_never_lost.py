@@ -215,6 +215,23 @@ def test_a_script_saves_its_last_step_if_it_ends_well(tmp_path, arguments, saved
     assert_close(saved_weights(tmp_path, saved[-1]), plain_weights(saved[-1]), 1e-5)
 
 
+def test_a_script_may_end_inside_a_window(tmp_path, capfd):
+    def run(lite):
+        model, optimizer = lite.setup(*build())
+        data = lite.setup_dataloaders(DataLoader(INPUTS, 2))
+        saver = lite.autosave(tmp_path, {"model": model, "optimizer": optimizer, "data": data}, every=2)
+        for window in lite.accumulate(data, 2):
+            for x in window:
+                lite.backward(model(x).mean())
+                if saver.steps == 3:
+                    return
+            optimizer.step()
+            saver.step()
+
+    LightningLite("cpu").launch(run)
+    assert steps_in(tmp_path) == [2] and "ended inside a step, so step 3 is not saved" in capfd.readouterr().err
+
+
 def test_a_folder_that_the_script_has_removed_does_not_come_back(tmp_path):
     LightningLite("cpu").launch(train, tmp_path / "a", 3, every=2, then=lambda *_: shutil.rmtree(tmp_path / "a"))
     assert not (tmp_path / "a").exists()
