@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDataset
 
 from lite import LightningLite, MisconfigurationException
 from tests.support import Cases, assert_close, on_ranks
@@ -227,6 +227,26 @@ def test_batch_norm_never_gets_a_single_sample_where_one_process_would_not(devic
                 assert_close(loader.gather(torch.cat(seen)), dataset(size)[:][1])
 
     on_ranks(run, devices=devices)
+
+
+def test_a_last_whole_batch_of_one_sample_joins_the_one_before_it_for_batch_norm():
+    def run(lite):
+        data = dataset(25)
+        batch_sampler = BatchSampler(range(25), 8, drop_last=False)
+        for plain in (DataLoader(Stream(data), 8), DataLoader(data, batch_sampler=batch_sampler)):
+            model, optimizer = lite.setup(*make_model(nn.BatchNorm1d(4)))
+            loader = lite.setup_dataloaders(plain, shard=True)
+            seen = []
+            for x, y in loader:
+                optimizer.zero_grad()
+                lite.backward(loss_of(model, x, y))
+                seen.append(y)
+            assert_close(loader.gather(torch.cat(seen)), data[:][1])
+            alone, _ = make_model(nn.BatchNorm1d(4))
+            loss_of(alone, *data[16:]).backward()
+            assert_close(model.module[0].weight.grad, alone[0].weight.grad, 1e-6)
+
+    on_ranks(run)
 
 
 def test_torchs_all_reduce_still_compiles_and_raises_its_own_errors():

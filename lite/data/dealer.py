@@ -24,7 +24,7 @@ from lite.data.drawing import end_shuffle, rank_zeros_chunk, shuffled_order, wei
 from lite.data.keys import mixed
 from lite.data.order import Order
 from lite.data.passes import START
-from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Plan, in_rounds
+from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Plan, in_rounds, without_single
 from lite.data.splits import draws_differ, length_of
 from lite.runtime.job import Job
 
@@ -256,8 +256,9 @@ class Dealer(DistributedSampler[Any]):
         own_turn = self.own_turn
         window = deal.window if self.deals else None
         for one_round, sizes in in_rounds(batches, self.turns, window, _batch_length):
-            deal.ledger.note_if_unequal(sizes + [0] * (self.turns - len(sizes)))
-            deal.ledger.add(sizes, own_turn)
+            if len(sizes) > 1 and sizes[-2] > sizes[-1] == 1 and deal.needs_pairs():
+                one_round, sizes = without_single(one_round, sizes, one_round[-2] + one_round[-1])
+            deal.ledger.add(sizes, own_turn, self.turns)
             yield one_round[min(own_turn, len(one_round) - 1)]
 
     def cut_batches(self, deal: Deal) -> Iterator[list[Any]]:

@@ -138,8 +138,7 @@ class IndexedPass(Pass):
         if not dealer.deals or not self._deal.started:
             return self.latest_uneven
         if self._has_ledger:
-            sizes = self._deal.ledger.unequal_sizes.pop(step, None)
-            return None if sizes is None else uneven_step(sizes, plan.own_turn)
+            return self._deal.ledger.uneven(step)
         if dealer.unbatched and plan.bounds(step)[1] == plan.end:
             return self._last_of_ready_batches(step) if self.trained else plan.uneven(step)
         if dealer.unbatched and step and self.size(step) != self.size(step - 1):

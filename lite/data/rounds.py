@@ -150,27 +150,29 @@ class Ledger:
         self._own_sizes = array("q")
         self._suppliers = array("q")
         self._own_turn = 0
-        #: The sizes in those rounds whose batches are not all alike, until they are asked for.
-        self.unequal_sizes: dict[int, list[int]] = {}
+        #: The rounds whose batches are not all alike, until they are asked for.
+        self._uneven: dict[int, Uneven | None] = {}
 
     def __len__(self) -> int:
         return len(self._own_sizes)
 
-    def add(self, sizes: list[int], own_turn: int) -> None:
-        """Note a round. A rank whose turn lies beyond `sizes` repeats the last batch as its filler."""
+    def add(self, sizes: list[int], own_turn: int, turns: int) -> None:
+        """Note a round from `in_rounds`. A rank without a batch of its own repeats the last one as its filler."""
+        self._uneven.pop(len(self) - _READ_AHEAD_LIMIT, None)  # windows never ask for them
+        if len(sizes) < turns or min(sizes) != max(sizes):
+            self._uneven[len(self)] = uneven_step(sizes + [0] * (turns - len(sizes)), own_turn)
         before = self.samples_before[-1]
+        suppliers = len(sizes) if sizes[-1] else len(sizes) - 1
         self._own_turn = own_turn
         self._own_starts.append(before + sum(sizes[:own_turn]))
-        self._own_sizes.append(sizes[min(own_turn, len(sizes) - 1)])
-        self._suppliers.append(len(sizes))
+        self._own_sizes.append(sizes[min(own_turn, suppliers - 1)])
+        self._suppliers.append(suppliers)
         self.batches_before.append(self.batches_before[-1] + len(sizes))
         self.samples_before.append(before + sum(sizes))
 
-    def note_if_unequal(self, sizes: list[int]) -> None:
-        """For the round that is added next. Windows never ask, so old rounds are forgotten."""
-        self.unequal_sizes.pop(len(self) - _READ_AHEAD_LIMIT, None)
-        if min(sizes) != max(sizes):
-            self.unequal_sizes[len(self)] = sizes
+    def uneven(self, step: int) -> Uneven | None:
+        """It answers once for a step."""
+        return self._uneven.pop(step, None)
 
     def is_filler(self, step: int) -> bool:
         return self._own_turn >= self._suppliers[step]
@@ -206,6 +208,11 @@ def in_rounds(
             held = 0
     if one_round:
         yield one_round, sizes
+
+
+def without_single(one_round: list[Any], sizes: list[int], joined: Any) -> tuple[list[Any], list[int]]:
+    """A round whose last batch, of one sample, has joined the batch before it. Its rank gets that as a filler."""
+    return [*one_round[:-2], joined, joined], [*sizes[:-2], sizes[-2] + 1, 0]
 
 
 def overfull_window(window: int, before: int, after: int) -> MisconfigurationException:

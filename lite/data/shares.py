@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lite.adapters.tensors import never_compiled
 from lite.collectives.meetings import joined_runs
-from lite.data.passes import Pass, counts_its_samples, one_per_share
+from lite.data.passes import Pass, counts_its_samples
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.nested import attributes, count_samples, walk
 from lite.runtime.job import Job
@@ -73,15 +73,9 @@ class WindowShares:
         self._rivals: list[tuple[int, ...]] = []
         for step, batch in zip(current.window, batches, strict=True):
             others = _other_counts(batch, current, step) if current.guessed else []
-            if current.is_filler(step):
-                self._weights.append(0.0)
-                self._rivals.append(())
-            elif weight is None:
-                self._weights.append(current.size(step))
-                self._rivals.append(tuple(others))
-            else:
-                self._weights.append(_number(weight(batch)))
-                self._rivals.append(())
+            is_filler = current.is_filler(step)
+            self._weights.append(current.real_size(step) if is_filler or weight is None else _number(weight(batch)))
+            self._rivals.append(() if is_filler else tuple(others))
         self._collect = job.loop_channel.post_reduce("accumulate", self._own_summary(weight is None), _add_summaries)
 
     def share(self, position: int) -> float:
@@ -121,9 +115,14 @@ class WindowShares:
                 f"The ranks' windows differ in length:{channel.table(lines)}\n"
                 "Pass `shard=False` to `setup_dataloaders` for data that is already split."
             )
-        if _other_reading(sorted(summary.counts)) is not None:
-            rows = channel.meet("accumulate", list(zip(self._weights, self._rivals, strict=True)))
-            _refuse_ambiguity([batch for row in one_per_share(rows, self._job) for batch in row])
+        counts = sorted(summary.counts)
+        others = _other_reading(counts)
+        if others is not None:
+            raise MisconfigurationException(
+                f"`accumulate` cannot tell how much each batch of this window counts: over all ranks they may hold "
+                f"{[int(count) for count, _ in counts]} or {list(map(int, others))} samples. Pass `weight=`, a "
+                "function from a batch to what its loss is a mean of, or use `drop_last=True` for zipped loaders."
+            )
 
 
 def _other_counts(batch: Any, current: Pass, step: int) -> list[int]:
@@ -161,16 +160,6 @@ def _other_reading(batches: list[tuple[float, tuple[int, ...]]]) -> list[float] 
         if not all(math.isclose(value * other_total, count * total) for (value, _), count in pairs):
             return counts
     return None
-
-
-def _refuse_ambiguity(batches: list[tuple[float, tuple[int, ...]]]) -> None:
-    counts = _other_reading(batches)
-    if counts is not None:
-        raise MisconfigurationException(
-            f"`accumulate` cannot tell how much each batch of this window counts: over all ranks they may hold "
-            f"{[int(value) for value, _ in batches]} or {[int(count) for count in counts]} samples. Pass `weight=`, "
-            "a function from a batch to what its loss is a mean of, or use `drop_last=True` for zipped loaders."
-        )
 
 
 def _number(weight: Any) -> float:

@@ -1,102 +1,37 @@
-"""Opening an IterableDataset at its start or at a saved position."""
+"""Passes over an IterableDataset, and how the ranks share them."""
 
-import copy
 import math
-from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext
 from itertools import chain, count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lite.adapters.data import replaced_attributes
-from lite.data.order import Order
-from lite.data.passes import END, STEP, Pass, Request, Split
+from lite.data.keys import mixed
+from lite.data.passes import END, SPLIT_BY_SCRIPT, STEP, Pass, Request, Split
+from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Reading, from_readings, in_rounds, without_single
 from lite.data.splits import unclear_split
-from lite.data.stream_pass import StreamPass
-from lite.data.stream_state import (
-    Landmark,
-    Trail,
-    Trials,
-    counters,
-    fingerprint,
-    load_own_state,
-    own_state,
-    state_keeper,
-)
-from lite.errors import MisconfigurationException
+from lite.data.stream_seeking import Collated, SeekableStream
+from lite.data.stream_state import Landmark, Trail, fingerprint, own_state, state_keeper
+from lite.errors import CollectiveError, MisconfigurationException
 from lite.integrations.datasets import shuffle_states
-from lite.nested import count_samples
 from lite.runtime.job import Job
-from lite.runtime.processes import guarded_workers
-from lite.seed import borrowed_generators, generators_checksum, random_state, set_random_state
-
-#: Of so many passes, a checkpoint keeps the lengths.
-_MOST_PASSES = 1000
+from lite.seed import CommonGenerators, PrivateGenerators, borrowed_generators, random_state
 
 
-class Collated(NamedTuple):
-    """A batch on its way from the loader's `collate_fn`."""
-
-    batch: Any
-    size: int
-    #: For a worker's first batch: whether it has drawn from the global generators, which are the worker's own.
-    drew: bool = False
-
-
-class _Counter:
-    """Stands in for a loader's `collate_fn` and `worker_init_fn`, to count the samples whatever a batch's class is."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._collate_fn = loader.collate_fn
-        self._worker_init_fn = loader.worker_init_fn
-        self._is_batched = loader.batch_size is not None
-        self._generators_at_start: tuple[int, ...] | None = None
-
-    def start_worker(self, worker_id: int) -> None:
-        if self._worker_init_fn is not None:
-            self._worker_init_fn(worker_id)
-        self._generators_at_start = generators_checksum()
-
-    def __call__(self, samples: Any) -> Collated:
-        size = len(samples) if self._is_batched else None
-        batch = self._collate_fn(samples)
-        drew = self._generators_at_start is not None and self._generators_at_start != generators_checksum()
-        self._generators_at_start = None
-        return Collated(batch, count_samples(batch) if size is None else size, drew)
-
-
-class StreamReader:
+class StreamReader(SeekableStream):
     """Opens passes over a stream. To deal one out, every rank reads all of it and keeps the batches of its turn."""
 
     def __init__(self, loader: DataLoader[Any], job: Job, replace_sampler: bool, shard: bool | None) -> None:
-        # Workers that stay would go on counting if the script used its own loader.
-        self.loader = copy.copy(loader) if loader.persistent_workers else loader
-        #: A subclass with an `__iter__` of its own must get the batches as they are, so their sizes are guessed.
-        self.counts = type(loader).__iter__ is DataLoader.__iter__
-        #: Of the batch that was read last, all but the batch itself.
-        self.latest = Collated(None, 0)
-        #: How many batches each pass has asked the stream for.
-        self.pass_lengths: list[int] = []
-        self._first_random: dict[str, Any] | None = None
-        self._first_counters = counters(loader.dataset)
-        self.job = job
+        super().__init__(loader, job)
         self.shard = shard
-        self.order = Order(loader, loader.dataset)
         if job.cluster.world_size == 1 or not job.in_step or (shard is None and not replace_sampler):
             self.split = Split.NONE
         elif shard is None:
             self.split = Split.UNDECIDED
         else:
             self.split = Split.BY_LITE if shard else Split.BY_SCRIPT
-        #: Whether the last pass was read to its end.
-        self.at_end = True
-        #: The stream's state before Lite first used it, and one that Lite has loaded and no pass has used yet.
-        self._pristine: Any = None
-        self._loaded: Any = None
-        #: To be loaded before the next pass, because the state that the last one resumed from sticks.
-        self._antidote: Any = None
 
     def __len__(self) -> int:
         if self.split is not Split.BY_LITE:
@@ -124,34 +59,10 @@ class StreamReader:
             "split_for": split_for,
         }
 
-    def snapshot(self) -> dict[str, Any]:
-        """The generators of loader and stream and, for a stream without a `state_dict`, the counters that changed."""
-        now = counters(self.loader.dataset) if state_keeper(self.loader) is None else {}
-        changed = {name: value for name, value in now.items() if value != self._first_counters.get(name)}
-        return self.order.snapshot() | {"counters": changed}
-
-    def _restore_snapshot(self, snapshot: dict[str, Any]) -> None:
-        self.order.restore(snapshot)
-        for name, value in snapshot.get("counters", {}).items():
-            setattr(self.loader.dataset, name, copy.copy(value))
-
-    def earlier_passes(self) -> dict[str, Any] | None:
-        """What it takes to bring persistent workers, whose state is out of reach, to the start of the next pass."""
-        if not self.loader.persistent_workers:
-            return None
-        self._first_random = self._first_random or random_state()
-        return {"random": self._first_random, "lengths": self.pass_lengths[:_MOST_PASSES]}
-
     def restore(self, state: dict[str, Any]) -> None:
-        self._restore_snapshot(state["order"])
+        super().restore(state)
         if self.split is Split.UNDECIDED and state.get("split_for") == self.job.mesh.data_count:
             self.split = Split.BY_SCRIPT
-        if state.get("stream") is not None and state_keeper(self.loader) is not None:
-            self._state_at_start()
-            load_own_state(self.loader, state["stream"])
-            self._loaded = state["stream"]
-            self._antidote = None
-            self.at_end = state.get("at_end", True)
 
     def restore_generators(self, position: dict[str, Any]) -> None:
         """Other loaders may share them, and use them before this one goes on."""
@@ -168,15 +79,6 @@ class StreamReader:
         if position["now"]["stream"] is None:
             self._check_replayable(position)
 
-    def _check_replayable(self, position: dict[str, Any]) -> None:
-        before = position["batch_size"]
-        now = self.loader.batch_size or 1
-        if before != now and (position["read"] * before % now or self.loader.num_workers > 1):
-            raise MisconfigurationException(
-                f"The stream was saved after {position['read']} batches of {before}, which batches of {now} cannot "
-                "skip exactly. Keep the batch size, or give the stream an exact `state_dict` and `load_state_dict`."
-            )
-
     def sample_count(self) -> int:
         """The number of samples in a pass, over all ranks. Raises TypeError where only the pass can tell."""
         shares = self.job.mesh.data_count if self.split is Split.BY_SCRIPT else 1
@@ -184,184 +86,13 @@ class StreamReader:
 
     def open(self, number: int, position: dict[str, Any] | None, request: Request) -> Pass:
         """A pass from the stream's start, or from a saved position."""
-        if self._antidote is not None:
-            load_own_state(self.loader, self._antidote)
-            self._antidote = None
+        self._take_antidote()
         if position is not None and self.split is Split.UNDECIDED:
             if position["split"]:
                 self.split = Split.BY_SCRIPT
             elif position["shards"] > 1 and position["read"]:
                 self.split = Split.BY_LITE
         return StreamPass(self, Trail(start=Landmark(0, self._state_at_start())), position, request)
-
-    def _state_at_start(self) -> Any:
-        state = None
-        if state_keeper(self.loader) is self.loader.dataset:  # a loader would start its workers to answer
-            with suppress(AttributeError):  # a stream may have no state before its first pass
-                state = own_state(self.loader)
-        if self._pristine is None:
-            self._pristine = state
-        return state
-
-    def iterate(self) -> Iterator[Any]:
-        counter = _Counter(self.loader)
-        borrowed = {"collate_fn": counter, "worker_init_fn": counter.start_worker} if self.counts else {}
-        with guarded_workers(), replaced_attributes(self.loader, borrowed):
-            return map(self._note_size, iter(self.loader))
-
-    def _note_size(self, item: Any) -> Any:
-        collated = item if isinstance(item, Collated) else Collated(item, count_samples(item))
-        self.latest = Collated(None, collated.size, collated.drew)
-        return collated.batch
-
-    def from_start(self) -> Iterator[Any]:
-        """A new pass's batches. A state that was loaded between passes must not decide where it starts."""
-        loaded = self._loaded
-        self._loaded = None
-        if loaded is None:
-            return self.iterate()
-        if not self.at_end:
-            self._forget_position(loaded)
-            return self.iterate()
-        return self._past_the_end(self.iterate(), loaded)
-
-    def _forget_position(self, loaded: Any) -> None:
-        """The saved run had left its pass early. Its next one started over, unless this stream never does."""
-        trials = Trials(self.loader)
-        if not trials.are_possible() or trials.goes_on_after_break():
-            return
-        antidote = trials.antidote(loaded, self._pristine) if trials.sticks(loaded) else None
-        if antidote is not None:
-            load_own_state(self.loader, antidote)
-        else:
-            with borrowed_generators():
-                next(self.iterate(), None)  # uses the position up
-
-    def _past_the_end(self, batches: Iterator[Any], loaded: Any) -> Iterator[Any]:
-        """With the state from an epoch's end, streams start over, or are empty once, or stay empty."""
-        before = random_state()
-        first = next(batches, END)
-        if first is END:
-            self._plan_antidote(loaded)
-            if self._antidote is not None:
-                load_own_state(self.loader, self._antidote)
-                self._antidote = None
-            batches = self.iterate()
-            set_random_state(before)
-        else:
-            yield first
-        yield from batches
-
-    def _plan_antidote(self, state: Any) -> None:
-        trials = Trials(self.loader)
-        if trials.are_possible() and trials.sticks(state):
-            self._antidote = trials.antidote(state, self._pristine)
-
-    def from_position(self, position: dict[str, Any], read: int) -> Iterator[Any]:
-        """The batches after the first `read`: through the stream's own state where that is exact, else by replay."""
-        self._loaded = None
-        if position["ended"]:
-            self.restore(position["now"])
-            self.at_end = True
-            return iter(())
-        trail = Trail.from_saved(position.get("trail"))
-        start = self._best_start(position, trail)
-        batches = None
-        if start is not None and start.read:
-            self._plan_antidote(start.state)
-            load_own_state(self.loader, start.state)
-            batches = self.iterate()
-            if not _comes_to(batches, range(start.read, position["read"]), trail):
-                batches = None
-                start = trail.start
-        if batches is None:
-            self._check_replayable(position)
-            if start is not None and start.state is not None:
-                load_own_state(self.loader, start.state)
-            batches = self._replayed(position, read, trail)
-        self.order.restore(position["now"]["order"])
-        return batches
-
-    def _best_start(self, position: dict[str, Any], trail: Trail) -> Landmark | None:
-        """The latest point up to the position from which the stream is shown to go on exactly. None for its start."""
-        if state_keeper(self.loader) is None:
-            return None
-        state = position["now"]["stream"]
-        unchecked = None if state is None else Landmark(position["read"], state)
-        trials = Trials(self.loader, position["batch_size"])
-        is_resized = position["batch_size"] != (self.loader.batch_size or 1)
-        recent = trail.recent
-        if not trials.are_possible():  # the stream itself shows whether it comes from a landmark to the same batches
-            landmark = recent if recent is not None and recent.read <= position["read"] else trail.start
-            return self._on_trust(unchecked) if landmark is None or is_resized else landmark
-        if unchecked is not None and "trail" not in position:  # the first release saved no batches to compare with
-            is_reached = not is_resized and trials.replay_reaches(unchecked, position["random"])
-            return None if is_reached else self._on_trust(unchecked)
-        if recent is not None and recent.read <= position["read"] and self._is_usable(recent, trials):
-            if state is not None and trials.is_exact(state, position["read"], recent):
-                return unchecked
-            if not is_resized:
-                return recent
-        if trail.start is not None:
-            # The state from before a pass may be that of the last one's end, and then the stream is better without it.
-            for candidate in (trail.start.state, None):
-                if trials.confirms(trail.start, candidate):
-                    return Landmark(0, candidate)
-        return self._on_trust(unchecked)
-
-    def _on_trust(self, saved: Landmark | None) -> Landmark | None:
-        if saved is not None:
-            self.job.say_once(
-                "the stream goes on from its own `state_dict`. It has no saved batches that it gives again, so Lite "
-                "cannot check that it resumes exactly."
-            )
-        return saved
-
-    def _is_usable(self, landmark: Landmark, trials: Trials) -> bool:
-        if not trials.confirms(landmark, landmark.state):
-            return False
-        return not trials.sticks(landmark.state) or trials.antidote(landmark.state, self._pristine) is not None
-
-    def _replayed(self, position: dict[str, Any], read: int, trail: Trail) -> Iterator[Any]:
-        """Read up to the position again. Persistent workers that give other batches first repeat the earlier passes."""
-        earlier = position.get("earlier") or {"random": position["random"], "lengths": []}
-        self._first_random = earlier["random"]
-        if read != position["read"]:
-            self._check_resized(position, trail)
-            trail = Trail()
-        for length in [*earlier["lengths"][len(self.pass_lengths) - 1 :], None]:
-            self._restore_snapshot(position["start"])
-            set_random_state(earlier["random"])
-            asked = count()
-            batches: Iterator[Any] = (batch for batch, _ in zip(self.iterate(), asked, strict=False))
-            if position.get("first_next") is not None:
-                set_random_state(position["first_next"])
-            if position.get("first_next") is not None and not read:  # the order may be drawn with the first batch
-                batches = chain(list(islice(batches, 1)), batches)
-            if _comes_to(batches, range(read), trail):
-                self.pass_lengths[: len(earlier["lengths"]) + 1] = [*earlier["lengths"], read]
-                return batches
-            if length is not None:
-                deque(islice(batches, max(0, length - next(asked))), maxlen=0)
-        raise self._other_batches()
-
-    def _check_resized(self, position: dict[str, Any], trail: Trail) -> None:
-        """The saved batches have another size than the loader's, so a copy has to give them."""
-        trials = Trials(self.loader, position["batch_size"])
-        if trail.start is None or self.loader.num_workers or state_keeper(self.loader) or not trials.are_possible():
-            return
-        self._restore_snapshot(position["start"])
-        set_random_state(position["random"])
-        if not trials.confirms(trail.start, None):
-            raise self._other_batches()
-
-    def _other_batches(self) -> MisconfigurationException:
-        return MisconfigurationException(
-            f"On rank {self.job.cluster.global_rank}, the stream does not give the batches again that the saved run "
-            "saw, so a resume would repeat some samples and lose others. Use the same data and `num_workers`, and "
-            "shuffle with a seeded generator that the stream keeps as an attribute, or give it an exact `state_dict` "
-            "and `load_state_dict`. To start the stream afresh, leave the loader out of the state that is loaded."
-        )
 
     def decide_split(self, first: list[Collated], own_generators: dict[str, Any]) -> None:
         """Compare the ranks' first batches, if any. The stream is split if they differ, and not by chance."""
@@ -389,16 +120,218 @@ class StreamReader:
             )
 
 
-def _comes_to(batches: Iterator[Any], numbers: range, trail: Trail) -> bool:
-    """Read past the batches of these numbers. False as soon as one is not the one that the saved run saw."""
-    evidence = trail.evidence()
-    for number in numbers:
-        mark, random = evidence.get(number, (None, None))
-        if random is not None:
-            set_random_state(random)
-        batch = next(batches, END)
+class StreamPass(Pass):
+    """One pass over a stream. A resumed one finds its place at the first `next`."""
+
+    def __init__(self, reader: StreamReader, trail: Trail, position: dict[str, Any] | None, request: Request) -> None:
+        super().__init__()
+        self.key = request.key
+        self.drops = reader.loader.drop_last
+        self.guessed = not reader.counts or reader.loader.batch_size is None
+        self._samples = request.samples
+        self._needs_pairs = request.needs_pairs
+        #: The rounds of a stream that is dealt out.
+        self._ledger = Ledger()
+        self._reader = reader
+        self._saved = position
+        self._trail = trail
+        #: The order's state and the global generators at `iter`, and the generators at the first `next`.
+        self._start = reader.snapshot()
+        self._random = random_state()
+        self._at_first_next: dict[str, Any] | None = None
+        #: How many batches have been read since the stream's start, and how many of them before this pass.
+        self._read = 0
+        self._skipped = 0
+        self._ended = False
+        #: For a stream that is dealt out, which has to shuffle alike on all ranks, and with `reproducible=True`.
+        self._common: CommonGenerators | None = None
+        self._earlier = None if position is None else position.get("earlier")
+        if position is not None:
+            reader.pass_lengths.append(0)
+            self._take_over(position)
+            return
+        if self.key is not None:
+            self._common = self._keyed_generators(self.key.key)
+        elif reader.split in (Split.BY_LITE, Split.UNDECIDED):
+            self._common = self._rank_zeros_generators()
+        if self._common is not None:
+            self._random = self._common.state
+        with nullcontext() if self._common is None else self._common.in_use():
+            self._earlier = reader.earlier_passes()
+            reader.pass_lengths.append(0)
+            self.batches = reader.from_start()
+
+    def _take_over(self, position: dict[str, Any]) -> None:
+        self._start = position["start"]
+        self._random = position["random"]
+        self._at_first_next = position.get("first_next")
+        batch_size = self._reader.loader.batch_size or 1
+        self._read = self._skipped = position["read"] * position["batch_size"] // batch_size
+        self._trail = Trail.from_saved(position.get("trail") if position["batch_size"] == batch_size else None)
+
+    def begin(self) -> None:
+        reader = self._reader
+        batches = self.batches
+        if self._saved is not None:
+            with borrowed_generators():
+                batches = reader.from_position(self._saved, self._read)
+        if self._at_first_next is None and not self._read:
+            self._at_first_next = random_state() if self._common is None else self._common.state
+        batches = self._reading(batches)
+        if self.key is not None:
+            if self._saved is not None and self._saved.get("common") is not None:
+                self._common = PrivateGenerators(self._saved["common"])
+            self._common = self._common or self._keyed_generators(self.key.key)
+            batches = _read_under(self._common, batches)
+        if reader.split is Split.UNDECIDED:
+            with self._common.in_use() if self._common is not None and self.key is None else nullcontext():
+                first = list(islice(batches, 1))
+            reader.decide_split(first, self._start["generators"])
+            batches = chain(first, batches)
+        if reader.split is not Split.BY_LITE and self.key is None:
+            self._common = None
+        self.in_step = reader.split is not Split.NONE or reader.job.cluster.world_size == 1
+        if reader.split is Split.BY_LITE:
+            if self._common is None and self._saved is not None and self._saved.get("common") is not None:
+                self._common = CommonGenerators(self._saved["common"])
+            self._common = self._common or self._rank_zeros_generators()
+            self.batches = self._noting_sizes(self._taking_turns(batches, self._common))
+        elif reader.split is Split.BY_SCRIPT:
+            self.batches = self.in_lockstep(self._noting_sizes(batches), reader.job)
+        else:
+            self.batches = self._noting_sizes(batches)
+
+    def _noting_sizes(self, batches: Iterator[Collated]) -> Iterator[Any]:
+        for collated in batches:
+            self._sizes.append(collated.size)
+            yield collated.batch
+
+    def size(self, step: int) -> int:
+        return self.filler_size if super().is_filler(step) else self._sizes[step]
+
+    def _keyed_generators(self, key: int) -> CommonGenerators:
+        is_own = self._reader.split is Split.BY_SCRIPT
+        return PrivateGenerators.seeded(mixed(key, self._reader.job.mesh.data_index if is_own else 0))
+
+    def _rank_zeros_generators(self) -> CommonGenerators:
+        return CommonGenerators(self._reader.job.channel.broadcast(STEP, random_state()))
+
+    def _reading(self, batches: Iterator[Any]) -> Iterator[Collated]:
+        reader = self._reader
+        reader.at_end = False
+        if self.grad_enabled or state_keeper(reader.loader) is not None:
+            batches = self._trail.marking(batches, reader.loader, self._read)
+        own_number = len(reader.pass_lengths) - 1
+        for batch in batches:
+            self._read += 1
+            reader.pass_lengths[own_number] = self._read
+            yield reader.latest._replace(batch=batch)
+        reader.pass_lengths[own_number] += 1
+        self._ended = reader.at_end = True
+
+    def _taking_turns(self, batches: Iterator[Any], common: CommonGenerators) -> Iterator[Any]:
+        mesh = self._reader.job.mesh
+        rounds = in_rounds(batches, mesh.data_count, self._samples, lambda collated: collated.size)
+        drops_rounds = self.drops and self._samples is None
+        for step in count():
+            with common.in_use() if self.key is None else nullcontext():
+                one_round, sizes = next(rounds, ([], []))
+            self._check_same_round(one_round, step)
+            if not one_round or (len(one_round) < mesh.data_count and drops_rounds):
+                return
+            if len(sizes) > 1 and sizes[-1] == 1 and one_round[-1].samples and self._needs_pairs():
+                samples = one_round[-2].samples + one_round[-1].samples
+                joined = Collated(self._reader.loader.collate_fn(samples), len(samples))
+                one_round, sizes = without_single(one_round, sizes, joined)
+            self._ledger.add(sizes, mesh.data_index, mesh.data_count)
+            if self.guessed:
+                readings: list[Reading | None] = [self.reading(collated.batch, step) for collated in one_round]
+                self.latest_uneven = from_readings(readings + [None] * (mesh.data_count - len(sizes)), mesh.data_index)
+            else:
+                self.latest_uneven = self._ledger.uneven(step)
+            yield one_round[min(mesh.data_index, len(one_round) - 1)]
+
+    def _check_same_round(self, one_round: list[Any], step: int) -> None:
+        """Where only the first batch spoke for dealing, later ones are compared too, at growing intervals."""
+        compares = self._reader.shard is None and step & (step - 1) == 0 and bool(one_round)
+        mark = fingerprint(one_round[-1].batch) if compares else None
+        replies = self._reader.job.channel.meet(STEP, (len(one_round), mark))
+        counts = [length for length, _ in replies]
+        if len(set(counts)) > 1:
+            raise CollectiveError(
+                f"The stream is dealt out, but its length differs between the ranks (after {step} steps they read "
+                f"{counts} more batches). If each rank has a stream of its own, pass `shard=False`."
+            )
+        if len(set(replies)) > 1:
+            raise CollectiveError(
+                f"The ranks' streams began alike but differ at step {step}, so dealing them out may lose samples. Pass "
+                "`shard=False` to `setup_dataloaders` if each rank has its own samples, and `shard=True` if only "
+                "their random augmentation differs."
+            )
+
+    def is_filler(self, step: int) -> bool:
+        return self._ledger.is_filler(step) if self._ledger else super().is_filler(step)
+
+    def ending(self) -> Ending | None:
+        return Ending() if self._reader.split is Split.BY_LITE and self.drops else super().ending()
+
+    def place(self, step: int) -> Place:
+        reader = self._reader
+        mesh = reader.job.mesh
+        room = reader.loader.batch_size or BATCH_ROOM
+        start = (self._skipped + self._batches_before(step)) * room
+        if self._ledger:
+            return Place(start, start + mesh.data_index * room)
+        if reader.split is Split.BY_SCRIPT:
+            return Place(start, start).among(mesh.data_index, mesh.data_count)
+        return Place(start, start)
+
+    def _batches_before(self, step: int) -> int:
+        return self._ledger.batches_before[step] if self._ledger else step
+
+    def limits(self) -> list[str]:
+        reader = self._reader
+        limits = []
+        if reader.split is Split.BY_SCRIPT or (not self.in_step and self.grad_enabled):
+            limits.append(SPLIT_BY_SCRIPT)
+        if reader.loader.num_workers:
+            limits.append(
+                "a stream that workers read has an order and random numbers that depend on how many they are. Keep "
+                "`num_workers` and `batch_size` the same, or use `num_workers=0`"
+            )
+        return limits
+
+    def expected_size(self, step: int) -> int | None:
+        return self._reader.loader.batch_size
+
+    def position(self, steps: int) -> dict[str, Any]:
+        reader = self._reader
+        if self._saved is not None and self._read == self._skipped and not self.handed:
+            return self._saved
+        read = min(self._read, self._skipped + self._batches_before(steps))
+        now = reader.between_passes()
+        if read < self._read or not read:  # the stream's own state is ahead of the script, or from the pass before
+            now["stream"] = None
+        return {
+            "start": self._start,
+            "random": self._random,
+            "earlier": self._earlier,
+            "first_next": self._at_first_next,
+            "common": None if self._common is None else self._common.state,
+            "now": now,
+            "trail": self._trail.saved(),
+            "read": read,
+            "ended": self._ended and read == self._read,
+            "batch_size": reader.loader.batch_size or 1,
+            "split": reader.split is Split.BY_SCRIPT,
+            "shards": reader.job.mesh.data_count,
+        }
+
+
+def _read_under(generators: CommonGenerators, batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with generators.in_use():
+            batch = next(batches, END)
         if batch is END:
-            return not evidence
-        if mark is not None and fingerprint(batch) != mark:
-            return False
-    return True
+            return
+        yield batch
