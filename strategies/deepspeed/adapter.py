@@ -1,25 +1,30 @@
 """Every private name of DeepSpeed that Lite uses, and every patch. The other files speak only this vocabulary."""
 
 import importlib
-import os
-import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim import Optimizer
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import patched
+from lite.adapters.tensors import never_compiled, without_subclass_overrides
 
-_INIT = "deepspeed.runtime.zero.partition_parameters.Init"
+from ..common.adapter import hook_tables
+
 _OFFLOAD = "deepspeed.runtime.zero.parameter_offload"
-_GROUPED = "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer"
-_STAGE_3 = "deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3"
 _REDUCE_STAGE_3_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
+_TRACE_MODE = "_PartitionedParameterCoordinator__trace_mode"
+#: How stage 3's hooks on the layers reach the parameters.
+_COORDINATOR_CALLS = ("reset_step", "trace_prologue", "fetch_sub_module", "release_sub_module", "release_and_reset_all")
 #: What the engine imports on first use.
 _LATE_IMPORTS = (
     "deepspeed.runtime.zero.stage3",
@@ -47,38 +52,90 @@ _PARAMETER_ATTRIBUTES = {
 STATUS = "ds_status"
 _PIN = -1  # counts as a layer that is using the parameter; the engine numbers its own from 0
 
+_USED_ATTRIBUTES = {
+    "deepspeed.runtime.engine.DeepSpeedEngine": ("allreduce_gradients", "_forward_epilogue", "zero_use_cpu_optimizer"),
+    "deepspeed.runtime.zero.utils": ("LOCAL_RANK",),
+    "deepspeed.runtime.zero.partition_parameters.Init": (
+        *("_zero_init_param", "_all_gather", "_partition", "all_gather", "partition", STATUS, "ds_tensor", "ds_shape"),
+        *("ds_numel", "ds_zero_partition_rank", "ds_active_sub_modules", "ds_secondary_tensor"),
+    ),
+    f"{_OFFLOAD}.DeepSpeedZeRoOffload": (
+        *("ds_inflight_param_registry", "ds_z3_leaf_module", "pre_bwd_fn", "post_bwd_fn", "_external_params"),
+    ),
+    f"{_OFFLOAD}.ZeROOrderedDict": ("_in_forward",),
+    "deepspeed.runtime.zero.partitioned_param_coordinator.PartitionedParameterCoordinator": (
+        *(*_COORDINATOR_CALLS, _TRACE_MODE, "_clear_trace_structures"),
+    ),
+    "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer": (
+        *("_link_all_hp_params", "_relink_hp_params_optimizer_state", "_wait_for_offload_copies", "reset_cpu_buffers"),
+        *("reduce_ipg_grads", "update_lp_params", "backward_epilogue", "single_partition_of_fp32_groups"),
+        *("parallel_partitioned_bit16_groups", "round_robin_bit16_groups", "round_robin_bit16_offsets"),
+        *("averaged_gradients", "all_grad_tensors", "partition_gradients", "_offload_partition_only_param_ids"),
+        *("_offload_accumulated_param_ids", "overlap_comm", "cpu_offload", "bit16_groups_flat", "grad_position"),
+        *("compute_grad_norm", "check_grad_overflow", "_grad_acc_hooks", "setup_buckets"),
+    ),
+    "deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3": (
+        *(_REDUCE_STAGE_3_BUCKET, "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition", "get_param_id"),
+        *("empty_partition_cache", "fp32_partitioned_groups_flat", "fp16_partitioned_groups_flat", "fp16_groups"),
+        *("grad_position", "_offload_copied_param_ids", "reset_cpu_buffers", "_grad_acc_hooks", "_leaf_module_hooks"),
+        *("_get_norm_groups", "check_overflow"),
+    ),
+    "torch.utils.hooks.RemovableHandle": ("hooks_dict_ref",),
+    "torch.optim.lr_scheduler.LRScheduler": ("_wrapped_by_lr_sched",),
+    "torch.nn.Module": ("_parameters",),
+    "enum.Enum": ("_name_",),
+}
 PRIVATE_NAMES: PrivateNames = (
     *_LATE_IMPORTS,
+    *((owner, name) for owner, names in _USED_ATTRIBUTES.items() for name in names),
+    f"{_OFFLOAD}.FWD_MODULE_STACK",
     "deepspeed.accelerator.real_accelerator.ds_accelerator",
     "deepspeed.comm.torch.build_shm_op",
     "deepspeed.runtime.zero.config.DeepSpeedZeroConfig",
-    "deepspeed.runtime.engine.DeepSpeedEngine.allreduce_gradients",
-    "deepspeed.runtime.engine.DeepSpeedEngine._forward_epilogue",
     "deepspeed.utils.groups._WORLD_GROUP",
-    ("deepspeed.runtime.zero.utils", "LOCAL_RANK"),
-    f"{_INIT}._zero_init_param",
-    *((_INIT, name) for name in ("ds_tensor", "ds_shape", "ds_numel", STATUS, "ds_process_group", "local_device")),
-    *((_INIT, name) for name in ("ds_active_sub_modules", "ds_secondary_tensor", "all_gather", "partition")),
-    f"{_OFFLOAD}.FWD_MODULE_STACK",
-    *((f"{_OFFLOAD}.DeepSpeedZeRoOffload", name) for name in ("ds_inflight_param_registry", "ds_z3_leaf_module")),
-    *((f"{_OFFLOAD}.DeepSpeedZeRoOffload", name) for name in ("pre_bwd_fn", "post_bwd_fn", "_external_params")),
-    *(f"{_GROUPED}.{name}" for name in ("_link_all_hp_params", "_relink_hp_params_optimizer_state")),
-    *(f"{_GROUPED}.{name}" for name in ("_wait_for_offload_copies", "reset_cpu_buffers", "reduce_ipg_grads")),
-    *(f"{_GROUPED}.{name}" for name in ("update_lp_params", "backward_epilogue")),
-    *((_GROUPED, name) for name in ("single_partition_of_fp32_groups", "parallel_partitioned_bit16_groups")),
-    *((_GROUPED, name) for name in ("round_robin_bit16_groups", "round_robin_bit16_offsets")),
-    *((_GROUPED, name) for name in ("averaged_gradients", "all_grad_tensors", "partition_gradients", "overflow")),
-    *((_GROUPED, name) for name in ("_offload_partition_only_param_ids", "_offload_accumulated_param_ids")),
-    *((_GROUPED, name) for name in ("overlap_comm", "cpu_offload")),
-    *(f"{_STAGE_3}.{name}" for name in (_REDUCE_STAGE_3_BUCKET, "empty_partition_cache", "get_param_id")),
-    *((_STAGE_3, name) for name in ("fp32_partitioned_groups_flat", "fp16_groups", "grad_position")),
-    *((_STAGE_3, name) for name in ("_offload_copied_param_ids", "reset_cpu_buffers")),
-    (_STAGE_3, "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"),
-    *((optimizer, "_grad_acc_hooks") for optimizer in (_GROUPED, _STAGE_3)),
-    ("torch.utils.hooks.RemovableHandle", "hooks_dict_ref"),
-    ("enum.Enum", "_name_"),
-    ("torch.nn.Module", "_parameters"),
+    "torch._C._EnableTorchFunction",
+    "torch._C._is_torch_function_enabled",
+    "torch.UntypedStorage._new_with_weak_ptr",
 )
+
+
+# Raw access. The script meets placeholders for what the engine holds elsewhere, and the engine must not.
+
+
+def with_raw_access(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a call into the engine. Inside it, a parameter's `.data` and `.grad` are what torch holds."""
+
+    @never_compiled
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with without_subclass_overrides():
+            if not torch.is_inference_mode_enabled():
+                return function(*args, **kwargs)
+            with torch.inference_mode(False), torch.no_grad():  # what it gathers may serve a later backward
+                return function(*args, **kwargs)
+
+    return call
+
+
+def has_raw_access() -> bool:
+    return not torch._C._is_torch_function_enabled()
+
+
+def without_raw_access() -> AbstractContextManager[Any]:
+    """For the script's code, where the engine calls it."""
+    return torch._C._EnableTorchFunction()
+
+
+def weak_view(tensor: Tensor) -> Callable[[], Tensor | None]:
+    """A weak reference to a tensor's memory. It gives the tensor back for as long as any other view of it exists."""
+    memory = StorageWeakRef(tensor.untyped_storage())
+    empty = tensor.new_empty(0)
+    geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def view() -> Tensor | None:
+        storage = torch.UntypedStorage._new_with_weak_ptr(memory.cdata)
+        return None if storage is None else empty.set_(storage, *geometry)
+
+    return view
 
 
 # Starting
@@ -97,6 +154,11 @@ def import_the_rest() -> None:
         importlib.import_module(name)
 
 
+def is_schedulers_step(optimizer: Optimizer, step: Any) -> bool:
+    """Whether this is only the wrapper with which one of torch's schedulers notes the optimizer's steps."""
+    return hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+
+
 def parse_zero_section(deepspeed: Any, section: dict[str, Any]) -> None:
     """Raises ValueError. The engine itself would do so only once the ranks are running."""
     deepspeed.runtime.zero.config.DeepSpeedZeroConfig(**section)
@@ -109,35 +171,21 @@ def is_connected(deepspeed: Any) -> bool:
 def connect(deepspeed: Any, cleanup: ExitStack) -> None:
     """Put the package on the job's process group, until `cleanup` is closed."""
     # Patch: on CPU the backend compiles a shared-memory op, which needs a compiler and serves only inference.
-    backend = vars(importlib.import_module("deepspeed.comm.torch"))
-    build = backend["build_shm_op"]
-    backend["build_shm_op"] = lambda: None
-    try:
+    with patched(importlib.import_module("deepspeed.comm.torch"), "build_shm_op", lambda _: lambda: None):
         deepspeed.init_distributed(dist_init_required=False, verbose=False)
-    finally:
-        backend["build_shm_op"] = build
     # Patch: the engine would make a group of its own, without Lite's timeout, and still use it in the next job.
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
     cleanup.callback(setattr, deepspeed.utils.groups, "_WORLD_GROUP", None)
+    cleanup.enter_context(patched(importlib.import_module(_OFFLOAD).ZeROOrderedDict, "__getitem__", _borrowing))
     # Stage 3 replaces this function for the whole process.
     cleanup.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
 
 
 def pin_device_index(index: int, cleanup: ExitStack) -> None:
     """Patch: while it trains, stage 3 reads LOCAL_RANK as its GPU's index. It is all that this module asks of `os`."""
-    module = vars(importlib.import_module("deepspeed.runtime.zero.utils"))
-    cleanup.callback(module.update, os=module["os"])
-    module["os"] = SimpleNamespace(**vars(module["os"]) | {"environ": {"LOCAL_RANK": str(index)}})
-
-
-class _EngineFiles(dict[str, bool]):
-    def __missing__(self, path: str) -> bool:
-        self[path] = path.startswith(sys.modules["deepspeed"].__path__[0] + os.sep)
-        return self[path]
-
-
-#: Whether code from a file is DeepSpeed's. It uses `.data` and `.grad` as a script does, from dozens of places.
-IS_ENGINE_FILE = _EngineFiles()
+    module = importlib.import_module("deepspeed.runtime.zero.utils")
+    environ = {"LOCAL_RANK": str(index)}
+    cleanup.enter_context(patched(module, "os", lambda os: SimpleNamespace(**vars(os) | {"environ": environ})))
 
 
 # Stage 3's parameters. Their data is empty, except while the engine has gathered it from the ranks' partitions.
@@ -151,13 +199,20 @@ def is_gathered(parameter: Any) -> bool:
     return parameter.ds_status._name_ == "AVAILABLE"  # type: ignore[no-any-return]  # an enum's `name` is slow
 
 
-def partitioned_shape(parameter: Any) -> torch.Size:
-    return torch.Size(parameter.ds_shape)
+def full_shape(parameter: Any) -> torch.Size:
+    return torch.Size(parameter.ds_shape if is_partitioned(parameter) else parameter.shape)
 
 
 def own_partition(parameter: Any) -> tuple[Tensor, int]:
-    """This rank's partition, with any padding, and which of the partitions it is."""
-    return parameter.ds_tensor, parameter.ds_process_group.rank()
+    """This rank's partition without its padding, and where it starts among the parameter's flattened elements."""
+    size = parameter.ds_tensor.ds_numel
+    start = min(size * parameter.ds_zero_partition_rank, parameter.ds_numel)
+    return parameter.ds_tensor.detach()[: min(size, parameter.ds_numel - start)], start
+
+
+def is_view_of_partition(parameter: Any) -> bool:
+    """On one rank, a gather may copy nothing."""
+    return parameter.data_ptr() == parameter.ds_tensor.data_ptr()  # type: ignore[no-any-return]
 
 
 def partition_changed(parameter: Any) -> None:
@@ -165,12 +220,28 @@ def partition_changed(parameter: Any) -> None:
     parameter.ds_secondary_tensor = None
 
 
+def new_partitioner(deepspeed: Any, config: dict[str, Any], before_release: Callable[[Any], None]) -> Any:
+    """The object that gathers and releases the parameters that it has partitioned, for the engine or for Lite."""
+    partitioner = deepspeed.zero.Init(config_dict_or_path=config)
+    plain_release = partitioner._partition
+
+    def release_with_hook(parameters: list[Tensor], has_been_updated: bool, free_data: bool) -> None:
+        for parameter in parameters:
+            before_release(parameter)
+        plain_release(parameters, has_been_updated=has_been_updated)
+
+    # Patch: the engine has no such hook, and layers call these two outside its other work.
+    partitioner._partition = with_raw_access(release_with_hook)
+    partitioner._all_gather = with_raw_access(partitioner._all_gather)
+    return partitioner
+
+
 def partition(partitioner: Any, parameter: Any) -> None:
-    """Split rank 0's values anew. `zero.Init` does so after a layer's constructor, and loses what is written later."""
-    parameter.data = parameter.data.to(partitioner.local_device).contiguous()
+    """Split rank 0's values. `zero.Init` does so after a layer's constructor, and loses what is written later."""
     partitioner._zero_init_param(parameter)
 
 
+@with_raw_access
 def convert_partition(parameter: Any, dtype: torch.dtype) -> None:
     """For a parameter that is not gathered and has no engine yet."""
     parameter.data = parameter.data.to(dtype)
@@ -183,6 +254,18 @@ def gather(parameters: Sequence[Any]) -> None:
         parameters[0].all_gather(list(parameters))
 
 
+def finish_prefetch(parameter: Any) -> bool:
+    """Whether the engine was gathering the values ahead of their use. If so, they are there now."""
+    is_on_its_way = parameter.ds_status._name_ == "INFLIGHT"
+    if is_on_its_way:
+        with_raw_access(parameter.ds_hooks.prefetches[parameter].wait)()
+    return is_on_its_way  # type: ignore[no-any-return]
+
+
+def is_in_engine(parameter: Any) -> bool:
+    return hasattr(parameter, "ds_hooks")
+
+
 def release(parameter: Any) -> None:
     """Drop the gathered values, unless a layer is using them."""
     if not parameter.ds_active_sub_modules:
@@ -192,10 +275,6 @@ def release(parameter: Any) -> None:
 def pin(parameter: Any) -> None:
     """Keep the engine from releasing a gathered parameter."""
     parameter.ds_active_sub_modules.add(_PIN)
-
-
-def is_pinned(parameter: Any) -> bool:
-    return _PIN in parameter.ds_active_sub_modules
 
 
 def unpin(parameter: Any) -> None:
@@ -220,43 +299,99 @@ def has_engine(layer: nn.Module) -> bool:
     return "pre_bwd_fn" in vars(layer) and bool(layer._parameters)
 
 
-def prefetches(engine: Any) -> Any:
-    """For each parameter that is being gathered ahead of its use, something to `wait()` for."""
-    return engine.module.ds_inflight_param_registry
+class Stage3Hooks:
+    """An engine's hooks and attributes on a model's layers. Without them a layer runs and pickles as a plain one.
+
+    Args:
+        module: The model.
+        start: Starts the engine, and returns it. The hooks that it registers count as the engine's.
+    """
+
+    def __init__(self, module: nn.Module, start: Callable[[], Any]) -> None:
+        self._layers = list(module.modules())
+        tables = [(table, set(table)) for layer in self._layers for table in hook_tables(layer)]
+        self._engine = start()
+        self._hook_keys = [(table, table.keys() - earlier) for table, earlier in tables]
+        self._put_back = ExitStack()
+        self._is_off = False
+        #: For each parameter that is being gathered ahead of its use, something to `wait()` for.
+        self.prefetches = self._engine.module.ds_inflight_param_registry
+        #: The parameters that the model's methods have used directly. The engine gathers them for every call.
+        self.used_directly: dict[int, Tensor] = self._engine.module._external_params
+        offload = getattr(self._engine.optimizer, "parameter_offload", self._engine.optimizer)
+        self._coordinator = offload.get_param_coordinator()
+        for name in _COORDINATOR_CALLS:
+            setattr(self._coordinator, name, with_raw_access(getattr(self._coordinator, name)))
+        for parameter in module.parameters():
+            vars(parameter)["ds_hooks"] = self
+        self._leave_the_stack([self._engine.module])  # or the model could never be freed
+
+    def _leave_the_stack(self, layers: Iterable[nn.Module]) -> None:
+        """Patch: take layers off the global stack of running ones."""
+        running = importlib.import_module(_OFFLOAD).FWD_MODULE_STACK
+        leaving = set(layers)
+        running[:] = [layer for layer in running if layer not in leaving]
+        if not running:  # the engine needs some layer down there, on which to note the parameters that a model returns
+            bottom = nn.Module()
+            vars(bottom)["_external_params"] = weakref.WeakValueDictionary()
+            running.append(bottom)
+
+    def abandon_forward(self) -> None:
+        """After an exception the hooks would go on as if the interrupted layers were running."""
+        self._engine._forward_epilogue()
+        self._leave_the_stack(self._engine.module.modules())
+
+    def forget_trace(self) -> None:
+        """The engine prefetches by a trace. It notices other layers than it traced, but fails on other weights."""
+        self._coordinator._clear_trace_structures()
+        setattr(self._coordinator, _TRACE_MODE, getattr(self._coordinator, _TRACE_MODE).__class__.INVALID)
+
+    def release_all(self) -> None:
+        self._engine.optimizer.empty_partition_cache()
+
+    def take_off(self) -> None:
+        if self._is_off:
+            return
+        self._is_off = True
+        for table, keys in self._hook_keys:
+            for position, key in reversed(list(enumerate(table))):
+                if key in keys:
+                    self._put_back.callback(_insert, table, position, (key, table.pop(key)))
+        for attributes in map(vars, self._layers):
+            taken = {name: attributes.pop(name) for name in _LAYER_ATTRIBUTES if name in attributes}
+            self._put_back.callback(attributes.update, taken, _parameters=attributes["_parameters"])
+            attributes["_parameters"] = dict(attributes["_parameters"].items())  # the engine's table gathers on access
+
+    def put_back(self) -> None:
+        self._is_off = False
+        self._put_back.close()
 
 
-def release_all(engine: Any) -> None:
-    engine.optimizer.empty_partition_cache()
-
-
-def forget_globally(engine: Any) -> None:
-    """Patch: the stack of running layers begins with each engine's model, which could then never be freed.
-
-    The engine needs some layer down there, on which to note the parameters that a model returns.
+def _borrowing(get: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    """Patch for a layer that uses a weight of another. The engine notes that only if it has to gather the weight just
+    then. Otherwise the backward would lack it.
     """
     running = importlib.import_module(_OFFLOAD).FWD_MODULE_STACK
-    running[:] = [layer for layer in running if layer is not engine.module]
-    if not running:
-        bottom = nn.Module()
-        vars(bottom)["_external_params"] = weakref.WeakValueDictionary()
-        running.append(bottom)
+
+    def get_parameter(table: Any, name: str) -> Any:
+        parameter = get(table, name)
+        is_watched = not torch.compiler.is_compiling() and table._in_forward and is_in_engine(parameter)
+        if is_watched and not parameter.ds_active_sub_modules:
+            running[-1]._external_params[id(parameter)] = parameter
+            parameter.ds_active_sub_modules.add(running[-1].ds_id)
+            parameter.ds_hooks.forget_trace()
+            finish_prefetch(parameter)
+            parameter.ds_hooks.prefetches.pop(parameter, None)
+        return parameter
+
+    return get_parameter
 
 
-def abandon_forward(engine: Any) -> None:
-    """After an exception the engine's hooks would go on as if the interrupted layers were running."""
-    engine._forward_epilogue()
-    running = importlib.import_module(_OFFLOAD).FWD_MODULE_STACK
-    own_layers = set(engine.module.modules())
-    running[:] = [layer for layer in running if layer not in own_layers]
-
-
-def take_layer_attributes(layer: nn.Module) -> dict[str, Any]:
-    """Remove and return what stage 3 has set, including its table of parameters that gathers on access."""
-    attributes = vars(layer)
-    taken = {name: attributes.pop(name) for name in _LAYER_ATTRIBUTES if name in attributes}
-    taken["_parameters"] = layer._parameters
-    attributes["_parameters"] = dict(layer._parameters.items())
-    return taken
+def _insert(table: dict[int, Any], position: int, entry: tuple[int, Any]) -> None:
+    entries = list(table.items())
+    entries.insert(position, entry)
+    table.clear()
+    table.update(entries)
 
 
 # Gradients and master weights
@@ -269,32 +404,39 @@ class Zero:
     can_wait = False
     _bucket_reducer: str
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Any, masters: list[Tensor], weights: list[Tensor]) -> None:
         self._engine = engine
         self._zero = engine.optimizer
+        self._masters = masters
+        #: Each flat master that has memory of its own, with the same elements as the model computes with them.
+        self.copies = []
+        for master, own in zip(masters, weights, strict=True):
+            if master.dtype == own.dtype and master.device == own.device == engine.device:
+                master.data = own.data  # Patch: a second copy would only cost memory and time.
+            else:
+                self.copies.append((master.detach(), own.detach()))
         # Patch: the garbage collector cannot see through a parameter's gradient hooks, so these would keep a dropped
         # model in memory. They live as long as this object instead.
         self._gradient_hooks = []
-        for handle in self._zero._grad_acc_hooks:
+        for handle in (*self._zero._grad_acc_hooks, *getattr(self._zero, "_leaf_module_hooks", ())):
             hooks = handle.hooks_dict_ref()
-            self._gradient_hooks.append(hooks[handle.id])
-            hooks[handle.id] = weakref.proxy(hooks[handle.id])
+            self._gradient_hooks.append(with_raw_access(hooks[handle.id]))
+            hooks[handle.id] = weakref.proxy(self._gradient_hooks[-1])
 
     def positions(self) -> Iterator[tuple[nn.Parameter, Tensor, int]]:
         """Each parameter, its flat master, and where in there it starts. Under stages 1 and 2 that may lie outside."""
         raise NotImplementedError
 
-    def before_each_bucket(self, check: Callable[[], None]) -> Callable[[], None]:
-        """Patch, since no hook runs before the exchanges in the middle of a backward. Returns what undoes it."""
-        reduce_bucket = getattr(self._zero, self._bucket_reducer)
+    def before_each_bucket(self, check: Callable[[], None]) -> AbstractContextManager[None]:
+        """Patch, since no hook runs before the reductions in the middle of a backward."""
 
-        def checked(*args: Any, **kwargs: Any) -> Any:
+        def checked(reduce_bucket: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             check()
             return reduce_bucket(*args, **kwargs)
 
-        setattr(self._zero, self._bucket_reducer, checked)
-        return lambda: delattr(self._zero, self._bucket_reducer)
+        return patched(self._zero, self._bucket_reducer, lambda original: partial(checked, original))
 
+    @with_raw_access
     def finish_backward(self) -> None:
         """What `engine.backward` does after autograd. It would run autograd too, and for this engine only."""
         self._engine.allreduce_gradients()
@@ -304,16 +446,23 @@ class Zero:
         """What the next step will use and the next backward will add to."""
         raise NotImplementedError
 
+    @with_raw_access
     def discard_gradients(self) -> None:
         self._zero.zero_grad()
+        if self._engine.zero_use_cpu_optimizer():
+            self._zero.reset_cpu_buffers()
 
-    def step(self) -> bool:
-        """False if the engine skipped it, because the gradients are not finite."""
+    @with_raw_access
+    def step(self) -> None:
         self._engine.step()
-        return not self._zero.overflow
 
     def state_replaced(self) -> None:
         """Called when the optimizer's state has new tensors."""
+
+    def copy_masters_to_weights(self) -> None:
+        """On all ranks: what a step does at its end."""
+        for master, weights in self.copies:
+            weights.copy_(master)
 
 
 class GroupedZero(Zero):
@@ -322,16 +471,15 @@ class GroupedZero(Zero):
     _bucket_reducer = "reduce_ipg_grads"
 
     def __init__(self, engine: Any) -> None:
-        super().__init__(engine)
-        zero = self._zero
-        self._masters = zero.single_partition_of_fp32_groups
-        self.can_wait = not (zero.partition_gradients or zero.overlap_comm)
-        # Patch: a master copy in the same dtype and on the same device only costs memory.
-        for master, runs in zip(self._masters, zero.parallel_partitioned_bit16_groups, strict=True):
-            own = runs[engine.global_rank]
-            if (own.dtype, own.device) == (master.dtype, master.device):
-                master.data = own.data
+        zero = engine.optimizer
+        own_runs = [runs[engine.global_rank] for runs in zero.parallel_partitioned_bit16_groups]
+        super().__init__(engine, zero.single_partition_of_fp32_groups, own_runs)
         zero._link_all_hp_params()
+        #: The whole weights of each group, of which its parameters are views.
+        self.flat_weights: list[Tensor] = zero.bit16_groups_flat
+        self.can_wait = not (zero.partition_gradients or zero.overlap_comm)
+        # Patch: the engine would skip a step whose gradients are not finite. That is up to Lite's loss scale.
+        zero.compute_grad_norm = zero.check_grad_overflow = False
 
     def positions(self) -> Iterator[tuple[nn.Parameter, Tensor, int]]:
         groups = zip(self._zero.round_robin_bit16_groups, self._zero.round_robin_bit16_offsets, strict=True)
@@ -341,14 +489,16 @@ class GroupedZero(Zero):
                 yield parameter, master, offset - run_start
 
     def finish_backward(self) -> None:
+        self._zero.setup_buckets()  # if no backward has
         super().finish_backward()
         if self._zero.cpu_offload:  # add to what `gradients` gives out, not to the engine's second copy of it
-            self._zero._offload_partition_only_param_ids |= self._zero._offload_accumulated_param_ids
+            self._zero._offload_accumulated_param_ids.update(self._zero.grad_position)
+            self._zero._offload_partition_only_param_ids.update(self._zero.grad_position)
 
     def gradients(self) -> list[Tensor]:
         if self._zero.cpu_offload:
             self._zero._wait_for_offload_copies()
-            return [master.grad for master in self._masters]
+            return [master.grad for master in self._masters if master.grad is not None]
         groups = [group for group in self._zero.averaged_gradients.values() if group]
         return [gradient for group in groups for gradient in group]
 
@@ -359,15 +509,13 @@ class GroupedZero(Zero):
         zero.averaged_gradients.clear()
         zero.all_grad_tensors.clear()
         if zero.cpu_offload:
-            zero.reset_cpu_buffers()
             zero._offload_accumulated_param_ids.clear()
             zero._offload_partition_only_param_ids.clear()
 
     def state_replaced(self) -> None:
         self._zero._relink_hp_params_optimizer_state()
 
-    def share_masters(self) -> None:
-        """On all ranks: make the model's weights follow the masters, as a step does at its end."""
+    def copy_masters_to_weights(self) -> None:
         self._zero.update_lp_params()
 
 
@@ -376,15 +524,19 @@ class PartitionedZero(Zero):
 
     _bucket_reducer = _REDUCE_STAGE_3_BUCKET
 
-    def __init__(self, engine: Any, own_size: Callable[[Any], int]) -> None:
-        super().__init__(engine)
-        buffers = self._zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-        held: list[Any] = [parameter for parameter, _, _ in self.positions() if own_size(parameter)]
-        self._gradients = [buffers[parameter.ds_id][: own_size(parameter)] for parameter in held]
+    def __init__(self, engine: Any) -> None:
+        zero = engine.optimizer
+        super().__init__(engine, zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat)
+        buffers = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        held: list[Any] = [parameter for parameter, _, _ in self.positions()]
+        self._gradients = [buffers[parameter.ds_id][: len(own_partition(parameter)[0])] for parameter in held]
+        # Patch: as under stages 1 and 2, no step is skipped. The norm serves nothing else, since Lite clips.
+        zero._get_norm_groups = lambda: [torch.zeros(())]
+        zero.check_overflow = lambda: None
 
     def positions(self) -> Iterator[tuple[nn.Parameter, Tensor, int]]:
         zero = self._zero
-        for master, parameters in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
+        for master, parameters in zip(self._masters, zero.fp16_groups, strict=True):
             for parameter in parameters:
                 _, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
                 yield parameter, master, offset
@@ -392,7 +544,3 @@ class PartitionedZero(Zero):
     def gradients(self) -> list[Tensor]:
         self._zero._offload_copied_param_ids.clear()  # they may be changed, so an offloaded step must copy them again
         return self._gradients
-
-    def discard_gradients(self) -> None:
-        super().discard_gradients()
-        self._zero.reset_cpu_buffers()

@@ -46,7 +46,6 @@ _MASTER_KEYS = ("bf16_master_weights_and_grads", "bf16_optimizer_states")
 #: The sections that the engine may never see, and so cannot check, with their keys.
 _SECTION_KEYS = {
     "optimizer": ("type", "params", "legacy_fusion"),
-    "scheduler": ("type", "params"),
     "bf16": ("enabled", "immediate_grad_update", "check_grad_overflow", "check_overflow", *_MASTER_KEYS),
     "fp16": (
         *("enabled", "auto_cast", "loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis"),
@@ -65,6 +64,9 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "gradient_accumulation_steps": (1, "is up to the script's loop: use `lite.accumulate(loader, steps)`"),
     "gradient_allreduce_op": ("mean", _APPROXIMATE),
     "managed_gradient_accumulation": (True, "is up to Lite"),
+    "scheduler": (None, "would not run. Make the scheduler in the script"),
+    "data_types.buffer_dtype": (None, "is up to Lite's `precision`"),
+    "data_types.param_dtype": (None, "is up to Lite's `precision`"),
     "amp.enabled": (False, "is up to Lite's `precision`"),
     "torch_autocast.enabled": (False, "is up to Lite's `precision`"),
     "sparse_gradients": (False, "does not work with ZeRO"),
@@ -231,8 +233,6 @@ def check(config: dict[str, Any], job: Job) -> None:
     for key, (only, reason) in _FIXED.items():
         if get(config, key, only) != only:
             raise _refused(key, get(config, key), f"{reason}. Remove it")
-    if get(config, "scheduler.params"):
-        raise _refused("scheduler", config["scheduler"], "would not run. Make the scheduler in the script")
     limit = get(config, "gradient_clipping", 0)
     if type(limit) not in (int, float) or not limit >= 0:
         raise _refused("gradient_clipping", limit, "must be a number of at least 0")
@@ -282,7 +282,8 @@ def _as_in_json(value: Any) -> Any:
 
 def for_engine(given: dict[str, Any], job: Job, elements: int) -> dict[str, Any]:
     """What the engine gets for a model of this size."""
-    config = {key: copy.deepcopy(value) for key, value in given.items() if key not in ("optimizer", "scheduler")}
+    config = copy.deepcopy(given)
+    config.pop("optimizer", None)
     zero = config[ZERO]
     dtype = job.precision.weight_dtype
     config.setdefault(_MICRO_BATCH, max(1, config.get("train_batch_size", 1) // job.mesh.data_count))
@@ -295,14 +296,15 @@ def for_engine(given: dict[str, Any], job: Job, elements: int) -> dict[str, Any]
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1.0},
     }
+    _section(config, "data_types")["keep_in_fp32_modules"] = []  # Lite has given each tensor its dtype
     # The engine's own sizes suit billions of parameters. They would hold a smaller model whole on every rank.
     share = max(elements // 32, 1 << 20)
     sizes = {"reduce_bucket_size": min(share, max(elements, 1), 500_000_000)}
     if zero["stage"] == 3:
         sizes |= {"prefetch_bucket_size": min(share, 50_000_000), "sub_group_size": min(share, 1_000_000_000)}
         sizes |= dict.fromkeys(("max_live_parameters", "max_reuse_distance"), min(4 * share, 1_000_000_000))
-    elif "offload_optimizer" not in zero:
-        zero.setdefault("compute_grad_norm", False)
+        # Weights that are gathered into one buffer could not be freed one by one.
+        zero["stage3_use_all_reduce_for_fetch_params"] = False
     for key in _OFFLOADS.values():
         if job.device.type == "cpu" and get(config, key):
             _section(config, key)["pin_memory"] = False

@@ -1,16 +1,19 @@
 """The gradients of one engine, from a backward to the step."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from itertools import zip_longest
-from zlib import crc32
+from typing import Any
 
 from torch import Tensor
 
-from lite.adapters.tensors import in_backward
+from lite.adapters.tensors import gradient_hooks, in_backward, without_subclass_overrides
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.runtime.job import Job
 
+from ..common.hooks import GradientHooks
 from . import adapter
 
 _CALL = "a backward under DeepSpeed (its loss must depend on the same parameters on every rank)"
@@ -23,9 +26,15 @@ class Phase(enum.Enum):
     #: On the ranks that computed them.
     LOCAL = enum.auto()
     #: Averaged, and partitioned as the master weights are.
-    EXCHANGED = enum.auto()
+    REDUCED = enum.auto()
     #: The step has used and cleared them. In plain PyTorch they would be there until `zero_grad`.
     CONSUMED = enum.auto()
+
+
+def _has_script_hook(parameters: Mapping[str, Tensor], name: str) -> bool:
+    """The first hook is Lite's. Those that follow the accumulation find a placeholder, so they need no mean."""
+    with without_subclass_overrides():
+        return len(gradient_hooks(parameters[name])[0]) > 1
 
 
 class Gradients:
@@ -52,14 +61,20 @@ class Gradients:
         #: Those whose `.grad` the script has set, to None or to a tensor, without the engine's following it.
         self._dropped: set[str] = set()
         self._assigned: set[str] = set()
+        #: Whether plain PyTorch would have added to the gradients that the last step cleared.
+        self._lacks_earlier = False
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(self._arrival(name)) for name, parameter in parameters.items()
         ]
-        # A meeting before each bucket costs time, so it goes on past the first backward only where use may vary.
+        #: Gives the script's hooks the mean over the ranks.
+        self.script_hooks = GradientHooks(job.collectives(), partial(_has_script_hook, parameters))
+        with without_subclass_overrides():
+            self.script_hooks.watch(parameters)
         self._expects_unused = expects_unused
         #: The order of the last backward that the ranks compared, if it used all parameters.
         self._agreed_order: list[str] | None = None
-        self._stop_checking_buckets: Callable[[], None] | None = zero.before_each_bucket(self._check_bucket)
+        self._bucket_checks = ExitStack()
+        self._bucket_checks.enter_context(zero.before_each_bucket(self._check_bucket))
 
     def _arrival(self, name: str) -> Callable[[Tensor], None]:
         unsettled = self.unsettled
@@ -68,36 +83,35 @@ class Gradients:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self.script_hooks.watch({})
 
     @property
     def pending(self) -> bool:
         """Whether there are gradients that no step has used."""
-        return bool(self.unsettled) or self.phase in (Phase.LOCAL, Phase.EXCHANGED)
+        return bool(self.unsettled) or self.phase in (Phase.LOCAL, Phase.REDUCED)
 
     def tensors(self) -> list[Tensor]:
         """This rank's part of the gradients."""
-        return self._zero.gradients() if self.phase in (Phase.LOCAL, Phase.EXCHANGED) else []
+        return self._zero.gradients() if self.phase in (Phase.LOCAL, Phase.REDUCED) else []
 
-    def unused(self) -> dict[str, Tensor]:
-        return {name: parameter for name, parameter in self._parameters.items() if name not in self.reached}
+    def unused(self) -> list[str]:
+        return [name for name in self._parameters if name not in self.reached]
 
     # From backward to step
 
-    def settle(self, exchange: bool = True) -> None:
-        """Finish the last backward. Without `exchange`, the gradients stay local if the stage allows it."""
-        order = list(self.unsettled)
-        if order:
-            self._begin_or_add(order)
-        if self.phase is Phase.LOCAL and (exchange or not self._zero.can_wait):
-            self.phase = Phase.EXCHANGED
-            self._exchange(sorted(self.reached) if self._zero.can_wait else order)
+    def settle(self, reduce: bool = True) -> None:
+        """Finish the last backward. Without `reduce`, the gradients stay local if the stage allows it."""
+        order = self._take_arrivals()
+        if self.phase is Phase.LOCAL and (reduce or not self._zero.can_wait):
+            self.phase = Phase.REDUCED
+            self._reduce(sorted(self.reached) if self._zero.can_wait else order)
 
-    def _begin_or_add(self, names: list[str]) -> None:
+    def _take_arrivals(self) -> list[str]:
+        names = list(self.unsettled)
+        if not names:
+            return names
         if self.phase is Phase.CONSUMED:
-            self._job.say_once(
-                "DeepSpeed's step clears the gradients, so those from before it are not added to, although the script "
-                "did not call `zero_grad`. `strategy='ddp'` keeps them."
-            )
+            self._lacks_earlier = not self.reached.isdisjoint(names)
             self.reached.clear()
         self.reached.update(names)
         if self._expects_unused:  # other ranks may have used other experts
@@ -105,34 +119,25 @@ class Gradients:
         self._assigned.difference_update(names)  # the backward has added to it, so the engine has it now
         self.unsettled.clear()
         self.phase = Phase.LOCAL
+        return names
 
-    def _exchange(self, used: list[str]) -> None:
-        if self._stop_checking_buckets is not None and not self._expects_unused:
-            self._stop_checking_buckets()
-            self._stop_checking_buckets = None
-        # If only some ranks depart from this, they are alone in the meeting below, which is an error too.
-        if used == self._agreed_order:
-            self._zero.finish_backward()
-            return
-        # The usual message is small, and travels while the engine exchanges.
-        uses_all = len(used) == len(self._parameters)
-        meeting = self._job.channel.post(_CALL, self._summary(used) if uses_all else self._compared(used))
-        if not uses_all:  # buckets of different sizes would abort the process
-            self._compare(meeting(), used)
+    def _reduce(self, used: list[str]) -> None:
+        # A meeting before each bucket costs time, so it goes on past the first backward only where use may vary.
+        if not self._expects_unused:
+            self._bucket_checks.close()
+        # If only some ranks depart from the agreed order, they are alone in the meeting, which is an error too.
+        if used != self._agreed_order:
+            self._compare(used)
+            may_vary = self._expects_unused or self._in_leaf_modules or len(used) < len(self._parameters)
+            self._agreed_order = None if may_vary else used
         self._zero.finish_backward()
-        if uses_all:
-            self._compare(meeting(), used)
-        may_vary = self._expects_unused or self._in_leaf_modules or not uses_all
-        self._agreed_order = None if may_vary else used
 
     def step(self) -> None:
-        if not self._zero.step():
-            self._job.say_once("DeepSpeed skipped a step, and will skip any other, whose gradients are not finite.")
+        self._zero.step()
         self.phase = Phase.CONSUMED
 
     def clear(self) -> None:
-        if self.unsettled:
-            self._begin_or_add(list(self.unsettled))
+        self._take_arrivals()
         if self.phase is Phase.LOCAL and not self._zero.can_wait:
             self._zero.finish_backward()  # empties its buckets
         if self.pending:
@@ -140,7 +145,29 @@ class Gradients:
         self.reached.clear()
         self._dropped.clear()
         self._assigned.clear()
+        self._lacks_earlier = False
         self.phase = Phase.CLEARED
+
+    # Checkpoints
+
+    def state(self) -> dict[str, Any]:
+        """On all ranks: the pending gradients."""
+        self.settle()
+        return {"names": sorted(self.reached), "shards": self.tensors()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """On all ranks, after `clear`."""
+        self._zero.finish_backward()  # without a backward, this leaves zeros
+        self.reached.update(state["names"])
+        self.phase = Phase.REDUCED
+        if [own.shape for own in self.tensors()] != [saved.shape for saved in state["shards"]]:
+            self.clear()
+            raise MisconfigurationException(
+                "The checkpoint holds gradients that no step had used, in the layout of another DeepSpeed stage or "
+                "optimizer. Resume with the same ones, or load the weights alone with `lite.load_raw`."
+            )
+        for own, saved in zip(self.tensors(), state["shards"], strict=True):
+            own.copy_(saved)
 
     # What the script does with `.grad`
 
@@ -163,43 +190,38 @@ class Gradients:
             self.clear()
 
     def assign(self, name: str) -> None:
-        """The script has set `.grad` to a tensor."""
+        """The script has set `.grad` to a tensor. The engine can take that only as the start of the next backward."""
         self._assigned.add(name)
+        if self.holds(name) or adapter.is_partitioned(self._parameters[name]):
+            self.refuse_differences()
 
-    def refuse_edits(self) -> None:
+    def refuse_differences(self) -> None:
+        """Raise unless the engine's gradients are those that plain PyTorch would step on."""
         if self._dropped or self._assigned:
             raise MisconfigurationException(
                 f"DeepSpeed keeps the gradients in its own buffers, so the step cannot follow what the script did to "
                 f"`.grad` of {sorted(self._dropped | self._assigned)[:8]}. Clear all gradients with `zero_grad`, and "
                 "compute them with `lite.backward`, or use `strategy='ddp'`."
             )
+        if self._lacks_earlier or self.phase is Phase.CONSUMED:
+            raise MisconfigurationException(
+                "DeepSpeed clears the gradients in each step, so it can neither step twice on the same ones nor add to "
+                "them. Call `optimizer.zero_grad()` between a step and the next backward, or use `strategy='ddp'`."
+            )
 
     # The engine pairs the ranks' gradients by the order of their arrival, whatever parameters they belong to.
 
-    def _compared(self, used: list[str]) -> list[str]:
-        return [name for name in used if name not in self._in_leaf_modules]
-
-    def _summary(self, used: list[str]) -> int:
-        return crc32("\n".join(self._compared(used)).encode())
-
     def _check_bucket(self) -> None:
         if in_backward():
-            used = list(self.unsettled)
-            self._compare(self._job.channel.meet(_CALL, self._compared(used)), used)
+            self._compare(list(self.unsettled))
 
-    def _compare(self, rows: Sequence[int | list[str]], used: list[str]) -> None:
-        summaries = {row if isinstance(row, int) else self._summary(row) for row in rows}
-        if len(summaries) == 1:
-            return
-        if all(isinstance(row, int) for row in rows):  # then every rank is here, and can tell more
-            rows = self._job.channel.meet(_CALL, self._compared(used))
-        lists = [row for row in rows if isinstance(row, list)]
-        if len(lists) == len(rows):
-            columns = zip_longest(*lists, fillvalue="no more")
-            lines = next(list(column) for column in columns if len(set(column)) > 1)
-        else:
-            lines = ["all of them" if isinstance(row, int) else f"{len(row)} of them" for row in rows]
-        raise CollectiveError(
-            "Under DeepSpeed the loss must depend on the same parameters, in the same order, on every rank. Their "
-            f"gradients differ in:{self._job.channel.table(lines)}\nUse `strategy='ddp_find_unused_parameters_true'`."
-        )
+    def _compare(self, used: list[str]) -> None:
+        channel = self._job.channel
+        rows = channel.differences(_CALL, "\n".join(name for name in used if name not in self._in_leaf_modules)) or []
+        for names in zip_longest(*map(str.splitlines, rows), fillvalue="no more"):
+            if len(set(names)) > 1:
+                raise CollectiveError(
+                    "Under DeepSpeed the loss must depend on the same parameters, in the same order, on every rank. "
+                    f"Their gradients differ in:{channel.table(list(names))}\n"
+                    "Use `strategy='ddp_find_unused_parameters_true'`."
+                )

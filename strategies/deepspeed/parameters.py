@@ -1,226 +1,162 @@
-"""What happens when a script uses a parameter that the engine holds.
+"""A parameter that the engine holds.
 
-The engine keeps the script's parameter objects, but their values, master weights and gradients lie elsewhere. So each
-gets a subclass of its class, through which a `Watch` keeps what the script writes and refuses what is not there.
+The engine keeps the script's parameter objects, but their gradients lie in its own buffers. So each gets a subclass of
+its class, whose `.grad` is a placeholder wherever plain PyTorch would have a gradient.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lite.adapters.tensors import write_count
+from lite.adapters.tensors import in_backward, without_subclass_overrides
+from lite.checksums import checksum
+from lite.collectives.packing import to_bytes
 from lite.errors import MisconfigurationException
-from lite.pieces import Stored, whole
-from lite.train.registry import Registry
+from lite.runtime.job import Job
 
 from ..common.placeholders import new_placeholder
 from . import adapter
-from .aliases import checksum
 from .gradients import Gradients
-from .slots import Slot
-from .subclasses import RAW_DATA, RAW_GRAD, Watched, with_mixin
+
+#: torch's own descriptor, which goes past the subclass's property.
+_RAW_GRAD: Any = vars(Tensor.__base__)["grad"]
+#: A prime, so that the rows or columns of a usual weight fall on different places.
+_HISTORY_LENGTH = 1021
+_INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
-def watch_of(parameter: Any) -> "Watch | None":
-    watch: Watch | None = getattr(parameter, "_lite_watch", None)
-    return watch
+class GradientGuard:
+    """Comes before a parameter's own class. It has no `__torch_function__`, so operations cost what they did."""
+
+    _lite_managed: "ManagedParameter"
+
+    @property
+    def grad(self) -> Any:
+        if torch.compiler.is_compiling() or adapter.has_raw_access() or not self._lite_managed.has_hidden_gradient():
+            return _RAW_GRAD.__get__(self)
+        return self._lite_managed.gradient_placeholder()
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if adapter.has_raw_access():
+            _RAW_GRAD.__set__(self, gradient)
+        else:
+            self._lite_managed.set_gradient(gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def __repr__(self) -> str:
+        with self._lite_managed.unguarded():
+            return repr(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        with self._lite_managed.unguarded():  # so that the copy has the parameter's own class
+            return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        duplicate = self.__deepcopy__({})  # the parameter may be a view of the engine's memory for a whole group
+        vars(duplicate).update(self._lite_managed.script_attributes())
+        return duplicate.__reduce_ex__(protocol)
 
 
-class Watch:
-    """Stages 1 and 2. The values are whole, but each step overwrites them with the master weights.
+@cache
+def with_mixin(mixin: type, own_class: type) -> Any:
+    return type(own_class.__name__, (mixin, own_class), {})
 
-    Args:
-        parameter: It has the subclass from `start` to `stop`.
-        name: For messages.
-        has_peers: Whether there are other ranks, so that a gradient which the engine does not exchange is partial.
-    """
 
-    def __init__(self, parameter: nn.Parameter, name: str, has_peers: bool) -> None:
+def managed_of(parameter: Any) -> Any:
+    """The parameter's `ManagedParameter`, or None."""
+    return getattr(parameter, "_lite_managed", None)
+
+
+def is_trained(parameter: Tensor) -> bool:
+    """Whether an engine steps this parameter."""
+    return getattr(managed_of(parameter), "gradients", None) is not None
+
+
+class ManagedParameter:
+    """Lite's record of one parameter. The parameter has the subclass between `guard` and `unguard`."""
+
+    def __init__(self, parameter: nn.Parameter, name: str, job: Job) -> None:
         self.parameter = parameter
         self.name = name
-        self._has_peers = has_peers
+        self._job = job
         self._own_class = type(parameter)
-        self._watched_class = with_mixin(Watched, self._own_class)
         #: Set while an optimizer trains the parameter.
-        self.slot: Slot | None = None
         self.gradients: Gradients | None = None
-        #: How much the script has changed the checksum. A rank keeps only its own part of a change, so the weights
-        #: would not show that the ranks made different ones.
-        self.writes = torch.zeros((), dtype=torch.float64, device=parameter.device)
-        self._write_count = write_count(parameter)
-        #: The checksum from before the script could change the values, if that moment was seen.
-        self._before: Tensor | None = None
-        #: What `.data` has returned. Writes through these leave no trace, for as long as the script holds one.
-        self._aliases: Registry[Tensor] | None = None
-        self._place_in_engine: Tensor | None = None
-        #: Whether the script has assigned other memory to `.data`, so that the engine's holds the former values.
-        self.is_moved = False
-        vars(parameter).update(_lite_watch=self, __getstate__=self.script_attributes)
-
-    def rename(self, name: str) -> None:
-        self.name = name
-
-    def train(self, slot: Slot | None, gradients: Gradients | None) -> None:
-        self.slot = slot
-        self.gradients = gradients
-        self._place_in_engine = None if slot is None else RAW_DATA.__get__(self.parameter)
-        self.is_moved = False
+        #: The shape, dtype and device for which the engine has laid it out, if it has.
+        self.layout: tuple[Any, ...] | None = None
+        vars(parameter).update(_lite_managed=self, __getstate__=self.script_attributes)
 
     # The parameter's class
 
-    def start(self) -> None:
-        self.parameter.__class__ = self._watched_class
+    def guard(self) -> None:
+        self.parameter.__class__ = with_mixin(GradientGuard, self._own_class)
 
-    def stop(self) -> None:
+    def unguard(self) -> None:
         self.parameter.__class__ = self._own_class
 
     @contextmanager
-    def stopped(self) -> Iterator[None]:
-        current_class = type(self.parameter)
-        self.stop()
+    def unguarded(self) -> Iterator[None]:
+        self.unguard()
         try:
             yield
         finally:
-            if current_class is not self._own_class:
-                self.start()
+            self.guard()
 
     def remove(self) -> None:
         """Leave an ordinary parameter, of which the engine knows nothing. Its values must be there."""
-        self.stop()
-        attributes = self.script_attributes()
-        vars(self.parameter).clear()
-        vars(self.parameter).update(attributes)
+        self.unguard()
+        self.parameter.__dict__ = self.script_attributes()
 
     def script_attributes(self) -> dict[str, Any]:
         """All that a pickle of the parameter takes along."""
         return {
             name: value
             for name, value in vars(self.parameter).items()
-            if name not in ("_lite_watch", "__getstate__") and not adapter.is_parameter_attribute(name)
+            if name not in ("_lite_managed", "__getstate__") and not adapter.is_parameter_attribute(name)
         }
 
     # Values
 
-    def before_write(self) -> None:
-        if self._before is None and self.slot is not None:
-            self._before = checksum(self.parameter)
-
-    def get_data(self) -> Tensor:
-        self.before_write()
-        data: Tensor = RAW_DATA.__get__(self.parameter)
-        if self.slot is not None:
-            self._add_alias(data)
-        return data
-
-    def _add_alias(self, alias: Tensor) -> None:
-        self._aliases = self._aliases or Registry()
-        self._aliases.add(alias)
-
-    def set_data(self, values: Tensor) -> None:
-        self.before_write()
-        RAW_DATA.__set__(self.parameter, values)
-
-    def engine_replaces_data(self) -> None:
-        """Called before the engine sets `.data`."""
-
     def fits_engine(self) -> bool:
         """False after a resize, a cast or a move."""
-        place = self._place_in_engine
-        parameter = self.parameter
-        return place is None or (place.shape, place.dtype, place.device) == description(parameter)
+        return self.layout is None or self.layout == layout_of(self.parameter)
 
     def require_fit(self) -> None:
-        if self._before is not None and not self.fits_engine():
-            raise self._changed_description()
-
-    def _changed_description(self) -> MisconfigurationException:
-        return MisconfigurationException(
-            f"DeepSpeed has laid out {self.name} with the shape, dtype and device that it had at `setup`. Resize or "
-            "convert it before `setup`, or inside `lite.whole_weights(model)` and then set up a new optimizer, or use "
-            "`strategy='ddp'`."
-        )
-
-    def keep_writes(self) -> None:
-        """Hand over to the engine whatever the script may have written since the last call."""
-        if self._before is None and self._aliases is None and write_count(self.parameter) == self._write_count:
-            return
-        self.require_fit()
-        if self._before is not None:
-            self.writes = self.writes + (checksum(self.parameter) - self._before)
-        self.store()
-
-    def store(self) -> None:
-        """Make the engine's copies of this rank's part follow the parameter, unless it is moved.
-
-        A script that swaps in averaged weights keeps the former `.data`, which is the engine's memory, to put it back.
-        """
-        place = self._place_in_engine
-        if self.slot is not None and place is not None and self.fits_engine():
-            self.is_moved = _address(place) != _address(self.parameter)
-            if not self.is_moved:
-                self.slot.update_master()
-        self._mark_stored()
-
-    def move_back(self) -> None:
-        """Before the engine works on a moved parameter. Each `.data` that the script holds keeps its meaning."""
-        place = self._place_in_engine
-        assert place is not None
-        values = RAW_DATA.__get__(self.parameter)
-        for alias in self._aliases or ():
-            if _address(alias) == _address(place):
-                alias.data = alias.clone()
-            elif _address(alias) == _address(values):
-                alias.data = place
-        place.copy_(values)
-        RAW_DATA.__set__(self.parameter, place)
-        self.store()
-
-    def _mark_stored(self) -> None:
-        self._before = None
-        self._write_count = write_count(self.parameter)
-        if self._aliases is not None and not list(self._aliases):
-            self._aliases = None
-
-    def copy_from(self, source: Any, *args: Any, **kwargs: Any) -> None:
-        self.before_write()
-        Tensor.copy_(self.parameter, source, *args, **kwargs)
-
-    def load(self, value: Tensor | Stored) -> None:
-        """Replace the values. Unlike a write, this leaves none of the master's finer bits."""
-        self.before_write()
-        self.parameter.detach().copy_(whole(value) if isinstance(value, Stored) else value.detach())
-        if self.fits_engine():
-            self.keep_writes()
-            if self.is_moved:
-                self.move_back()
-            self._reset_master()
-
-    def _reset_master(self) -> None:
-        if self.slot is not None:
-            self.slot.of(self.slot.master).copy_(self.slot.weights())
+        if not self.fits_engine():
+            raise MisconfigurationException(
+                f"DeepSpeed has laid out {self.name} with the shape, dtype and device that it had at `setup`. Resize "
+                "or convert it before `setup`, or inside `lite.whole_weights(model)` and then set up a new optimizer, "
+                "or use `strategy='ddp'`."
+            )
 
     # Gradients
 
     def has_hidden_gradient(self) -> bool:
         """Whether plain PyTorch's `.grad` would be a tensor that this rank does not have."""
-        if self.gradients is not None:
-            return self.gradients.holds(self.name)
-        return self._has_peers and RAW_GRAD.__get__(self.parameter) is not None
+        if self.gradients is None:
+            return self._job.cluster.world_size > 1 and _RAW_GRAD.__get__(self.parameter) is not None
+        return self.gradients.holds(self.name) or (in_backward() and _RAW_GRAD.__get__(self.parameter) is not None)
 
     def gradient_placeholder(self) -> Tensor:
         if self.gradients is None:
             message = (
-                f"`.grad` of {self.name} comes from this rank's samples alone, since DeepSpeed exchanges only the "
+                f"`.grad` of {self.name} comes from this rank's samples alone, since DeepSpeed averages only the "
                 "gradients of an optimizer that is set up. Pass that to `setup`, or use `strategy='ddp'`."
             )
         else:
             message = (
                 f"Under DeepSpeed each rank holds only part of the gradients, so `.grad` of {self.name} has no values, "
                 "even inside `whole_weights`. To clip, or for the norm, call `lite.clip_gradients(model, optimizer, "
-                "max_norm=...)` in place of torch's functions. For anything else use `strategy='ddp'`."
+                "max_norm=...)` in place of torch's functions. A hook from `register_hook` gets the whole gradient. "
+                "For anything else use `strategy='ddp'`."
             )
         placeholder = new_placeholder(self.parameter, message)
         # These two are all that `zero_grad(set_to_none=False)` needs.
@@ -228,23 +164,42 @@ class Watch:
         return placeholder
 
     def set_gradient(self, gradient: Tensor | None) -> None:
-        if self.gradients is None:
-            RAW_GRAD.__set__(self.parameter, gradient)
-        elif gradient is None and self.gradients.holds(self.name):
-            self.gradients.drop(self.name)
-        elif gradient is None:
-            self.gradients.drop(self.name)
-            RAW_GRAD.__set__(self.parameter, None)
-        else:
-            self.gradients.assign(self.name)
-            if self.gradients.holds(self.name) or adapter.is_partitioned(self.parameter):
-                self.gradients.refuse_edits()
-            RAW_GRAD.__set__(self.parameter, gradient)
+        if self.gradients is not None:
+            is_held = self.gradients.holds(self.name)
+            if gradient is None:
+                self.gradients.drop(self.name)
+            else:
+                self.gradients.assign(self.name)
+            if is_held:  # the engine may still need it
+                return
+        with without_subclass_overrides():
+            _RAW_GRAD.__set__(self.parameter, gradient)
 
 
-def description(tensor: Tensor) -> tuple[Any, ...]:
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
-def _address(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.stride()
+class WeightHistory:
+    """A trace of all the values that a whole weight had when the rank took its shard of it, for the replica check.
+
+    The shards alone would not show that the ranks wrote different values. To cost no more than one read, the bits are
+    folded onto a short row, and the checksum is taken of that.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._is_needed = job.check_replicas and job.cluster.world_size > 1
+        self._row = torch.zeros(_HISTORY_LENGTH, dtype=torch.int32, device=job.device)
+
+    def add(self, values: Tensor) -> None:
+        if self._is_needed:
+            words = to_bytes(values).view(_INTEGERS.get(values.itemsize, torch.uint8)).to(self._row.device)
+            rest = len(words) % _HISTORY_LENGTH
+            self._row[:rest].add_(words[:rest])
+            self._row.add_(words[rest:].view(-1, _HISTORY_LENGTH).sum(0, dtype=words.dtype))
+
+    def clear(self) -> None:
+        self._row.zero_()
+
+    def summary(self) -> Tensor:
+        return to_bytes(checksum(self._row)).float()

@@ -1,7 +1,7 @@
 """Stage 3, where no rank holds the weights whole."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from lite.adapters.nn import parameter_table, uncompiled
 from lite.adapters.tensors import in_backward
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
+from lite.nested import walk
 from lite.pieces import Piece
 
 from ..common.adapter import next_node_number
@@ -19,15 +20,11 @@ from ..common.gathering import GatherOrder, refuse_renormalizing
 from ..common.placeholders import Placeholder, new_placeholder
 from ..common.replicas import check_same_model
 from . import adapter
-from .aliases import ReleasedWeights
 from .graphs import UnhookedNodes
-from .layers import EngineLayers, layout_of
-from .model import DeepSpeedModel, EngineState
-from .parameters import watch_of
-from .partitioned_parameters import PartitionWatch
-from .runtime import starting
-from .slots import full_shape, own_elements, own_range
-from .whole import WholeParameters
+from .init_module import partition_all
+from .model import DeepSpeedModel
+from .parameters import managed_of
+from .partitioned_parameters import PartitionedParameter, drop_unreferenced
 
 
 class PartitionedModel(DeepSpeedModel):
@@ -37,62 +34,43 @@ class PartitionedModel(DeepSpeedModel):
 
     # The engine's life
 
-    def _begin(self) -> None:
-        self._unhooked = UnhookedNodes()
-        self._released = ReleasedWeights(self.job)
-        self._partition_and_start(None)
-
-    def _partition_and_start(self, optimizer: Optimizer | None) -> None:
+    def _restart(self, optimizer: Optimizer | None) -> None:
         module = self.module
+        if self.engine is not None:
+            self._refuse_other_parameters()
+            self._hooks.release_all()
+        elif self._managed:
+            check_same_model(module, self.job)
+            for managed in self._managed:
+                managed.remove()
+        self._drop_engine()
         refuse_renormalizing(module)
         _refuse_compiled_layers(module)
-        self._make_contiguous()
-        known = [watch_of(parameter) for parameter in module.parameters()]
-        for watch in filter(None, known):  # the engine's start wants the parameters as it left them
-            watch.stop()
-        with starting(self.job) as deepspeed:
-            deepspeed.zero.Init(module=module, config_dict_or_path=self._make_config(module))
-        self._layout = layout_of(module)
-        self._layers = EngineLayers(module)
-        self._undo.callback(self._layers.take_off)
-        with self._layers.recording():
+        self._managed = partition_all(module, self._make_config(module), self.job)
+        self._places = _places_of_parameters(module)
+        self._unhooked = UnhookedNodes()
+
+        def start() -> Any:
             self._start_engine(optimizer)
             names = {layer: plain_name(path) for path, layer in module.named_modules() if parameter_table(layer)}
             self._order = GatherOrder(names, self.job, _needs_gather)
-        adapter.forget_globally(self.engine)
-        self._watches = [self._watch(plain_name(name), parameter) for name, parameter in module.named_parameters()]
+            return self.engine
 
-    def _watch(self, name: str, parameter: nn.Parameter) -> PartitionWatch:
-        watch = watch_of(parameter)
-        if not isinstance(watch, PartitionWatch):
-            watch = PartitionWatch(parameter, name, has_peers=self.job.cluster.world_size > 1)
-        watch.rename(name)
-        watch.prefetches = adapter.prefetches(self.engine)
-        watch.on_release = self._unhooked.note_release
-        watch.released = self._released
-        watch.start()
-        return watch
-
-    def _restart(self, optimizer: Optimizer) -> adapter.Zero:
-        if self.engine_state is EngineState.RUNNING:
-            self._refuse_other_parameters()
-            adapter.release_all(self.engine)
-        else:
-            check_same_model(self.module, self.job)
-        self._drop_engine()
-        self._partition_and_start(optimizer)
-        return adapter.PartitionedZero(self.engine, lambda parameter: len(own_elements(parameter)))
+        self._hooks: adapter.Stage3Hooks = adapter.Stage3Hooks(module, start)
+        self._undo.callback(self._hooks.take_off)
+        for managed in self._managed:
+            managed.on_release = self._unhooked.note_release
+        if optimizer is not None:
+            self.zero = adapter.PartitionedZero(self.engine)
 
     def _go_on_without_optimizer(self) -> None:
-        if layout_of(self.module) == self._layout:
-            adapter.release_all(self.engine)
-            self._drop_engine()
-            self._partition_and_start(None)
+        if self.engine is None or _places_of_parameters(self.module) == self._places:
+            self._restart(None)
 
-    def _become_plain(self) -> None:
-        for watch in self._watches:
-            watch.remove()
-        super()._become_plain()
+    @property
+    def _partitioned(self) -> list[PartitionedParameter]:
+        """None once the model has become a plain one."""
+        return [] if self.engine is None else self._managed
 
     # Forward and backward
 
@@ -101,17 +79,21 @@ class PartitionedModel(DeepSpeedModel):
             return self._order.call(self.engine.module, function, *args, **kwargs)
         self.refuse_if_ended()
         self._refuse_other_parameters()
-        self._released.refuse_writes()
         self._unhooked.before_new_nodes()
+        known = len(self._hooks.used_directly)
         try:
-            return self._order.call(self.engine.module, function, *args, **kwargs)
+            output = self._order.call(self.engine.module, function, *args, **kwargs)
         except Exception:
             if not in_backward():  # activation checkpointing ends its second forward with an exception
-                adapter.abandon_forward(self.engine)
+                self._hooks.abandon_forward()
             raise
+        # A method such as `merge_adapter` uses all weights. Unless a backward needs them, later calls must not.
+        while len(self._hooks.used_directly) > known and not _has_graph(output):
+            self._hooks.used_directly.popitem()
+        return output
 
     def _refuse_other_parameters(self) -> None:
-        if layout_of(self.module) != self._layout:
+        if _places_of_parameters(self.module) != self._places:
             raise MisconfigurationException(
                 "Parameters were added to this model, or removed or replaced, after DeepSpeed stage 3 partitioned it. "
                 "Do that before `setup`, or inside `lite.whole_weights(model)` and then set up a new optimizer, or use "
@@ -120,71 +102,95 @@ class PartitionedModel(DeepSpeedModel):
 
     @contextmanager
     def around_backward(self, loss: Tensor, retains_graph: bool) -> Iterator[None]:
+        parameters = [managed.parameter for managed in self._partitioned]
         with ExitStack() as stack:
-            if self._whole is None and self._unhooked.lead_to(loss, (watch.parameter for watch in self._watches)):
+            if not self._is_whole and self._unhooked.lead_to(loss, parameters):
                 self.job.say_once(
                     "DeepSpeed stage 3 holds the whole model on every rank during a backward through a graph that has "
                     "had one already, or that was built inside `whole_weights`."
                 )
                 stack.enter_context(self.whole_weights())
-            stack.enter_context(super().around_backward(loss, retains_graph))
-            stack.enter_context(self._unhooked.backward(retains_graph))
-            yield
+            if self._is_whole and parameters:
+                self._refuse_other_parameters()
+                _refuse_leaf_modules(parameters)
+                self._hooks.put_back()  # a forward from before `whole_weights` has left calls of them in the graph
+                stack.callback(self._hooks.take_off)
+            with super().around_backward(loss, retains_graph), self._unhooked.backward(retains_graph):
+                yield
+
+    # Master weights
 
     @contextmanager
-    def _backward_while_whole(self, parameters: WholeParameters) -> Iterator[None]:
-        if any(adapter.is_in_leaf_module(watch.parameter) for watch in self._watches):
-            raise MisconfigurationException(
-                "DeepSpeed exchanges the gradients of a leaf module, such as a mixture of experts, through hooks that "
-                "are off inside `whole_weights`. Compute the loss outside it, or use `strategy='ddp'`."
-            )
-        # A forward from before `whole_weights` has left calls of the engine in the graph.
-        with_engine = nullcontext() if self.engine is None else self._layers.put_back_for_now()
-        with super()._backward_while_whole(parameters), with_engine:
-            yield
-
-    @contextmanager
-    def stepping(self, runs_scripts_code: bool) -> Iterator[None]:
-        self.update_masters()
+    def changing_masters(self) -> Iterator[None]:
+        self._hooks.release_all()
+        drop_unreferenced(self._managed)
+        self._update_masters()
+        kept = {index: managed.kept for index, managed in enumerate(self._managed) if managed.kept is not None}
+        for managed in self._managed:
+            managed.kept = None
+            adapter.partition_changed(managed.parameter)
         yield
         self._unhooked.clear()
-        self._released.after_step()
+        # What the script has a view of must follow, and every rank takes part in the gather.
+        for index in sorted(set().union(*self.job.channel.meet("optimizer.step", list(kept)))):
+            parameter = self._managed[index].parameter
+            was_gathered = adapter.is_gathered(parameter)
+            adapter.gather([parameter])
+            if index in kept:
+                parameter.data = kept[index].copy_(parameter.data)
+            if not was_gathered:
+                adapter.release(parameter)
 
     # Whole weights
 
     def _open_whole(self) -> None:
         self.refuse_if_ended()
+        self.after_backward()
         if self.engine is not None:
             self._refuse_other_parameters()
-        self._released.refuse_writes()
+        #: The others were gathered by the engine, which may need them for a pending backward.
+        self._gathered = [
+            managed.parameter
+            for managed in self._partitioned
+            if not adapter.finish_prefetch(managed.parameter) and not adapter.is_gathered(managed.parameter)
+        ]
+        adapter.gather(self._gathered)
+        for managed in self._partitioned:
+            adapter.pin(managed.parameter)
         super()._open_whole()
-        self._layers.take_off()
+        self._hooks.take_off()
         self._first_whole_node = next_node_number()
 
-    def _hand_back(self, parameters: WholeParameters) -> None:
-        if self.engine is not None:
-            self._layers.put_back()
-            self._unhooked.add_since(self._first_whole_node)
-        parameters.hand_back()
+    def _hand_back(self) -> None:
+        super()._hand_back()
+        if self.engine is None:
+            return
+        self._hooks.put_back()
+        self._unhooked.add_since(self._first_whole_node)
+        for managed in self._managed:
+            adapter.unpin(managed.parameter)
+        for parameter in self._gathered:
+            adapter.release(parameter)
 
     def _fits_engine(self) -> bool:
-        return self.engine is None or (layout_of(self.module) == self._layout and super()._fits_engine())
+        return self.engine is None or (_places_of_parameters(self.module) == self._places and super()._fits_engine())
 
-    # Weights
+    # Saving and loading
 
-    def keep_writes(self) -> None:
-        self._released.refuse_writes()
-        super().keep_writes()
+    def replicated_weights(self) -> dict[str, Tensor]:
+        weights = {}
+        for managed in self._partitioned:
+            weights[f"what was written to {managed.name} outside `whole_weights`"] = managed.history.summary()
+            if managed.values is not None:
+                weights[managed.name] = managed.values
+        return weights
 
-    def update_masters(self) -> None:
-        self.keep_writes()
-
-    def follow_masters(self) -> None:
-        adapter.release_all(self.engine)
-        self._released.after_step()
-        for slot in self.slots:
-            slot.weights().copy_(slot.of(slot.master))
-            adapter.partition_changed(slot.parameter)
+    def _load_values(self, values: dict[str, Any]) -> None:
+        others = dict(values)
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if plain_name(name) in values and adapter.is_partitioned(parameter):
+                managed_of(parameter).load(others.pop(plain_name(name)))
+        super()._load_values(others)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """As in the engine's own view, a weight that is not gathered has no elements."""
@@ -195,28 +201,22 @@ class PartitionedModel(DeepSpeedModel):
         return state
 
     def pieces(self) -> dict[str, Piece]:
-        self._update_partitions()
         parameters = self.module.named_parameters(remove_duplicate=False)
         return {name: _piece_of(parameter) for name, parameter in parameters if self._is_spread(parameter)}
 
     def weights(self) -> dict[str, Any]:
-        self._update_partitions()
         state = self.module.state_dict(keep_vars=True)
         for key, value in state.items():
             if isinstance(value, Tensor):
                 state[key] = _piece_of(value) if self._is_spread(value) else value.detach()
         return state
 
-    def _update_partitions(self) -> None:
-        if self._whole is None:
-            self.keep_writes()
-
     def _is_spread(self, value: Tensor) -> bool:
         """Inside `whole_weights` the partitions may be out of date, or of another shape."""
-        return self._whole is None and adapter.is_partitioned(value)
+        return not self._is_whole and adapter.is_partitioned(value)
 
     def standalone(self) -> nn.Module:
-        if self._whole is None and self.engine is not None:
+        if not self._is_whole and self.engine is not None:
             raise MisconfigurationException(
                 "Under DeepSpeed stage 3 a rank holds only part of the weights, so the model cannot be copied, pickled "
                 "or returned from the job. Copy it inside `with lite.whole_weights(model):`, or load "
@@ -226,13 +226,37 @@ class PartitionedModel(DeepSpeedModel):
 
 
 def _piece_of(parameter: Tensor) -> Piece:
-    start, _ = own_range(parameter)
-    return Piece(own_elements(parameter), full_shape(parameter), start)
+    managed = managed_of(parameter)
+    managed.update_partition(managed.values)
+    partition, start = adapter.own_partition(parameter)
+    return Piece(partition, adapter.full_shape(parameter), start)
+
+
+def _places_of_parameters(module: nn.Module) -> list[tuple[int, str, int]]:
+    """The engine gathers a parameter for the layer that had it at the start, and knows no others."""
+    return [
+        (id(layer), name, id(parameter))
+        for layer in module.modules()
+        for name, parameter in parameter_table(layer).items()
+        if parameter is not None
+    ]
+
+
+def _has_graph(output: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for _, leaf in walk(output))
 
 
 def _needs_gather(layer: nn.Module) -> bool:
     partitioned = filter(adapter.is_partitioned, parameter_table(layer).values())
     return not all(map(adapter.is_gathered, partitioned))
+
+
+def _refuse_leaf_modules(parameters: list[nn.Parameter]) -> None:
+    if any(map(adapter.is_in_leaf_module, parameters)):
+        raise MisconfigurationException(
+            "DeepSpeed averages the gradients of a leaf module, such as a mixture of experts, through hooks that are "
+            "off inside `whole_weights`. Compute the loss outside it, or use `strategy='ddp'`."
+        )
 
 
 def _refuse_compiled_layers(module: nn.Module) -> None:

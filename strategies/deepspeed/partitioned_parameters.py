@@ -1,6 +1,12 @@
-"""What happens when a script uses a parameter that stage 3 has partitioned."""
+"""A parameter that stage 3 has partitioned. It is a placeholder, except while the engine has gathered it.
 
-from collections.abc import Callable
+Two rules make the gathered values behave as a plain weight does, however the script reaches them:
+
+- Whenever the engine releases them, the rank's partition takes its part of them.
+- If the script still has a view of them then, such as `.data`, that memory goes on being the weight's.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,36 +14,65 @@ from torch import Tensor, nn
 
 from lite.adapters.tensors import without_subclass_overrides
 from lite.errors import MisconfigurationException
-from lite.pieces import Stored, take
-from lite.train.registry import Registry
+from lite.operators import CONVERSIONS, operation_name, tensors_in
+from lite.pieces import Stored, take, whole
+from lite.runtime.job import Job
 
 from ..common.placeholders import Seal, new_placeholder, unseal
 from . import adapter
-from .aliases import ReleasedWeights, checksum, other_holders, shares_memory
-from .gradients import Gradients
-from .parameters import Watch, description
-from .slots import Slot, full_shape, own_elements, own_range
-from .subclasses import RAW_DATA, Awaited, Partitioned, with_mixin
+from .parameters import GradientGuard, ManagedParameter, WeightHistory, layout_of, managed_of, with_mixin
 
-#: What needs no values, or is decided by the subclass before it gets to the tensor.
 _ALLOWED_WHEN_ABSENT = {
-    *("data", "data=", "grad", "grad=", "requires_grad=", "requires_grad_", "backward"),
+    *("grad", "requires_grad=", "requires_grad_", "backward"),
     *("register_hook", "register_post_accumulate_grad_hook", "_has_compatible_shallow_copy_type"),
 }
 
 
-class PartitionWatch(Watch):
-    """Stage 3. The parameter is a placeholder, except while the engine has gathered a copy that it will drop."""
+class _Status:
+    """Has no `__get__`, so the engine reads the attribute at full speed."""
 
-    def __init__(self, parameter: nn.Parameter, name: str, has_peers: bool) -> None:
-        super().__init__(parameter, name, has_peers)
-        #: From the engine, while there is one.
-        self.prefetches: Any = {}
+    def __set__(self, parameter: Any, status: Any) -> None:
+        parameter.__dict__[adapter.STATUS] = status
+        if adapter.is_gathered(parameter) == isinstance(parameter, _Absent):
+            parameter._lite_managed.status_changed()
+
+
+_Gathered = type("_Gathered", (GradientGuard,), {adapter.STATUS: _Status()})
+
+
+class _Absent:
+    """Comes before the placeholder's class, and takes on what that would refuse but can be done."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[misc]
+        except MisconfigurationException:
+            absent = [tensor for tensor in tensors_in([args, kwargs]) if isinstance(tensor, _Absent)]
+            # The engine hands out a parameter while it is being gathered ahead.
+            if any(map(adapter.finish_prefetch, absent)):
+                return func(*args, **kwargs)
+            result = managed_of(absent[0]).without_values(func, args, kwargs)
+            if result is NotImplemented:
+                raise
+            return result
+
+
+class PartitionedParameter(ManagedParameter):
+    """Partitions a whole parameter, on all ranks, from rank 0's values."""
+
+    def __init__(self, parameter: nn.Parameter, name: str, job: Job, partitioner: Any) -> None:
+        parameter.data = parameter.data.to(job.device).contiguous()
+        #: The whole values while they are not gathered, if the script may still have a view of them.
+        self.kept: Tensor | None = parameter.data
+        adapter.partition(partitioner, parameter)
+        super().__init__(parameter, name, job)
+        self.layout = layout_of(self.kept)
+        self.history = WeightHistory(job)
         self.on_release: Callable[[], None] = lambda: None
-        self.released: ReleasedWeights | None = None
-        #: Stands among the aliases for those that the script made inside `whole_weights`, where none is seen.
-        self._unseen_alias: Tensor | None = None
         self.rename(name)
+        self.guard()
 
     def rename(self, name: str) -> None:
         self.name = name
@@ -46,146 +81,103 @@ class PartitionWatch(Watch):
             "this code inside `with lite.whole_weights(model):` on every rank. To save, use `lite.save` on the model "
             "itself or `lite.full_state_dict(model)`. `strategy='ddp'` keeps the weights whole."
         )
-        present_class = with_mixin(Partitioned, self._own_class)
-        shape = full_shape(self.parameter)
-        self._seal = Seal(present_class, self._absence, shape, _ALLOWED_WHEN_ABSENT, Awaited)
+        shape = adapter.full_shape(self.parameter)
+        self._seal = Seal(with_mixin(_Gathered, self._own_class), self._absence, shape, _ALLOWED_WHEN_ABSENT, _Absent)
 
-    def train(self, slot: Slot | None, gradients: Gradients | None) -> None:
-        self.slot = slot
-        self.gradients = gradients
+    def guard(self) -> None:
+        self.unguard()
+        self.parameter.__class__ = with_mixin(_Gathered, self._own_class)
+        self.status_changed()
 
-    def start(self) -> None:
-        self.stop()
-        self.parameter.__class__ = with_mixin(Partitioned, self._own_class)
-        self.status_changed(adapter.is_gathered(self.parameter))
-
-    def stop(self) -> None:
+    def unguard(self) -> None:
         unseal(self.parameter)
-        super().stop()
+        super().unguard()
 
-    def status_changed(self, gathered: bool) -> None:
-        if torch.is_inference_mode_enabled():  # the engine may keep this data for a forward with gradients
-            with torch.inference_mode(False):
-                RAW_DATA.__set__(self.parameter, RAW_DATA.__get__(self.parameter).clone())
-        if gathered:
-            unseal(self.parameter)
-            self._mark_stored()
-        else:
+    # Gathers and releases
+
+    def status_changed(self) -> None:
+        if not adapter.is_gathered(self.parameter):
             self._seal.put_on(self.parameter)
-            self.on_release()
-
-    def finish_prefetch(self) -> bool:
-        """Whether the values were on their way. If so, they are there now."""
-        is_on_its_way = not adapter.is_gathered(self.parameter) and self.parameter in self.prefetches
-        if is_on_its_way:
-            self.prefetches[self.parameter].wait()
-        return is_on_its_way
-
-    def before_write(self) -> None:
-        if self._before is None and adapter.is_gathered(self.parameter):
-            self._before = checksum(self.parameter)
-
-    def get_data(self) -> Tensor:
-        self.finish_prefetch()
-        if not adapter.is_gathered(self.parameter):
-            return new_placeholder(self.parameter, self._absence)
-        self.before_write()
-        data: Tensor = RAW_DATA.__get__(self.parameter)
-        self._add_alias(data)
-        return data
-
-    def take_own_memory(self) -> None:
-        """After a gather. The backend's thread holds its output a little longer, which would pass for an alias."""
-        if self._has_peers:
-            RAW_DATA.__set__(self.parameter, RAW_DATA.__get__(self.parameter).clone())
-
-    def address(self) -> int:
-        """Where the gathered values lie."""
-        return int(RAW_DATA.__get__(self.parameter).untyped_storage().data_ptr())
-
-    def look_for_aliases(self, earlier_address: int, parameters_there: int) -> None:
-        """At the end of `whole_weights`. Any holder of the memory that is not a parameter may be the script's.
-
-        Counting only the new holders would miss one, if another has let go meanwhile.
-
-        Args:
-            earlier_address: The `address` at the start.
-            parameters_there: How many parameters had that memory. The engine can gather several into one buffer.
-        """
-        if self.address() != earlier_address and self.released is not None:
-            self.released.forget(self.name)
+            drop_unreferenced([self])
             return
-        self._unseen_alias = None
-        values = RAW_DATA.__get__(self.parameter)
-        if other_holders(values) > parameters_there:
-            self._unseen_alias = values
-            self._add_alias(values)
+        unseal(self.parameter)
+        if self.kept is not None:
+            self.parameter.data = self.kept
+            self.kept = None
 
-    def set_data(self, values: Tensor) -> None:
-        if values is self.parameter:  # from a `module.to` that changes nothing
-            return
-        self.finish_prefetch()
-        if not adapter.is_gathered(self.parameter):
-            raise MisconfigurationException(self._absence)
-        is_inside_whole_weights = adapter.is_pinned(self.parameter)
-        if not is_inside_whole_weights and description(values) != description(self.parameter):
-            raise self._changed_description()
-        if self.released is not None and not shares_memory(values, RAW_DATA.__get__(self.parameter)):
-            self.released.forget(self.name)
-        super().set_data(values)
+    # Values
 
-    def engine_replaces_data(self) -> None:
-        if adapter.is_gathered(self.parameter):
-            super().keep_writes()
-        if self._aliases is not None:
-            self._leave_aliases_behind(self._aliases)
-
-    def _leave_aliases_behind(self, aliases: Registry[Tensor]) -> None:
-        with without_subclass_overrides():
-            values = RAW_DATA.__get__(self.parameter)
-        is_shared = any(shares_memory(alias, values) for alias in aliases)
-        self._aliases = None
-        self._unseen_alias = None
-        follows_training = shares_memory(values, own_elements(self.parameter))  # as on one rank
-        if is_shared and not follows_training and self.released is not None:
-            self.released.add(self.name, values, aliases, is_trained=self.slot is not None)
+    @property
+    def values(self) -> Tensor | None:
+        """The whole weight, if this rank has it."""
+        return self.parameter.data if adapter.is_gathered(self.parameter) else self.kept
 
     def fits_engine(self) -> bool:
-        own = own_elements(self.parameter)
-        expected = (full_shape(self.parameter), own.dtype, self.writes.device)
-        return description(self.parameter) == expected
+        return not adapter.is_gathered(self.parameter) or super().fits_engine()
 
-    def keep_writes(self) -> None:
-        if adapter.is_gathered(self.parameter):
-            super().keep_writes()
-
-    def store(self) -> None:
-        self._store_part_of(self.parameter.detach())
-        self._mark_stored()
-
-    def _store_part_of(self, value: Tensor | Stored) -> None:
-        own_elements(self.parameter).copy_(take(value, *own_range(self.parameter)))
-        adapter.partition_changed(self.parameter)
-        if self.slot is not None:
-            self.slot.update_master()
-
-    def copy_from(self, source: Any, *args: Any, **kwargs: Any) -> None:
-        """Each rank takes its own part, so `load_state_dict` works on any layer, with no communication."""
-        self.finish_prefetch()
-        if adapter.is_gathered(self.parameter) or not isinstance(source, Tensor):
-            super().copy_from(source, *args, **kwargs)
-        elif source is not self.parameter:
-            self._replace_absent(source.expand(full_shape(self.parameter)))
+    def update_partition(self, values: Tensor | Stored | None) -> None:
+        if values is not None:
+            self.require_fit()
+            partition, start = adapter.own_partition(self.parameter)
+            partition.copy_(take(values, start, start + len(partition)))
+            adapter.partition_changed(self.parameter)
 
     def load(self, value: Tensor | Stored) -> None:
-        self.finish_prefetch()
-        if adapter.is_gathered(self.parameter):
-            super().load(value)
-        elif value is not self.parameter:
-            self._replace_absent(value)
-            self._reset_master()
+        """Each rank takes its own part, so `load_state_dict` works on any layer, with no communication."""
+        adapter.finish_prefetch(self.parameter)
+        if self.values is not None:
+            self.values.copy_(whole(value) if isinstance(value, Stored) else value.detach())
+        if self.fits_engine():
+            self.update_partition(value)
+        if not adapter.is_gathered(self.parameter):
+            self.history.clear()
+            if isinstance(value, Tensor):  # all ranks read a stored one together
+                self.history.add(value.detach())
 
-    def _replace_absent(self, value: Tensor | Stored) -> None:
-        self._store_part_of(value)
-        if isinstance(value, Tensor):  # all ranks read a stored one together
-            self.writes = checksum(value).to(self.writes.device)
+    def without_values(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of an operation that works on the partitions alone, or NotImplemented."""
+        parameter = self.parameter
+        operation = operation_name(func)
+        if not args or args[0] is not parameter:
+            return NotImplemented
+        if operation == "data" or (operation == "copy_" and args[1] is parameter):
+            return parameter
+        if operation == "copy_":
+            self.load(args[1].expand(parameter.shape))
+            return parameter
+        # Until there is an engine, `parameter.data = parameter.to(dtype)` works. `setup` needs that for the precision.
+        if operation in CONVERSIONS and not adapter.is_in_engine(parameter):
+            converted = func(parameter.new_empty(0), *args[1:], **kwargs)
+            placeholder = new_placeholder(converted, self._absence, parameter.shape)
+            vars(placeholder)["_lite_source"] = parameter
+            return placeholder
+        if operation == "data=" and getattr(args[1], "_lite_source", None) is parameter:
+            self.update_partition(self.kept)
+            self.kept = None
+            adapter.convert_partition(parameter, args[1].dtype)
+            self.layout = layout_of(parameter)
+            return None
+        return NotImplemented
+
+
+def before_release(parameter: Tensor) -> None:
+    managed = managed_of(parameter)
+    if managed is not None and adapter.is_gathered(parameter):
+        managed.require_fit()
+        if not adapter.is_view_of_partition(parameter):
+            managed.kept = parameter.data
+            managed.history.add(managed.kept)
+        managed.on_release()
+
+
+def drop_unreferenced(parameters: Sequence[PartitionedParameter]) -> None:
+    """Update the partitions from the kept values, and free those of which no view is left. They may share memory."""
+    views = {}
+    with without_subclass_overrides(), torch.inference_mode(False):
+        for managed in parameters:
+            if managed.kept is not None:
+                managed.update_partition(managed.kept)
+                views[managed] = adapter.weak_view(managed.kept)
+                managed.kept = None
+        for managed, view in views.items():
+            managed.kept = view()

@@ -66,6 +66,7 @@ def return_freed_memory() -> None:
 
 
 def _connect(deepspeed: Any, job: Job) -> None:
+    job.cleanup.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* is deprecated")
     adapter.connect(deepspeed, job.cleanup)
     adapter.pin_device_index(job.device.index or 0, job.cleanup)

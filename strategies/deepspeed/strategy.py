@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lite.adapters.tensors import never_compiled
 from lite.errors import MisconfigurationException, MisconfigurationValueError
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.runtime.cluster import Cluster
@@ -18,14 +19,13 @@ from lite.train.registry import Registry
 
 from ..common.replicas import broadcast_state, check_same_model, copy_from_rank_zero
 from . import adapter
-from .building import check_same_writes, partitioning, whole_before_setup
 from .config import ZERO, check, for_engine, merge
+from .init_module import check_same_writes, partitioning, whole_before_setup
 from .model import DeepSpeedModel
 from .optimizer import DeepSpeedOptimizer
-from .parameters import watch_of
+from .parameters import is_trained
 from .partitioned_model import PartitionedModel
-from .runtime import check_zero_section, return_freed_memory, starting
-from .slots import full_shape
+from .runtime import check_zero_section, return_freed_memory
 
 #: From this many elements on, a stage 3 model's memory is worth the cost of fresh pages.
 _LARGE = 1 << 23
@@ -95,13 +95,9 @@ class DeepSpeedStrategy(Strategy):
 
     @contextmanager
     def init_module(self, empty_init: bool | None) -> Iterator[None]:
-        partitioned = partitioning(self._partitioner(), self.job) if self.stage == 3 else nullcontext()
+        partitioned = partitioning(for_engine(self.config, self.job, 0), self.job) if self.stage == 3 else nullcontext()
         with partitioned, super().init_module(empty_init):
             yield
-
-    def _partitioner(self) -> Any:
-        with starting(self.job) as deepspeed:
-            return deepspeed.zero.Init(config_dict_or_path=for_engine(self.config, self.job, 0))
 
     def whole_weights(self, module: nn.Module) -> AbstractContextManager[Any]:
         if self.stage < 3:
@@ -111,7 +107,7 @@ class DeepSpeedStrategy(Strategy):
                 "This module is part of a model that is set up, or has such a part. Pass the model that `setup` "
                 "returned to `whole_weights`."
             )
-        return whole_before_setup(module, self._partitioner(), self.job)
+        return whole_before_setup(module, self.engine_config(module), self.job)
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         """The engine needs the model on its device, whatever `move_to_device` says."""
@@ -127,14 +123,11 @@ class DeepSpeedStrategy(Strategy):
         job = self.job
         parameters = list(module.parameters())
         check_same_model(module, job)
-        is_trained = any(watch is not None and watch.slot is not None for watch in map(watch_of, parameters))
-        if is_trained or any(map(adapter.has_engine, module.modules())):
+        if any(map(is_trained, parameters)) or any(map(adapter.has_engine, module.modules())):
             raise MisconfigurationException(
                 "This model shares parameters with one that DeepSpeed runs already. Put both in one module and set "
                 "that up, or use `strategy='ddp'`."
             )
-        if "scheduler" in self.config:
-            job.say_once("the DeepSpeed config's `scheduler` does not run. Make the scheduler in the script.")
         if self.stage < 3 or not parameters:
             if any(map(adapter.is_partitioned, parameters)):
                 raise MisconfigurationException("This model was partitioned by stage 3. Build a new one.")
@@ -155,6 +148,7 @@ class DeepSpeedStrategy(Strategy):
     def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
         return DeepSpeedOptimizer(optimizer, self.job, self.config)
 
+    @never_compiled
     def backward(
         self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any
     ) -> None:
@@ -173,4 +167,4 @@ class DeepSpeedStrategy(Strategy):
 
 
 def _count_elements(module: nn.Module) -> int:
-    return sum(full_shape(parameter).numel() for parameter in module.parameters())
+    return sum(adapter.full_shape(parameter).numel() for parameter in module.parameters())

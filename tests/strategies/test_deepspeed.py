@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import tempfile
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -14,7 +16,7 @@ from lite import LightningLite, MisconfigurationException
 from lite.strategies import DeepSpeedStrategy
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import SCENARIOS, Net, adamw, loader, prepare, sgd
-from tests.support import assert_close, on_ranks, run_python, write_script
+from tests.support import ROOT, assert_close, on_ranks, run_python, write_script
 
 STAGES = ["deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3"]
 WITH_OFFLOAD = [*STAGES, "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
@@ -223,6 +225,48 @@ def test_running_statistics_resume_on_each_rank(strategy, tmp_path):
     on_ranks(run, strategy=strategy)
 
 
+def test_a_stored_checkpoint_brings_back_master_weights_and_each_ranks_statistics():
+    """The expected values are those of the run that saved it."""
+
+    def run(lite):
+        net = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+        model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=2**-11, momentum=0.5))
+        lite.load(
+            ROOT / "tests/checkpoint/fixtures/deepspeed-bf16-stage-2.ckpt", {"model": model, "optimizer": optimizer}
+        )
+        mean = net[0].running_mean.tolist()
+        for _ in range(3):
+            x = torch.tensor([[1.0, 2.0], [3.0, 5.0], [4.0, 9.0]]) * (1 + lite.global_rank)
+            lite.backward(model(x).exp().sum())
+            optimizer.step()
+            optimizer.zero_grad()
+        return mean, net[0].bias.tolist(), net[1].weight.tolist()
+
+    weights = [4.220008850097656e-05, -0.0026702880859375], [[-0.0076904296875, 0.376953125]]
+    expected = [([0.5078125, 1.015625], *weights), ([1.015625, 2.03125], *weights)]
+    assert on_ranks(run, strategy="deepspeed_stage_2", precision="bf16-true") == expected
+
+
+def test_every_rank_evaluates_with_rank_zeros_statistics():
+    def run(lite):
+        model, optimizer = prepare(lite, model=lambda: nn.Sequential(nn.BatchNorm1d(5), Net()))
+        two_steps(lite, model, optimizer)
+        return model.eval()(torch.ones(1, 5)).detach()
+
+    assert_close(on_ranks(run, strategy="deepspeed_stage_3"), on_ranks(run, strategy="ddp"), 1e-5)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_gradient_hook_sees_the_mean_over_the_ranks(stage):
+    def run(lite):
+        model, optimizer = prepare(lite)
+        for parameter in model.parameters():
+            parameter.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+        return two_steps(lite, model, optimizer)
+
+    assert_like_plain(run, DeepSpeedStrategy(stage=stage, param_persistence_threshold=10))
+
+
 @pytest.mark.parametrize("strategy", STAGES[1:])
 def test_channels_last(strategy):
     def run(lite):
@@ -265,6 +309,32 @@ def _step_twice(lite):
     lite.backward(model(torch.ones(1, 5)).sum())
     optimizer.step()
     optimizer.step()
+
+
+def _never_clear(lite):
+    model, optimizer = prepare(lite)
+    for _ in range(2):
+        lite.backward(model(torch.ones(1, 5)).sum())
+        optimizer.step()
+
+
+def _wrap_the_originals_step(lite):
+    net = Net()
+    optimizer = sgd(net)
+    optimizer.step = torch.compile(optimizer.step)
+    lite.setup(net, optimizer)
+
+
+def _wrap_the_originals_step_later(lite):
+    model, optimizer = prepare(lite)
+    optimizer.optimizer.step = partial(optimizer.optimizer.step)
+    one_step(lite, model, optimizer)
+
+
+def _read_the_gradient_in_a_hook(lite):
+    net = Net()
+    net.head.weight.register_post_accumulate_grad_hook(lambda weight: [weight.grad.clamp_(-1, 1), None][1])
+    one_step(lite, *lite.setup(net, sgd(net)))
 
 
 def _with_spare_layer():
@@ -314,6 +384,10 @@ REFUSED = {
     "torch.float32": lambda lite: prepare(lite, model=lambda: Net().bfloat16()),
     "head.weight": _thaw,
     "step twice": _step_twice,
+    "zero_grad": _never_clear,
+    "in place of its `step`": _wrap_the_originals_step,
+    "Replace `step` on the optimizer that `setup` returns": _wrap_the_originals_step_later,
+    "head.weight has no values": _read_the_gradient_in_a_hook,
     "spare.weight": lambda lite: one_step(lite, *prepare(lite, model=_with_spare_layer)),
     "another number of steps": _uneven_steps,
     "shares parameters": _share_a_layer,
@@ -346,17 +420,107 @@ def test_a_shard_of_the_optimizer_is_never_passed_off_as_its_state(strategy):
     LightningLite("cpu", strategy).launch(run)
 
 
-def test_differences_that_remain_are_said(capfd, tmp_path):
+@pytest.mark.parametrize("strategy", WITH_OFFLOAD[1:])
+def test_a_step_on_gradients_that_are_not_finite_is_taken_as_in_plain_pytorch(strategy):
     def run(lite):
         model, optimizer = prepare(lite)
-        for factor in (1.0, torch.nan):
-            lite.backward(model(torch.ones(1, 5)).sum() * factor)
-            lite.save({"model": model}, tmp_path / "c")
-            optimizer.step()
+        lite.backward(model(torch.ones(1, 5)).sum() * torch.nan)
+        optimizer.step()
+        return lite.full_state_dict(model)
 
-    LightningLite("cpu", "deepspeed_stage_3").launch(run)
-    said = capfd.readouterr().err
-    assert all(text in said for text in ("did not call `zero_grad`", "not finite", "pending gradients"))
+    assert all(weight.isnan().all() for weight in LightningLite("cpu", strategy).launch(run).values())
+
+
+def with_a_save_before_the_step(lite, between):
+    """Two backward passes per step. Fresh objects take over after the first, or after the second."""
+    model, optimizer = prepare(lite, adamw)
+    for x, y in loader(lite, 24):
+        for count, loss in enumerate((F.mse_loss, F.l1_loss)):
+            with lite.no_backward_sync(model, enabled=count == 0):
+                lite.backward(loss(model(x), y), model=model)
+            if count == between and not isinstance(lite, Plain):
+                with tempfile.TemporaryDirectory() as folder:
+                    path = lite.broadcast(f"{folder}/c")
+                    lite.save({"model": model, "optimizer": optimizer}, path, sharded=bool(count))
+                    model, optimizer = prepare(lite, adamw)
+                    lite.load(path, {"model": model, "optimizer": optimizer})
+                    lite.barrier()
+        lite.clip_gradients(model, optimizer, max_norm=0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+    return lite.full_state_dict(model)
+
+
+@pytest.mark.parametrize("strategy", WITH_OFFLOAD)
+def test_pending_gradients_come_back_from_a_checkpoint(strategy):
+    assert_like_plain(lambda lite: [with_a_save_before_the_step(lite, between) for between in (0, 1)], strategy)
+
+
+def test_pending_gradients_of_another_stage_are_refused(tmp_path):
+    def save(lite):
+        model, _ = prepare(lite)
+        lite.backward(model(torch.ones(1, 5)).sum())
+        lite.save({"model": model}, tmp_path / "c")
+
+    on_ranks(save, strategy="deepspeed_stage_2")
+    with pytest.raises(MisconfigurationException, match="another DeepSpeed stage"):
+        on_ranks(lambda lite: lite.load(tmp_path / "c", {"model": prepare(lite)[0]}), strategy="deepspeed_stage_3")
+
+
+@pytest.mark.parametrize("strategy", STAGES[1:])
+def test_a_step_that_the_script_has_wrapped_or_compiled(strategy):
+    def run(lite):
+        model, optimizer = prepare(lite, adamw)
+        scheduler = torch.optim.lr_scheduler.StepLR(getattr(optimizer, "optimizer", optimizer), 1)
+        inner = torch.compile(optimizer.step, backend="eager")
+        optimizer.step = lambda: [inner(), scheduler.step()]
+        two_steps(lite, model, optimizer)
+
+        @torch.compile(backend="eager")
+        def finish(loss):
+            lite.backward(loss)
+            lite.clip_gradients(model, optimizer, max_norm=0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        optimizer.param_groups[0]["lr"] = 0.1
+        finish(model(torch.ones(2, 5)).mean())
+        return lite.full_state_dict(model)
+
+    assert_like_plain(run, strategy)
+
+
+def with_a_rotary_buffer(dtype):
+    class Rotary(nn.Linear):
+        def forward(self, positions):
+            assert self.frequencies.dtype == torch.float32
+            return super().forward(torch.sin(positions.float()[:, None] * self.frequencies).to(self.weight.dtype))
+
+    net = nn.Sequential(Rotary(3, 40, dtype=dtype), nn.Linear(40, 4, dtype=dtype), nn.Linear(4, 1, dtype=dtype))
+    net[0].register_buffer("frequencies", torch.tensor([1.0, 0.3123, 0.0317], dtype=torch.float32), persistent=False)
+    net[1].requires_grad_(False)
+    net._keep_in_fp32_modules_strict = ["bias"]  # DeepSpeed reads this list of transformers'
+    return net
+
+
+@pytest.mark.parametrize("strategy", STAGES[1:])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_a_half_precision_model_gets_the_dtypes_that_it_gets_on_one_device(precision, strategy):
+    def run(lite):
+        results = []
+        for building in (nullcontext, lite.init_module):
+            torch.manual_seed(0)
+            with building():
+                net = with_a_rotary_buffer(torch.bfloat16)
+            model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=1e-5))
+            output = model(torch.arange(1000.0, 1004.0))
+            lite.backward(output.sum(), model=model)
+            optimizer.step()
+            results.append((output.detach(), lite.full_state_dict(model)))
+        return results
+
+    expected = LightningLite("cpu", "single_device", precision=precision).launch(run)
+    assert_close(on_ranks(run, strategy=strategy, precision=precision), [expected] * 2, 1e-7)
 
 
 def test_a_rank_that_is_not_forked_gets_the_whole_strategy():

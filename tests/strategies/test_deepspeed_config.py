@@ -18,7 +18,6 @@ WITH_AUTO = {
     "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16},
     "bf16": {"enabled": "auto"},
     "optimizer": {"type": "SGD", "params": {"lr": "auto", "momentum": 0.9}},
-    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}},
     "zero_optimization": {
         "stage": 3,
         "offload_optimizer": {"device": "cpu", "pin_memory": True},
@@ -116,6 +115,8 @@ def test_a_file_that_does_not_parse(content, message, tmp_path):
         ({}, {"gradient_accumulation_steps": 4}, 32, "lite.accumulate"),
         ({}, {"gradient_clipping": "high"}, 32, "gradient_clipping"),
         ({}, {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}}, 32, "scheduler"),
+        ({}, {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}}}, 32, "scheduler"),
+        ({}, {"data_types": {"buffer_dtype": "bf16"}}, "bf16-true", "buffer_dtype"),
         ({}, {"zero_optimization": 3}, 32, "must be a section"),
         ({}, {"zero_optimization": {"overlap_com": True}}, 32, "overlap_com"),
         ({}, {"zero_optimisation": {"stage": 3}}, 32, "Did you mean `zero_optimization`"),

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import random
 import weakref
 
 import pytest
@@ -51,6 +52,76 @@ def test_two_models_from_one_seed_end_equal():
 @pytest.mark.parametrize("name", ["gan", "method_other_than_forward", "frozen_and_shared_parameters"])
 def test_weights_that_are_released_after_each_use(name):
     assert_like_plain(SCENARIOS[name], nothing_kept())
+
+
+class Branching(Net):
+    """Each call takes other layers, or the same layers and other weights."""
+
+    def forward(self, x, route, borrowed):
+        x = self.stem(x)
+        for index in route:
+            x = self.blocks[index](x)
+        if borrowed is not None:
+            x = x @ self.blocks[borrowed].linear.weight
+        return self.head(x).square().mean()
+
+    def penalty(self, index):
+        return self.blocks[index].linear.weight.square().mean()
+
+    def merge(self):
+        self.blocks[0].linear.weight.data += self.blocks[1].linear.weight / 10
+
+
+@pytest.mark.parametrize("options", [{}, {"max_reuse_distance": 0, "prefetch_bucket_size": 60}], ids=str)
+def test_calls_that_depart_from_the_engines_trace(options):
+    def run(lite):
+        choices = random.Random(0)
+        model, optimizer = prepare(lite, model=Branching)
+        x = torch.ones(2, 5)
+        losses = []
+        for _ in range(25):
+            path = choices.choice([(), (0,), (0, 1), (1, 0)]), choices.choice([None, None, 0, 1])
+            trains = choices.random() < 0.5
+            for _ in range(choices.choice([1, 3])):  # the engine has a trace from the third call on
+                with torch.set_grad_enabled(trains):
+                    losses.append(model(x, *path) if choices.random() < 0.9 else model.penalty(choices.randrange(2)))
+                if trains:
+                    lite.backward(losses[-1])
+                    optimizer.step()
+                    optimizer.zero_grad()
+            if choices.random() < 0.3:
+                model.merge()
+        return torch.stack(losses).detach(), lite.full_state_dict(model)
+
+    strategy = DeepSpeedStrategy(stage=3, param_persistence_threshold=10, ignore_unused_parameters=True, **options)
+    assert_like_plain(run, strategy)
+
+
+def test_lora_gives_the_same_output_after_a_merge_and_is_not_held_whole_from_then_on():
+    peft = pytest.importorskip("peft")
+
+    def run(lite):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules=["0", "1"], init_lora_weights=False)
+        model = lite.setup(peft.get_peft_model(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), config))
+        first, last = model.base_model.model
+        weight = last.base_layer.weight
+        absent = []
+        first.register_forward_hook(lambda *_: absent.append(hasattr(weight, "lite_placeholder")))
+        x = torch.ones(8)
+        with torch.no_grad():
+            outputs = [model(x)]
+            model.merge_adapter()
+            outputs += [model(x), model(x)]
+            model.unmerge_adapter()
+            with model.disable_adapter():
+                outputs.append(model(x))
+            outputs.append(model(x))
+        assert isinstance(lite, Plain) or all(absent)
+        return outputs
+
+    options = {"param_persistence_threshold": 0, "max_reuse_distance": 0, "prefetch_bucket_size": 0}
+    assert_like_plain(run, DeepSpeedStrategy(stage=3, **options))
 
 
 def test_inference_first_and_an_optimizer_later():
@@ -153,7 +224,7 @@ def test_a_dropped_model_that_keeps_an_output_does_not_count_and_its_engine_is_f
         model, optimizer = prepare(lite)
         model.kept = model(torch.ones(5))
         module = weakref.ref(model.module)
-        master = weakref.ref(model._lite_handle.slots[0].master)
+        master = weakref.ref(model._lite_handle.shards[0].master)
         del model, optimizer
         model, _ = prepare(lite)
         lite.backward(model(torch.ones(5)).sum())

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import sys
 from functools import partial
 
 import pytest
@@ -13,7 +12,7 @@ from torch import nn
 from lite import CollectiveError, LightningLite, MisconfigurationException
 from lite.collectives.watchdog import CLOCK_SCALE
 from lite.strategies import DeepSpeedStrategy
-from lite.strategies.deepspeed import adapter
+from lite.strategies.deepspeed.parameters import managed_of
 from tests.conformance.scenarios import Net, adamw, dataset, prepare, sgd
 from tests.support import Cases, assert_close, on_ranks
 
@@ -183,6 +182,97 @@ def averaged_weights_are_swapped_in_and_out_through_data(lite):
     return swapped, finish(lite, model, optimizer)
 
 
+_operators = torch.library.Library("lite_deepspeed_test", "DEF")
+_operators.define("shrink(Tensor(a!) values) -> ()")
+_operators.impl("shrink", lambda values: [values.data.mul_(0.75), None][1], "CPU")
+
+#: None of these but the last moves the weight's version counter.
+WRITES = [
+    lambda weight: weight.data.copy_(weight.data.flip(0)),  # the sum stays the same
+    lambda weight: weight.detach().float().numpy().__imul__(0.9),
+    torch.ops.lite_deepspeed_test.shrink,
+    lambda weight: weight.detach()[-1].neg_(),
+]
+
+
+@kept.add
+def writes_in_a_forward_however_they_are_reached(lite):
+    model, optimizer = trained(lite)
+
+    @torch.no_grad()
+    def hook(write, layer, inputs):
+        write(layer.weight)
+
+    for write in WRITES:
+        with model.stem.register_forward_pre_hook(partial(hook, write)):
+            step(lite, model, optimizer)
+            with torch.no_grad():
+                model(INPUTS)
+    return finish(lite, model, optimizer)
+
+
+def train_through_views(lite, model, optimizer, views):
+    """Each view follows the training, and what is written to it is trained on."""
+    seen = []
+    for write in WRITES:
+        backward(lite, model)
+        for view in views:
+            write(view)
+        optimizer.step()
+        optimizer.zero_grad()
+        seen.append([view.clone() for view in views])
+        write(views[0])
+    return seen, lite.full_state_dict(model), finish(lite, model, optimizer)
+
+
+@kept.add
+def views_from_whole_weights(lite):
+    model, optimizer = trained(lite)
+    with lite.whole_weights(model):
+        views = [model.stem.weight.data, model.stem.bias.detach(), model.state_dict()["head.weight"][:, 1:]]
+    return train_through_views(lite, model, optimizer, views)
+
+
+@kept.add
+def a_view_from_a_forward(lite):
+    model, optimizer = trained(lite)
+    views = []
+    with model.head.register_forward_pre_hook(lambda layer, _: views.append(layer.weight.data)):
+        step(lite, model, optimizer)
+    return train_through_views(lite, model, optimizer, views)
+
+
+@kept.add
+def views_from_before_setup(lite):
+    torch.manual_seed(0)
+    net = Net().to(lite.strategy.job.precision.weight_dtype)
+    views = [net.stem.weight.data, net.head.bias.data]
+    return train_through_views(lite, *lite.setup(net, sgd(net)), views)
+
+
+@kept.add
+def a_view_that_outlives_other_layers_in_init_module(lite):
+    torch.manual_seed(0)
+    with lite.init_module():
+        stem = nn.Linear(5, 7)
+        view = stem.weight.data
+        net = Net()
+        view.mul_(2)
+        del view
+        net.stem = stem
+    return finish(lite, *lite.setup(net, sgd(net)))
+
+
+@kept.add
+def a_view_that_rank_zero_alone_keeps(lite):
+    model, optimizer = trained(lite)
+    with lite.whole_weights(model):
+        state = model.state_dict() if lite.is_global_zero else {}
+    weights = finish(lite, model, optimizer)
+    assert_close(state, {name: weights[name] for name in state})
+    return weights
+
+
 @kept.add
 def the_originals_zero_grad(lite):
     model, optimizer = prepare(lite)
@@ -300,84 +390,40 @@ def test_data_that_is_set_aside_outlasts_a_step_on_stage_2():
     assert_close(on_ranks(run, strategy="deepspeed_stage_2"), [on_one_device(run)] * 2, 1e-6)
 
 
-def test_data_that_is_kept_past_its_release_under_stage_3(capfd):
+def test_whole_values_stay_only_while_a_view_of_them_does():
+    def kept_names(model):
+        return [name for name, parameter in model.named_parameters() if managed_of(parameter).kept is not None]
+
     def run(lite):
         model, optimizer = trained(lite)
-        bias = model.stem.bias.data  # it stays gathered until the step
-        for _ in range(2):
-            bias.add_(1)
-            assert_close(lite.full_state_dict(model)["stem.bias"], bias)
-        step(lite, model, optimizer)
-        with pytest.raises(MisconfigurationException, match=r"kept `.data` of stem.bias.*whole_weights"):
-            bias.sum()
-
         with lite.whole_weights(model):
-            weight = model.stem.weight.data
-        weight[0].zero_()
-        with pytest.raises(MisconfigurationException, match=r"taken from stem.weight.*did not reach the model"):
-            model(INPUTS)
-
-        with lite.whole_weights(model):
-            copies = copy.deepcopy(model.state_dict())
+            row = model.stem.weight[0].detach()
         step(lite, model, optimizer)
-        lite.print("the copies are stepped past", file=sys.stderr)
-        with lite.whole_weights(model):
-            state = model.state_dict()
-        assert not torch.equal(copies["head.weight"], state["head.weight"])
-        assert_close(state, lite.full_state_dict(model))
-        step(lite, model, optimizer)
+        assert "stem.weight" in kept_names(model)
+        del row
+        # A thread of gloo may hold the output of a gather a little longer, which costs memory but changes no value.
+        for _ in range(20):
+            step(lite, model, optimizer)
+            if not lite.all_reduce(len(kept_names(model))):
+                return
+        pytest.fail(f"{kept_names(model)} are still whole")
 
     on_ranks(run, strategy=stage_3())
-    before, after = capfd.readouterr().err.split("the copies are stepped past")
-    assert "does not follow the training" not in before
-    assert after.count("does not follow the training") == 1
 
 
-@pytest.fixture
-def late_holders(monkeypatch):
-    """Gloo's thread drops the output of a gather some time after the wait for it has ended. These stand for it."""
-    holders = []
-    gather = adapter.gather
-
-    def gather_and_hold(parameters):
-        gather(parameters)
-        holders.extend(parameter.detach() for parameter in parameters)
-
-    monkeypatch.setattr(adapter, "gather", gather_and_hold)
-    return holders
-
-
-def test_a_late_backend_thread_is_not_taken_for_kept_data(late_holders, capfd):
+def test_a_parameter_lies_in_the_flat_weights_unless_the_script_has_a_view_of_it():
     def run(lite):
-        model, optimizer = trained(lite)
-        backward(lite, model)
-        with lite.whole_weights(model):
-            assert late_holders
-        optimizer.step()
+        net = Net()
+        view = net.stem.weight.detach()
+        model, _ = trained(lite, model=lambda: net)
+        assert view.is_set_to(net.stem.weight)
+        assert len({parameter.untyped_storage().data_ptr() for parameter in model.parameters()}) == 2
 
-    on_ranks(run, strategy=stage_3())
-    assert "does not follow the training" not in capfd.readouterr().err
-
-
-def test_kept_data_is_seen_though_another_holder_lets_go_inside_whole_weights(late_holders):
-    def run(lite):
-        model, _ = trained(lite)
-        late_holders.append(model.stem.bias.detach())  # the engine has gathered it after the step
-        with lite.whole_weights(model):
-            late_holders.clear()
-            weight = model.stem.weight.data
-            bias = model.stem.bias.data
-        bias.add_(1)
-        assert_close(lite.full_state_dict(model)["stem.bias"], bias)
-        weight.zero_()
-        with pytest.raises(MisconfigurationException, match=r"taken from stem.weight.*did not reach the model"):
-            model(INPUTS)
-
-    on_ranks(run, strategy=stage_3())
+    LightningLite("cpu", "deepspeed_stage_2").launch(run)
 
 
 @pytest.mark.parametrize(("devices", "one_buffer"), [(1, False), (2, False), (2, True)])
-def test_what_the_engine_holds_for_a_backward_is_not_taken_for_kept_data(devices, one_buffer, capfd):
+def test_whole_weights_between_forward_and_backward(devices, one_buffer):
     def run(lite):
         model, optimizer = trained(lite)
         losses = []
@@ -393,7 +439,6 @@ def test_what_the_engine_holds_for_a_backward_is_not_taken_for_kept_data(devices
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_use_all_reduce_for_fetch_params": one_buffer}
     strategy = DeepSpeedStrategy(config={"zero_optimization": zero})
     assert_close(on_ranks(run, strategy=strategy, devices=devices), [on_one_device(run)] * devices, 1e-6)
-    assert "does not follow the training" not in capfd.readouterr().err
 
 
 def test_values_that_are_not_there_are_refused_and_training_goes_on():
@@ -480,20 +525,23 @@ def test_refused(reason, strategy):
     LightningLite("cpu", strategy).launch(run)
 
 
-def test_a_write_on_one_rank_is_not_mixed_into_the_others():
+@pytest.mark.parametrize(
+    ("strategy", "written"), [("deepspeed_stage_2", "parameter group 0"), ("deepspeed_stage_3", r"head\.weight")]
+)
+def test_a_write_on_one_rank_is_not_mixed_into_the_others(strategy, written):
     def run(lite):
         model, optimizer = trained(lite)
         if lite.is_global_zero:  # this is undone before the step, so the ranks still agree
             saved = copy.deepcopy(model.module.state_dict())
             model.module.load_state_dict(Net().state_dict())
             model.module.load_state_dict(saved)
-        step(lite, model, optimizer)
-        if lite.is_global_zero:
-            model.head.weight.data.zero_()
-        step(lite, model, optimizer)
+        for count in range(2, 9):
+            if lite.is_global_zero and count == 6:  # between two checks
+                model.head.weight.data.copy_(model.head.weight.data.flip(0))
+            step(lite, model, optimizer)
 
-    with pytest.raises(CollectiveError, match=r"after step 3.*written to head\.weight"):
-        on_ranks(run, strategy="deepspeed_stage_2")
+    with pytest.raises(CollectiveError, match=f"after step 8.*written to {written}"):
+        on_ranks(run, strategy=strategy)
 
 
 class Experts(nn.Module):
