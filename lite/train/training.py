@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lite.adapters.tensors import in_backward
+from lite.adapters.tensors import in_backward, never_compiled
 from lite.errors import MisconfigurationException, MisconfigurationValueError
 from lite.handles import ModelHandle, OptimizerHandle, plain_name, uncompiled
 from lite.precision import LossScale
@@ -138,7 +138,7 @@ class Training:
         if not limits[0] >= 0:  # this also catches NaN
             raise MisconfigurationException("The limit in `clip_gradients` must not be negative.")
         if optimizer.exchanges_in_step or optimizer.sharded:  # as in `step`: scripts skip the two together
-            self.job.loop_channel.meet("optimizer.step")
+            self._meet_before_step()
         self._make_gradients_true(optimizer)
         if max_norm is not None:
             return optimizer.clip_norm(max_norm, float(norm_type))
@@ -165,7 +165,7 @@ class Training:
 
     def step(self, optimizer: OptimizerHandle, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         if optimizer.exchanges_in_step:
-            self.job.loop_channel.meet("optimizer.step")
+            self._meet_before_step()
         if self.observer is not None:
             self.observer.before_step(optimizer, has_closure=closure is not None)
         was_stepping = self._stepping
@@ -176,6 +176,10 @@ class Training:
             self._stepping = was_stepping
         self._after_step(optimizer.optimizer, optimizer.models)
         return result
+
+    @never_compiled
+    def _meet_before_step(self) -> None:
+        self.job.loop_channel.meet("optimizer.step")
 
     def _step(self, optimizer: OptimizerHandle, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         for model in optimizer.models:

@@ -144,6 +144,7 @@ def test_a_scheduler_steps_once_per_step(strategy, tmp_path):
             for _ in range(steps):
                 lite.backward(model(torch.zeros(2, 5)).mean() * 0.01)
                 optimizer.step()
+                optimizer.zero_grad()
                 scheduler.step()
         lite.save(state, tmp_path / str(before_setup))
         return optimizer.param_groups[0]["lr"], plain.param_groups[0]["lr"]
