@@ -64,7 +64,7 @@ def _fsdp(lite, model, make_optimizer, loss):
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import DTensor
 
-    from lite.strategies.mesh.units import repeated_blocks
+    from lite.strategies.mesh.wrapping import repeated_blocks
 
     def weights():
         state = model.state_dict()

@@ -21,7 +21,7 @@ from lite.adapters.tensors import is_profiling, multiply_all, sparse_values
 from lite.pieces import Piece, whole
 from lite.precision import call_with
 from lite.runtime.job import Job
-from lite.whole_weights import WeightSync
+from lite.tensors.whole_weights import WeightSync
 
 
 def plain_name(name: str) -> str:
@@ -80,7 +80,7 @@ class ModelHandle:
         #: Whether a backward has run since an optimizer of this model last stepped or cleared its gradients.
         self.accumulating = False
         #: Applies the rule of `whole_weights`.
-        self.weight_sync = WeightSync(module, job)
+        self.weight_sync = WeightSync(module)
 
     # Forward and backward
 

@@ -129,6 +129,10 @@ class Strategy(StrategyMembers):
         """Surrounds the construction of a model. With `empty_init`, the core skips the initializers inside it."""
         return self.job.device
 
+    def converting(self) -> AbstractContextManager[Any]:
+        """Surrounds the precision's conversion in `setup`, for weights that `init_module` has kept out of memory."""
+        return nullcontext()
+
     def whole_weights(self, module: nn.Module) -> AbstractContextManager[Any]:
         """As `ModelHandle.whole_weights`, for a module that is not set up, which `init_module` may have split."""
         return nullcontext()

@@ -7,9 +7,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lite import checksums
-from lite.checksums import checksum
-from lite.operators import is_elementwise, written_by
+from lite.tensors import checksums
+from lite.tensors.checksums import checksum
+from lite.tensors.operators import is_elementwise, written_by
 
 LIBRARY = torch.library.Library("lite_operators", "DEF")
 LIBRARY.define("update(Tensor gradient, Tensor(a!) weight, Tensor(b!)? state=None) -> ()")

@@ -18,13 +18,13 @@ from torch.optim import Optimizer
 from lite.adapters.nn import layer_versions, set_layer_versions
 from lite.checkpoint.format import KEY
 from lite.checkpoint.generators import GENERATOR_TYPES, generator_as_data
-from lite.checksums import checksum
 from lite.collectives.channel import Channel
 from lite.errors import MisconfigurationException, MisconfigurationTypeError, MisconfigurationValueError
 from lite.fabric.data import AttributeDict
 from lite.handles import ModelHandle, OptimizerHandle, plain_name
 from lite.nested import children, map_leaves, show_path, walk
 from lite.pieces import Piece, Stored, is_dense, whole
+from lite.tensors.checksums import checksum
 from lite.train.lookup import plain_path, sharded_tensors
 from lite.train.training import Training
 from lite.train.unset_weights import not_loaded

@@ -126,7 +126,8 @@ class Setups:
         self.free_dropped_models()
         module = uncompiled(module)
         originals = {plain_name(name): tensor for name, tensor in module.named_parameters(remove_duplicate=False)}
-        converted = convert_model(module, self._job)  # on the meta device this touches no memory
+        with self._strategy.converting():
+            converted = convert_model(module, self._job)  # on the meta device this touches no memory
         # A script that places the model itself may keep weights on the meta device, as offloading does.
         from_meta = leave_meta_device(converted, self._job) if move_to_device and self._job.in_step else None
         unset = from_meta or self.skipped_initializers.take(converted, self._job)

@@ -90,7 +90,8 @@ class Training:
         record.initialize(model)
         record.weights_are_whole = True
         try:
-            with model.whole_weights(), model.weight_sync.watching() if syncs else nullcontext():
+            watching = model.weight_sync.watching(self.job.channel, self.job.device) if syncs else nullcontext()
+            with model.whole_weights(), watching:
                 yield
         finally:
             record.weights_are_whole = False

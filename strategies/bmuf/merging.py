@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from lite.checksums import checksums
 from lite.errors import CollectiveError, MisconfigurationException, invalid_choice
 from lite.runtime.job import Job
+from lite.tensors.checksums import checksums
 
 from ..common.replicas import copy_from_rank_zero
 

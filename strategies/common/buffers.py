@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table, unsaved_buffer_names
 from lite.adapters.tensors import in_backward, write_count
-from lite.checksums import checksums
 from lite.collectives.ops import Collectives
 from lite.collectives.packing import to_bytes
 from lite.errors import CollectiveError
 from lite.handles import plain_name
 from lite.nested import walk
 from lite.runtime.job import Job
+from lite.tensors.checksums import checksums
 
 from .replicas import broadcast, buckets, describe, differences
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from lite.adapters.tensors import tensor_without_memory, without_subclass_overrides
 from lite.errors import MisconfigurationException
-from lite.operators import CONVERSIONS, FACTORIES, tensors_in
-from lite.operators import DESCRIPTIONS as DESCRIPTIONS
-from lite.operators import LIKE_ANOTHER as LIKE_ANOTHER
-from lite.operators import SHAPE_QUERIES as SHAPE_QUERIES
-from lite.operators import operation_name as operation_name
+from lite.tensors.operators import CONVERSIONS, FACTORIES, tensors_in
+from lite.tensors.operators import DESCRIPTIONS as DESCRIPTIONS
+from lite.tensors.operators import LIKE_ANOTHER as LIKE_ANOTHER
+from lite.tensors.operators import SHAPE_QUERIES as SHAPE_QUERIES
+from lite.tensors.operators import operation_name as operation_name
 
 from .adapter import before_data_assignment
 

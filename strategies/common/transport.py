@@ -15,7 +15,7 @@ def shared_memory_of(job: Job, *, explains: bool = False) -> SharedMemory | None
     """The memory that these ranks share for CPU tensors, or None on all of them. They make the first call together.
 
     Args:
-        job: The job, or a section of it along some of the mesh's axes.
+        job: The job, or that of the ranks along some of the mesh's axes.
         explains: Whether the user is told if ranks on one machine have to do without.
     """
     channel = job.channel
@@ -32,7 +32,7 @@ def differing_messages(topic: Topic, message: Any, job: Job) -> list[Any] | None
     Args:
         topic: What the ranks compare.
         message: Plain data with an exact `repr`, such as names and counts.
-        job: The job, or a section of it.
+        job: The job, or that of some of its ranks.
     """
     channel = job.channel
     memory = _memories.get(channel)

@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table, unsaved_buffer_names
-from lite.checksums import checksums
 from lite.collectives.watchdog import group_timeout
 from lite.errors import CollectiveError, MisconfigurationException, check_count
 from lite.handles import ModelHandle
 from lite.runtime.cluster import Cluster
 from lite.runtime.mesh import Axis, Mesh
 from lite.strategy import MicroBatches
+from lite.tensors.checksums import checksums
 
 from ..common.replicas import check_same_model
 from ..ddp.adapter import IGNORED

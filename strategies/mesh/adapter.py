@@ -75,8 +75,6 @@ PRIVATE_NAMES: PrivateNames = (
     ("torch.nn.Module", "_forward_hooks"),
     ("torch.nn.Module", "_state_dict_pre_hooks"),
     ("torch.nn.Module", "_load_state_dict_pre_hooks"),
-    "torch._C._FunctionBase._sequence_nr",
-    "torch._C._autograd._get_sequence_nr",
     "torch._C._disabled_torch_function_impl",
     "torch._C._is_cow_tensor",
     "torch._C._set_throw_on_mutable_data_ptr",
@@ -184,19 +182,6 @@ def redirecting_dtensor_data(resolve: Callable[[DTensor], Tensor]) -> AbstractCo
         return property(lambda own: data.__get__(resolve(own)), lambda own, value: data.__set__(resolve(own), value))
 
     return patched(DTensor, "data", redirecting)
-
-
-# Autograd
-
-
-def next_node_number() -> int:
-    """Autograd numbers its nodes as it makes them, which tells in which layer's forward a node was made."""
-    return torch._C._autograd._get_sequence_nr()
-
-
-def node_number(node: Any) -> int:
-    number: int = node._sequence_nr()
-    return number
 
 
 # Modules

@@ -17,7 +17,7 @@ FABRIC_AXES = {"data_parallel": "shard", "tensor_parallel": "tensor"}
 
 
 def strategy_name(job: Job) -> str:
-    """For an error. `job` may be a section."""
+    """For an error. `job` may be that of one pipeline stage."""
     return "fsdp" if job.mesh.size(*DATA_AXES) == job.cluster.world_size else "mesh"
 
 

@@ -27,6 +27,8 @@ from lite.runtime.job import Job
 _LIBC = ctypes.CDLL(None)
 _SMALLEST = 64 << 10  # a process may have only so many mappings
 _COPIES = {Tensor.clone, Tensor.to, Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double}
+#: The storages that lie in these temporary files.
+_in_files: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 def release_freed_memory() -> None:
@@ -54,7 +56,6 @@ class _Files(TorchFunctionMode):
         super().__init__()
         self._folder = folder
         self._empty = empty
-        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def registering(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if type(parameter) is nn.Parameter:
@@ -65,10 +66,10 @@ class _Files(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         storages = [operand.untyped_storage() for operand in (*args, *kwargs.values()) if _is_plain(operand)]
-        touched = [storage for storage in storages if storage in self._storages]
-        if touched and func in _COPIES:  # `deepcopy` and `to` make parameters without registering them
+        # `deepcopy` and `to` make parameters without registering them. Their source may be a mapped checkpoint.
+        if func in _COPIES and not all(storage.resizable() for storage in storages):
             self._move_out(result)
-        for storage in touched:  # the file keeps the content
+        for storage in filter(_in_files.__contains__, storages):  # the file keeps the content
             _LIBC.madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
         return result
 
@@ -93,7 +94,7 @@ class _Files(TorchFunctionMode):
                 "disk with room for the model once per process."
             ) from error
         tensor.data = mapped.view(tensor.dtype).view(tensor.shape)
-        self._storages.add(mapped.untyped_storage())
+        _in_files.add(mapped.untyped_storage())
         release_freed_memory()
 
 

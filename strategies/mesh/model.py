@@ -19,19 +19,18 @@ from lite.train.registry import Registry
 
 from ..common.buffers import BufferSync
 from ..common.gathering import GatherOrder
-from ..common.probe import StepScope, step_fits
+from ..common.probe import StepScope, step_scope
 from ..common.replicas import average_gradients
 from ..common.sharding import refusal
 from .axes import DATA_AXES, strategy_name
 from .layout import as_piece, clear_gradients, fill, local_gradients
 from .no_shard import NoShardUnit
 from .references import Reference
-from .section import section
 from .sharding import refuse_copy
 from .side_losses import NODE_OWNERS
+from .subjobs import job_along
 from .tensor import ModelTrial, Peers
 from .unit import Unit
-from .unused_parameters import drop_unused_gradients
 from .whole_weights import ModuleChanges, make_sharded, make_whole
 
 #: Counts are compared modulo this, so that a difference of one never looks like rounding.
@@ -67,11 +66,10 @@ class FSDPModel(ModelHandle):
         #: The parameters that FSDP has not sharded, by name. That includes those which the script adds later.
         self.whole_parameters: dict[str, Tensor] = {}
         #: The ranks with which gradients are averaged. Those along the tensor axis have the same ones already.
-        self._data_job = section(job, *DATA_AXES)
-        self._peers = Peers(section(job, "tensor")) if job.mesh.size("tensor") > 1 else None
+        self._data_job = job_along(job, *DATA_AXES)
+        self._peers = Peers(job_along(job, "tensor")) if job.mesh.size("tensor") > 1 else None
         self.trial = trial
         self._units = units
-        self._unused = [unit.unused for unit in units]
         self._root = units[-1]
         self._hooks = self._root.hooks
         self._watched: dict[str, int] = {}
@@ -196,7 +194,6 @@ class FSDPModel(ModelHandle):
         if self._has_second_order_graphs or isinstance(self._root.engine, NoShardUnit):
             self.reshard()
         if self._reduces:
-            drop_unused_gradients(self._unused, self._data_job)
             self._average_whole_gradients()  # now, so that the script finds all gradients complete
 
     @property
@@ -211,7 +208,7 @@ class FSDPModel(ModelHandle):
             self._set_reduces(True)
             with torch.no_grad(), without_subclass_overrides():
                 self._root.engine.finish_backward()
-            drop_unused_gradients(self._unused, self._data_job)
+            self._root.unused.drop_gradients()
         self._average_whole_gradients()
 
     def _average_whole_gradients(self) -> None:
@@ -221,12 +218,10 @@ class FSDPModel(ModelHandle):
             average_gradients(self.whole_parameters, self._data_job)
 
     def _set_reduces(self, reduces: bool) -> None:
-        for unit in self._units:
-            if reduces != self._reduces:
+        if reduces != self._reduces:
+            self._reduces = reduces
+            for unit in self._units:
                 unit.engine.set_reduces(reduces)
-            if reduces:
-                unit.unused.start()
-        self._reduces = reduces
 
     def gradients(self) -> list[Tensor]:
         return local_gradients(self._trained_tensors())
@@ -255,10 +250,10 @@ class FSDPModel(ModelHandle):
     def check_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer in self._checked_optimizers:
             return
-        strategy = strategy_name(self.job)
-        if not step_fits(optimizer, StepScope.TENSOR, self.job, strategy):
-            name = type(optimizer).__name__
-            raise refusal(strategy, f"run {name}: its step needs all gradients at once, and each rank has only parts")
+        # One that cannot be tried gets `Shard`s, which give plain PyTorch's result or refuse.
+        if step_scope(optimizer, self.job.device) is StepScope.ALL_TENSORS:
+            what = f"run {type(optimizer).__name__}: its step needs all gradients at once, and each rank has only parts"
+            raise refusal(strategy_name(self.job), what)
         self._checked_optimizers.add(optimizer)
 
     def before_outside_step(self, optimizer: Optimizer) -> None:

@@ -26,12 +26,12 @@ from .axes import FABRIC_AXES, arrange, check_sizes, fit_sizes
 from .model import FSDPModel
 from .no_shard import NoShardUnit
 from .parameters import Engine
-from .section import section
 from .sharding import engines_of, make_units, shard_module
 from .strategy import MeshStrategy
+from .subjobs import job_along
 from .tensor import ModelCopy, ModelTrial, TensorAxis
-from .units import shardable
 from .whole_weights import ModuleChanges
+from .wrapping import shardable
 
 
 class ModelParallelStrategy(MeshStrategy):
@@ -144,7 +144,7 @@ class ModelParallelStrategy(MeshStrategy):
         placements = _tensor_placements(module)
         if not placements:
             return None
-        axis = TensorAxis(self.device_mesh["tensor_parallel"], section(self.job, "tensor"))
+        axis = TensorAxis(self.device_mesh["tensor_parallel"], job_along(self.job, "tensor"))
         trial = ModelTrial(whole, ModelCopy(module, new_hooks), placements, axis, "`parallelize_fn`")
         trial.take_over_dropout(module)
         return trial

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lite.operators import DESCRIPTIONS, SHAPE_QUERIES, map_tensors, tensors_in, written_by
+from lite.tensors.operators import DESCRIPTIONS, SHAPE_QUERIES, map_tensors, tensors_in, written_by
 
 HOOK_TABLES = {"_backward_hooks", "_backward_hooks=", "_post_accumulate_grad_hooks", "_post_accumulate_grad_hooks="}
 #: These need no values. The private ones are asked by FSDP and by `Module.to`.

@@ -21,8 +21,8 @@ from ..common.sharding import is_from_torch
 from .axes import DATA_AXES
 from .layout import WholeResult, as_piece, gather, is_split, local_gradients, split_axes, split_like
 from .model import FSDPModel
-from .section import section
 from .sharded_tensor import guard, unguarded
+from .subjobs import job_along
 
 
 class FSDPOptimizer(OptimizerHandle):
@@ -40,7 +40,7 @@ class FSDPOptimizer(OptimizerHandle):
         super().__init__(optimizer, job)
         self._job_models = job_models
         self._loose = ExtraParameters(job)
-        self._data_job = section(job, *DATA_AXES)
+        self._data_job = job_along(job, *DATA_AXES)
         #: Any other optimizer gets `Shard`s, which gather a tensor for each operation that needs all of it.
         self._is_elementwise = is_from_torch(optimizer) and step_scope(optimizer, job.device) is StepScope.ELEMENT
         self._follow_shards()

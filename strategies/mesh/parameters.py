@@ -188,7 +188,8 @@ class ShardedParameter:
     def comparable_parts(self) -> dict[str, Tensor]:
         """For the replica check: ranks that use the same key must hold the same values."""
         with without_subclass_overrides():
-            parts = {f"{self.name}{_own_slices(self.gathered)}, as written in forward passes": self.writes.changes}
+            when = "as written in forward passes or in a `whole_weights` that raised"
+            parts = {f"{self.name}{_own_slices(self.gathered)}, {when}": self.writes.changes}
             if self._job.mesh.size("replicate", "tensor") > 1:
                 parts[f"{self.name}{_own_slices(self.shard)}"] = local_tensor(self.shard)
         return parts

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from lite.adapters.tensors import never_compiled
-from lite.operators import map_tensors, operation_name
+from lite.tensors.operators import map_tensors, operation_name
 
 from .adapter import is_compiler_looking
 

@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from lite.adapters.tensors import in_backward, never_compiled, without_subclass_overrides
 from lite.errors import MisconfigurationException
-from lite.operators import LIKE_ANOTHER, is_elementwise, map_tensors, operation_name
 from lite.runtime.job import Job
+from lite.tensors.operators import LIKE_ANOTHER, is_elementwise, map_tensors, operation_name
 
 from . import operations
 from .adapter import (

@@ -1,7 +1,8 @@
 """The parallelism along the mesh's "shard" axis: FSDP2, which splits the rows of every weight over the ranks."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -25,15 +26,18 @@ from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
 from ..common.sharding import refusal, refuse_sparse
 from .adapter import FSDPUnit, Holder
+from .axes import DATA_AXES
 from .building import release_freed_memory
 from .no_shard import NoShardUnit, holders_of
 from .parameters import Engine, ShardedParameter
 from .references import Reference
 from .sharded_tensor import USE_WHOLE_WEIGHTS, Shard, shard_patches
 from .shared_memory import use_shared_memory
+from .subjobs import job_along
 from .tensor import Split
 from .unit import Unit
-from .units import cut_into_units
+from .unused_parameters import UnusedParameters
+from .wrapping import cut_into_units
 
 
 @dataclass(frozen=True)
@@ -119,8 +123,6 @@ def engines_of(modules: Sequence[nn.Module]) -> dict[nn.Module, Engine]:
     *blocks, root = modules
     for block in blocks:
         block.register_forward_hook(_without_views, prepend=True)  # before FSDP's
-    # The root stays gathered and `finish_sync` collects its gradients, so it can do without that hook.
-    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPEntry\) returned a view")
     FSDPUnit(root).become_root()
     for module in modules:
         _make_gathered_parameters(module)
@@ -139,10 +141,12 @@ def make_units(
         job: The job.
     """
     job.patches.hold(shard_patches)
+    job.patches.hold(_ignoring_root_views)
     names = {id(shard): plain_name(name) for name, shard in model.named_parameters()}
     layers = set(model.modules())
     *_, root = engines.values()
     hooks = GradientHooks(job.collectives())
+    unused = UnusedParameters(job_along(job, *DATA_AXES))
     units = []
     for module, engine in engines.items():
         parameters = []
@@ -150,10 +154,20 @@ def make_units(
             name = names[id(record.shard)]
             record.holders = [(layer, key) for layer, key in record.holders if layer in layers]  # not `root.tied`
             parameters.append(ShardedParameter(name, record, originals[name], engine, root, job))
-        units.append(Unit(module, engine, parameters, hooks, job))
+        units.append(Unit(module, engine, parameters, hooks, unused, job))
     _refuse_direct_calls(model, units[-1])
     _refuse_copies(model)
     return units
+
+
+@contextmanager
+def _ignoring_root_views() -> Iterator[None]:
+    """FSDP warns of a hook that the root does not need: it stays gathered, and `finish_sync` gets its gradients."""
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPEntry\) returned a view")
+    entry = warnings.filters[0]
+    yield
+    with suppress(ValueError):  # the script may have reset the filters
+        warnings.filters.remove(entry)  # type: ignore[attr-defined]
 
 
 def _own_part(original: nn.Parameter, split: Split, holders: Mapping[nn.Parameter, list[Holder]]) -> nn.Parameter:

@@ -17,7 +17,7 @@ from lite.handles import plain_name
 from lite.runtime.job import Job
 
 from ..common.transport import shared_memory_of
-from .section import section
+from .subjobs import job_along
 
 ADVICE = (
     "Name only layers that every rank runs in `auto_wrap_policy`, let no rank skip a batch or a `backward`, or use "
@@ -34,7 +34,7 @@ def use_shared_memory(model: nn.Module, units: Iterable[Any], job: Job) -> None:
         units: The modules that `fully_shard` was applied to.
         job: The job.
     """
-    memory = shared_memory_of(section(job, "shard")) if job.device.type == "cpu" else None
+    memory = shared_memory_of(job_along(job, "shard")) if job.device.type == "cpu" else None
     if memory is None:
         return
     paths = {layer: plain_name(path) for path, layer in model.named_modules()}

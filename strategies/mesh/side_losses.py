@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lite.adapters.tensors import in_backward, never_compiled
 
-from .adapter import next_node_number, node_number
+from ..common.adapter import next_node_number, node_number
 
 #: At this length the older half of the record is forgotten. Each call of a unit adds two entries.
 _LONGEST = 1 << 15

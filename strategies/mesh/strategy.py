@@ -28,12 +28,12 @@ from .building import weights_in_files
 from .model import FSDPModel
 from .optimizer import FSDPOptimizer
 from .pipeline import Pipeline, check_block_names
-from .section import make_groups, section
 from .sharding import ShardOptions, apply_sharding, check_shardable, make_units, split_without_fsdp
 from .side_losses import NODE_OWNERS
+from .subjobs import job_along, make_groups
 from .tensor import ModelTrial, Plan, Split, TensorAxis, check_plan, resolve_plan, split_layers, trial_of_plan
-from .units import repeated_blocks
 from .whole_weights import ModuleChanges
+from .wrapping import repeated_blocks
 
 Policy = Collection[type[nn.Module]] | type[nn.Module] | Callable[..., bool]
 
@@ -135,6 +135,8 @@ class MeshStrategy(Strategy):
         check_block_names(pipeline_cuts, pipeline)
         self.pipeline_cuts = pipeline_cuts
         self._pipeline: Pipeline | None = None
+        #: Whether `init_module` has put weights into files.
+        self._uses_files = False
         self.auto_wrap_policy = _checked_policy("auto_wrap_policy", auto_wrap_policy)
         self.activation_checkpointing_policy = _checked_policy(
             "activation_checkpointing_policy", activation_checkpointing_policy
@@ -190,7 +192,11 @@ class MeshStrategy(Strategy):
         )
 
     def init_module(self, empty_init: bool | None) -> AbstractContextManager[Any]:
-        return weights_in_files(self.job, bool(empty_init)) if self.job.cluster.world_size > 1 else nullcontext()
+        self._uses_files = self.job.cluster.world_size > 1
+        return weights_in_files(self.job, bool(empty_init)) if self._uses_files else nullcontext()
+
+    def converting(self) -> AbstractContextManager[Any]:
+        return weights_in_files(self.job, empty=True) if self._uses_files else nullcontext()
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         job = self.job
@@ -236,7 +242,7 @@ class MeshStrategy(Strategy):
         plan = resolve_plan(module, self.tensor_plan, mesh.size("tensor"), self._matched)
         tensor_mesh = self._meshes().tensor
         assert tensor_mesh is not None
-        axis = TensorAxis(tensor_mesh, section(self.job, "tensor"))
+        axis = TensorAxis(tensor_mesh, job_along(self.job, "tensor"))
         return _TensorSetup(plan, axis, trial_of_plan(module, plan, axis, has_pipeline=mesh.size("pipeline") > 1))
 
     def _needs_fsdp(self) -> bool:
@@ -264,7 +270,7 @@ class MeshStrategy(Strategy):
 
     def _stage_job(self) -> Job:
         make_groups(self.job.mesh)
-        return section(self.job, *STAGE_AXES)
+        return job_along(self.job, *STAGE_AXES)
 
     def backward(
         self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any

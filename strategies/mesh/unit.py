@@ -25,21 +25,29 @@ class Unit:
         engine: What gathers them.
         parameters: The weights.
         hooks: Those of the whole model.
+        unused: Likewise.
         job: The job.
     """
 
     def __init__(
-        self, module: nn.Module, engine: Engine, parameters: Sequence[ShardedParameter], hooks: GradientHooks, job: Job
+        self,
+        module: nn.Module,
+        engine: Engine,
+        parameters: Sequence[ShardedParameter],
+        hooks: GradientHooks,
+        unused: UnusedParameters,
+        job: Job,
     ) -> None:
         self.module = module
         self.engine = engine
         self.parameters = parameters
-        self.unused = UnusedParameters(parameters)
+        self.unused = unused
         self.hooks = hooks
         self._job = job
         #: In a backward: each hooked parameter, with the unreduced gradient of earlier passes, which no hook may see.
         self._hooked: dict[ShardedParameter, Tensor | None] | None = None
         self._method_follows = False
+        self._has_run_backward = False
         engine.report_to(self)
 
     def gather(self) -> None:
@@ -64,7 +72,7 @@ class Unit:
     def forget_pass(self) -> None:
         """A forward or a backward has ended in an exception."""
         self.engine.forget_pass()
-        self.unused.reductions = None
+        self.unused.forget()
         self._restore_earlier_gradients()
         self._redirect_gathered()
 
@@ -97,7 +105,7 @@ class Unit:
                 "This loss was computed from the sharded model, and its backward runs inside `whole_weights`. Run the "
                 "forward and its backward both inside or both outside."
             )
-        self.unused.has_run_backward = True
+        self._has_run_backward = True
         self._use_gathered()
         if self._hooked is None and isinstance(self.engine, FSDPUnit):
             self.hooks.compare_once()
@@ -133,7 +141,8 @@ class Unit:
                     parameter.gathered.grad = earlier if new is None else earlier + new
 
     def before_reduce(self) -> None:
-        self.unused.before_reduce()
+        self.unused.before_reduce(self.parameters, self._has_run_backward)
+        self._has_run_backward = False
 
     def before_free(self) -> None:
         refusals = []

@@ -5,12 +5,14 @@ ranks find out which parameters none of them has used. Those have no gradient, a
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
-from lite.adapters.tensors import without_subclass_overrides
+from lite.adapters.tensors import in_backward, without_subclass_overrides
 from lite.collectives.shared_memory import Topic
 from lite.errors import CollectiveError
 from lite.runtime.job import Job
 
+from ..common.adapter import after_this_backward
 from ..common.transport import differing_messages
 from .parameters import ShardedParameter
 from .shared_memory import ADVICE, RULE
@@ -19,54 +21,54 @@ _END_OF_BACKWARD = Topic("backward", "the end of a backward of a sharded model",
 
 
 class UnusedParameters:
-    """Those of one unit that have had no gradient on this rank in the running backward."""
+    """Those of one model that have had no gradient on this rank in the running backward.
 
-    def __init__(self, parameters: Sequence[ShardedParameter]) -> None:
-        self.parameters = parameters
-        #: How often the unit has reduced gradients. None outside a backward that `drop_unused_gradients` will follow.
-        self.reductions: int | None = None
+    Args:
+        job: That of the ranks which reduce gradients with each other.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        #: The units that have reduced gradients, in order. Each goes by its first parameter.
+        self._reduced: list[str] = []
         #: The parameters that have only zeros from this rank, and had no gradient before.
-        self.unused: set[ShardedParameter] = set()
-        self.has_run_backward = False
+        self._unused: dict[str, ShardedParameter] = {}
 
-    def start(self) -> None:
-        self.reductions = 0
-        self.unused = set()
-
-    def before_reduce(self) -> None:
-        has_run, self.has_run_backward = self.has_run_backward, False
-        if self.reductions is None:
-            return
+    def before_reduce(self, unit: Sequence[ShardedParameter], has_run_backward: bool) -> None:
+        """Fill in the gradients that this rank lacks for one unit."""
         with without_subclass_overrides():
-            trained = [parameter for parameter in self.parameters if parameter.shard.requires_grad]
-            missing = [parameter for parameter in trained if parameter.gathered.grad is None]
-            if len(missing) == len(trained) and not (has_run and trained):
+            trained = [parameter for parameter in unit if parameter.shard.requires_grad]
+            used = [parameter for parameter in trained if parameter.gathered.grad is not None]
+            if not (used or (has_run_backward and trained)):
                 return
-            self.reductions += 1
-            self.unused.intersection_update(missing)
-            for parameter in missing:
+            for parameter in trained:
+                if parameter.gathered.grad is not None:
+                    self._unused.pop(parameter.name, None)
+                    continue
                 if parameter.shard.grad is None:
-                    self.unused.add(parameter)
+                    self._unused[parameter.name] = parameter
                 parameter.give_zero_gradient()
+        if not self._reduced and in_backward():
+            after_this_backward(self.drop_gradients)
+        self._reduced.append(unit[0].name)
 
+    def drop_gradients(self) -> None:
+        """Check that all ranks have reduced the same units, and take the zeros from parameters that none has used."""
+        reduced, unused = self._reduced, self._unused
+        self.forget()
+        if not reduced:
+            return
+        own_report = (reduced, sorted(unused))
+        reports = differing_messages(_END_OF_BACKWARD, own_report, self._job) or [own_report]
+        for units in zip_longest(*(theirs for theirs, _ in reports), fillvalue="no more"):
+            if len(set(units)) > 1:
+                raise CollectiveError(
+                    "In a sharded model the loss must depend on the same units on every rank, in the same order. They "
+                    f"differ in those of:{self._job.channel.table(units)}\n{ADVICE}"
+                )
+        for name in set(unused).intersection(*(names for _, names in reports)):
+            unused[name].set_gradient(None)
 
-def drop_unused_gradients(units: Sequence[UnusedParameters], job: Job) -> None:
-    """Called on all ranks that have reduced gradients with each other."""
-    reduced = [(unit.parameters[0].name, unit.reductions) for unit in units if unit.reductions]
-    unused = {parameter.name: parameter for unit in units for parameter in unit.unused}
-    for unit in units:
-        unit.reductions = None
-    if not reduced:
-        return
-    own_report = (reduced, sorted(unused))
-    reports = differing_messages(_END_OF_BACKWARD, own_report, job) or [own_report]
-    if any(theirs != reduced for theirs, _ in reports):
-        common = set(reduced).intersection(*(theirs for theirs, _ in reports))
-        lines = [", ".join(name for name, count in theirs if (name, count) not in common) for theirs, _ in reports]
-        raise CollectiveError(
-            "In a sharded model the loss must depend on the same units on every rank. They differ in those of:"
-            f"{job.channel.table([line or 'nothing else' for line in lines])}\nName only layers that every rank runs "
-            "in `auto_wrap_policy`, or use `strategy='ddp_find_unused_parameters_true'`."
-        )
-    for name in set(unused).intersection(*(names for _, names in reports)):
-        unused[name].set_gradient(None)
+    def forget(self) -> None:
+        self._reduced = []
+        self._unused = {}

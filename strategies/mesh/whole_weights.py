@@ -8,9 +8,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from lite.adapters.nn import parameter_table
-from lite.checksums import checksums
+from lite.adapters.tensors import without_subclass_overrides
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
+from lite.tensors.checksums import checksums
 
 from .adapter import hook_tables, without_fsdp_state
 from .layout import fill, gather
@@ -112,6 +113,9 @@ def make_sharded(parameters: Sequence[ShardedParameter], model: nn.Module, job: 
             problem = _agree(found, problem, job)
     finally:
         for parameter in parameters:
+            if not together and parameter in found:
+                with without_subclass_overrides():
+                    parameter.writes.note_unsynced(found[parameter])
             _shard_again(parameter, found.get(parameter))
     if problem and together:
         raise MisconfigurationException(

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lite.adapters.tensors import write_count
-from lite.checksums import checksum
 from lite.errors import MisconfigurationException
+from lite.tensors.checksums import checksum
 
 from .adapter import copy_on_write, is_copy_on_write, local_tensor
 from .layout import is_split, own_box, plain_part
@@ -69,6 +69,10 @@ class GatheredWrites:
                 f"A forward wrote to {self._name}, which the tensor axis splits, and such a write can be lost. Write "
                 "through its `.data`, as in `weight.data.clamp_(-1, 1)`, or outside the forward."
             )
+
+    def note_unsynced(self, whole: Tensor) -> None:
+        """The shard has been filled from whole values that may differ between the ranks."""
+        self.changes += _row_sums(own_box(self._gathered).of(whole.detach())).to(self.changes)
 
     def _write_back(self, earlier_sums: Tensor) -> None:
         values = plain_part(self._gathered).detach()

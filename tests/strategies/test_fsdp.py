@@ -18,7 +18,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy, size_based_auto_wrap_p
 from lite import LightningLite, MisconfigurationException
 from lite.nested import map_leaves
 from lite.strategies import FSDPStrategy
-from lite.strategies.mesh.units import repeated_blocks
+from lite.strategies.mesh.wrapping import repeated_blocks
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import SCENARIOS, Block, Net, adamw, loader, prepare, train
 from tests.strategies import sharding_cases as cases

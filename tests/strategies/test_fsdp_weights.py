@@ -266,8 +266,9 @@ def a_hook_that_only_acts_later_sees_the_mean_of_each_backward(lite):
     return sorted(gradient.sum().item() for gradient in seen), lite.full_state_dict(model)
 
 
-@same.add
-def hooks_on_experts_that_only_some_ranks_use(lite):
+def mixture_for(lite):
+    """Each of 3 ranks uses one expert, and none uses the last."""
+
     class Mixture(nn.Module):
         def __init__(self, width):
             super().__init__()
@@ -278,8 +279,23 @@ def hooks_on_experts_that_only_some_ranks_use(lite):
             choices = torch.tensor(ranks).repeat(len(x) // len(ranks)).tolist()
             return torch.stack([self.experts[choice](row) for choice, row in zip(choices, x, strict=True)])
 
+    return Mixture
+
+
+@same.add
+def a_plain_backward_through_experts_that_only_some_ranks_use(lite):
+    model, optimizer = prepare(lite, adamw, with_block(mixture_for(lite)))
+    x, y = share(lite)
+    F.mse_loss(model(x), y).backward()
+    assert model.blocks[0].experts[3].weight.grad is None
+    optimizer.step()
+    return lite.full_state_dict(model)
+
+
+@same.add
+def hooks_on_experts_that_only_some_ranks_use(lite):
     calls = []
-    model, optimizer = prepare(lite, model=with_block(Mixture))
+    model, optimizer = prepare(lite, model=with_block(mixture_for(lite)))
     for index, expert in enumerate(model.blocks[0].experts):
         expert.weight.register_hook(lambda gradient, index=index: calls.append(index) or gradient.clamp(-0.01, 0.01))
     return steps(lite, model, optimizer), sorted(calls)

@@ -163,6 +163,19 @@ def test_one_ranks_rare_write_to_another_ranks_rows_is_caught():
         on_ranks(run, strategy="fsdp")
 
 
+def test_one_ranks_write_before_an_exception_in_whole_weights_is_caught():
+    def run(lite):
+        model, optimizer = prepare(lite)
+        with pytest.raises(KeyError), lite.whole_weights(model):
+            if lite.is_global_zero:
+                restart_a_row(model.stem)
+            raise KeyError
+        steps(lite, model, optimizer, 1)
+
+    with pytest.raises(CollectiveError, match=r"stem.weight.*`whole_weights` that raised"):
+        on_ranks(run, strategy="fsdp")
+
+
 checks = Cases()
 
 

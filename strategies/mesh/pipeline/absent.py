@@ -15,7 +15,7 @@ from torch import Tensor
 from lite.adapters.tensors import without_subclass_overrides
 from lite.errors import MisconfigurationException
 from lite.nested import map_leaves
-from lite.operators import (
+from lite.tensors.operators import (
     DESCRIPTIONS,
     FACTORIES,
     LIKE_ANOTHER,

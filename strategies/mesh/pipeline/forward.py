@@ -15,7 +15,7 @@ from lite.errors import CollectiveError
 from lite.nested import walk
 from lite.runtime.job import Job
 
-from ..adapter import next_node_number
+from ...common.adapter import next_node_number
 from .absent import AbsentTensor, ValuesNeeded, absent_results, cannot_be_cut, fill_in, without_values
 from .adapter import intercepted, returning
 from .generators import States, set_torch_states, torch_states

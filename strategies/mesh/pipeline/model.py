@@ -17,7 +17,7 @@ from lite.runtime.job import Job
 from ...common.placeholders import Placeholder
 from ..layout import WholeResult
 from ..model import FSDPModel
-from ..section import section
+from ..subjobs import job_along
 from .evaluation import Evaluation
 from .forward import StageEnd, StageForward
 from .stages import Slot
@@ -39,7 +39,7 @@ class PipelineModel(ModelHandle):
         self.inner = inner
         super().__init__(inner.module, job)
         self.stage = stage
-        self._channel = section(job, "pipeline").channel
+        self._channel = job_along(job, "pipeline").channel
         #: Set while `forward_backward` runs the script's `step`.
         self.stage_forward: StageForward | None = None
         self.is_whole = False

@@ -17,7 +17,7 @@ from ...common.placeholders import new_placeholder
 from ...common.probe import StepScope, step_fits
 from ...common.replicas import copy_from_rank_zero
 from ..layout import local_gradients
-from ..section import section
+from ..subjobs import job_along
 from .model import PipelineModel
 
 _ABSENT_STATE = (
@@ -41,7 +41,7 @@ class PipelineOptimizer(OptimizerHandle):
         super().__init__(inner.optimizer, job)
         self._inner = inner
         self._job_models = job_models
-        self._channel = section(job, "pipeline").channel
+        self._channel = job_along(job, "pipeline").channel
         self._absent_ids: set[int] = set()
         #: The parameters that are in no stage, such as a loss's temperature. All stages hold them.
         self.loose: list[Tensor] = []

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lite.adapters.tensors import without_subclass_overrides
-from lite.checksums import checksums
 from lite.collectives.channel import Channel
-from lite.operators import operation_name, tensors_in
 from lite.runtime.job import Job
+from lite.tensors.checksums import checksums
+from lite.tensors.operators import operation_name, tensors_in
 
 from ...common.replicas import mark_averaged
 from ..adapter import local_tensor, spread_like

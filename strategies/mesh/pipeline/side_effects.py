@@ -19,7 +19,7 @@ from lite.adapters.nn import buffer_table
 from lite.adapters.tensors import write_count
 from lite.nested import walk
 
-from ..adapter import node_number
+from ...common.adapter import node_number
 from .absent import absent_value, cannot_be_cut, mark_absent
 from .adapter import CALL_ATTRIBUTE, base_of
 

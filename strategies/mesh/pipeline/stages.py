@@ -12,7 +12,7 @@ from lite.adapters.nn import buffer_table, parameter_table, unsaved_buffer_names
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
 
-from ..units import repeated_blocks
+from ..wrapping import repeated_blocks
 
 #: In a slot, this stands for what the layer's `get_extra_state` gives.
 EXTRA_STATE = "_extra_state"

@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor
 
 from lite.adapters.nn import buffer_table
-from lite.checksums import checksums
 from lite.nested import map_leaves, move, walk
 from lite.pieces import is_dense
 from lite.runtime.job import Job
+from lite.tensors.checksums import checksums
 
-from ..section import section
+from ..subjobs import job_along
 from .absent import AbsentTensor, absent_tensor, cannot_be_cut, mark_present
 from .links import CALL, broadcast
 from .stages import EXTRA_STATE, Part, Slot, Stages
@@ -35,7 +35,7 @@ class StageState:
         self._stages = stages
         self._job = job
         self._index = job.mesh.index("pipeline")
-        self._channel = section(job, "pipeline").channel
+        self._channel = job_along(job, "pipeline").channel
         self._layers = {name: layer for layer, name in stages.names.items()}
         self._outside_blocks = [slot for slot in stages.state if slot.layer not in stages.inside_blocks]
         #: The buffers outside the blocks that only other stages change.

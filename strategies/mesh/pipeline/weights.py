@@ -16,7 +16,7 @@ from lite.runtime.job import Job
 from ...common.placeholders import new_placeholder, seal, unseal
 from ..axes import STAGE_AXES
 from ..building import release_freed_memory
-from ..section import section
+from ..subjobs import job_along
 from .absent import absent_tensor
 from .links import broadcast
 from .stages import Stages, Weight
@@ -69,7 +69,7 @@ class StageWeights:
         """Fill the placeholders with the other stages' weights and gradients, which must be whole there."""
         call = "whole_weights"
         weights = self.stages.weights
-        channel = section(self.job, "pipeline").channel
+        channel = job_along(self.job, "pipeline").channel
         has_gradient = channel.meet(call, [weight.tensor.grad is not None for weight in weights])
         self.state.share(call)
         for position, weight in enumerate(weights):

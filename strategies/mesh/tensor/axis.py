@@ -32,7 +32,7 @@ class TensorAxis:
 
     Args:
         mesh: torch's view of the axis.
-        job: The section of the job along it.
+        job: The job along it.
     """
 
     def __init__(self, mesh: DeviceMesh, job: Job) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lite.operators import tensors_in
+from lite.tensors.operators import tensors_in
 
 from ..adapter import local_tensor, spread_like
 from ..layout import plain_part

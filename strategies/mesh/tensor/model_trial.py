@@ -17,7 +17,7 @@ from lite.errors import MisconfigurationException
 from lite.handles import plain_name
 from lite.nested import walk
 
-from ..units import repeated_blocks
+from ..wrapping import repeated_blocks
 from .axis import TensorAxis
 from .copies import ModelCopy
 from .dropout import DROPOUTS, SequenceDropout, draw_apart_after

@@ -24,7 +24,7 @@ class Peers:
     """Meets the other ranks at the start of each call of one model.
 
     Args:
-        job: The section of the job along the tensor axis.
+        job: The job along the tensor axis.
     """
 
     def __init__(self, job: Job) -> None:

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from lite.adapters.random import not_intercepted
 from lite.integrations.transformers_plans import without_flash_attention
 from lite.nested import walk
-from lite.operators import tensors_in
+from lite.tensors.operators import tensors_in
 
 from ..layout import plain_part
 from .axis import TensorAxis

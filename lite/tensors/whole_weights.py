@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lite.adapters.nn import buffer_table, parameter_table, unsaved_buffer_names
-from lite.checksums import checksums
+from lite.collectives.channel import Channel
 from lite.collectives.packing import to_bytes
 from lite.errors import CollectiveError
 from lite.pieces import is_dense
-from lite.runtime.job import Job
+from lite.tensors.checksums import checksums
 
 _END = "the end of `whole_weights`"
 
@@ -38,15 +38,16 @@ class _Report(NamedTuple):
 class WeightSync:
     """Gives all ranks the changes that rank 0 makes to one model inside `whole_weights`."""
 
-    def __init__(self, module: nn.Module, job: Job) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._job = job
         #: None outside the block.
         self._snapshot: _Snapshot | None = None
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, channel: Channel, device: torch.device) -> Iterator[None]:
         """Around the script's block. After an exception the other ranks may be anywhere, so nothing is compared."""
+        self._channel = channel
+        self._device = device
         self._snapshot = _Snapshot(self._module)
         try:
             yield
@@ -66,7 +67,7 @@ class WeightSync:
     def _sync(self, snapshot: "_Snapshot") -> None:
         tensors = snapshot.current_tensors()
         own = {name: _Report(snapshot.contents.get(name), after) for name, after in _contents(tensors).items()}
-        rows = self._job.channel.differences(_END, own) or [{}]
+        rows = self._channel.differences(_END, own) or [{}]
         problems = []
         for name in rows[0]:
             reports: list[_Report] = [row[name] for row in rows if name in row]
@@ -79,7 +80,7 @@ class WeightSync:
                 if changed[0] and not any(changed[1:]) and len(set(forms)) == 1:
                     self._copy_from_rank_zero(tensors[name])
             elif len(set(forms)) > 1:
-                problems.append(f"the ranks resized or converted {name} differently:{self._job.channel.table(forms)}")
+                problems.append(f"the ranks resized or converted {name} differently:{self._channel.table(forms)}")
             else:
                 self._copy_from_rank_zero(tensors[name])
                 if not changed[0]:
@@ -92,9 +93,9 @@ class WeightSync:
             )
 
     def _copy_from_rank_zero(self, tensor: Tensor) -> None:
-        values = tensor.detach().to(self._job.device, copy=True, memory_format=torch.contiguous_format)
-        self._job.channel.broadcast_tensor(_END, to_bytes(values), 0)
-        if self._job.channel.rank != 0:
+        values = tensor.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
+        self._channel.broadcast_tensor(_END, to_bytes(values), 0)
+        if self._channel.rank != 0:
             tensor.data.copy_(values)
 
 

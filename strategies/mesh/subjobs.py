@@ -29,7 +29,7 @@ class _SubMesh(Mesh):
 
 
 @dataclass(frozen=True, eq=False)
-class _Section(Job):
+class _SubJob(Job):
     whole: Any = None
     submesh: Any = None
 
@@ -50,7 +50,7 @@ class _Section(Job):
         return collectives
 
 
-def section(job: Job, *names: str) -> Job:
+def job_along(job: Job, *names: str) -> Job:
     """The job of the ranks along these axes. Its `mesh`, `channel` and `collectives` know of no others.
 
     Its `cluster` stays that of the whole job. `make_groups` must have run.
@@ -61,11 +61,11 @@ def section(job: Job, *names: str) -> Job:
     axes = tuple(axis for axis in mesh.axes if axis.name in names)
     submesh = _SubMesh(axes, mesh.index(*names), mesh.timeout, whole=mesh)
     shared = {entry.name: getattr(job, entry.name) for entry in fields(Job)}
-    return _Section(**shared, whole=job, submesh=submesh)
+    return _SubJob(**shared, whole=job, submesh=submesh)
 
 
 def make_groups(mesh: Mesh) -> None:
-    """torch makes a group only with all ranks of the job, and later a section's ranks may be by themselves."""
+    """torch makes a group only with all ranks of the job, and later a sub-job's ranks may be by themselves."""
     names = [axis.name for axis in mesh.axes if axis.size > 1]
     if len(names) < 2:
         return
