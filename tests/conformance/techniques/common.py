@@ -47,7 +47,8 @@ def inside_and_outside(function):
 
 
 def batches(lite, data=None):
-    data = dataset(STEPS * GLOBAL_BATCH) if data is None else data
+    """The last step is uneven, so each technique also meets a loss that Lite has weighted."""
+    data = dataset(STEPS * GLOBAL_BATCH - 3) if data is None else data
     return lite.setup_dataloaders(DataLoader(data, GLOBAL_BATCH // lite.world_size))
 
 

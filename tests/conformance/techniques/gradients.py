@@ -1,5 +1,7 @@
 """Losses beyond the plain one, and code that reads or changes gradients."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -180,7 +182,10 @@ def gradients_of_the_weights(lite):
 
 
 def _hook_the_weight(model):
-    model.blocks[0].linear.weight.register_hook(lambda gradient: gradient * torch.ones(7, 7).tril())
+    """Neither hook is linear, so each must see the mean. The second leaves the first step's gradient as it is."""
+    model.blocks[0].linear.weight.register_hook(lambda gradient: gradient.tril() / gradient.norm())
+    calls = itertools.count()
+    model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02) if next(calls) else gradient)
 
 
 @technique

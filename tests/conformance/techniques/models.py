@@ -139,9 +139,19 @@ def scalar_parameter(lite):
     return train(lite, *set_up(lite, Scaled()))
 
 
+def _clamp(weight):
+    weight.data.clamp_(-0.2, 0.2)
+
+
 class Binary(Block):
+    """It writes through a helper and only in its second call, so no later write makes up for a lost one."""
+
+    calls = 0
+
     def forward(self, x):
-        self.linear.weight.data.clamp_(-0.2, 0.2)
+        self.calls += 1
+        if self.calls == 2:
+            _clamp(self.linear.weight)
         return super().forward(x)
 
 
@@ -243,6 +253,7 @@ def frozen_backbone(lite):
     """Frozen layers, with BatchNorm in `eval` mode"""
     model = Net()
     model.stem = nn.Sequential(model.stem, nn.BatchNorm1d(7)).requires_grad_(False).eval()
+    model.stem[1].running_mean.fill_(0.5 + lite.global_rank)  # `setup` gives all ranks rank 0's
     return train(lite, *set_up(lite, model))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -77,7 +78,7 @@ def resetting_a_layer(lite, whole):
     """`reset_parameters` on a layer"""
     model, optimizer = set_up(lite, Net())
     train(lite, model, optimizer)
-    torch.manual_seed(1)
+    torch.manual_seed(1 if whole is nullcontext else 1 + lite.global_rank)  # `whole_weights` keeps rank 0's draws
     with whole(model):
         model.blocks[1].linear.reset_parameters()
     return train(lite, model, optimizer)
