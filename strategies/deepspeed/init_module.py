@@ -11,9 +11,9 @@ from lite.adapters.nn import on_new_child, on_new_parameter
 from lite.adapters.tensors import without_function_overrides
 from lite.errors import CollectiveError
 from lite.handles import plain_name
-from lite.operators import DESCRIPTIONS, operation_name, tensors_in
 from lite.runtime.job import Job
-from lite.whole_weights import WeightSync
+from lite.tensors.operators import DESCRIPTIONS, operation_name, tensors_in
+from lite.tensors.whole_weights import WeightSync
 
 from ..common.replicas import check_same_model, differences
 from . import adapter
@@ -136,7 +136,7 @@ def whole_before_setup(module: nn.Module, config: dict[str, Any], job: Job) -> I
     check_same_writes(module, job)
     partitioned = list(filter(adapter.is_partitioned, module.parameters()))
     _make_whole(partitioned)
-    with WeightSync(module, job).watching():
+    with WeightSync(module).watching(job.channel, job.device):
         yield  # after an exception the other ranks may be elsewhere, so the model stays whole until `setup`
     if partitioned:
         check_same_model(module, job)

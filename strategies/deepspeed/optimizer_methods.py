@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from lite.errors import MisconfigurationException
 from lite.nested import walk
-from lite.operators import DESCRIPTIONS, is_elementwise, operation_name
+from lite.tensors.operators import DESCRIPTIONS, is_elementwise, operation_name
 
 from . import adapter
 from .flat_optimizer import FlatOptimizer, copy_attributes, copy_settings

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from lite.adapters.tensors import in_backward, without_subclass_overrides
-from lite.checksums import checksum
 from lite.collectives.packing import to_bytes
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
+from lite.tensors.checksums import checksum
 
 from ..common.placeholders import new_placeholder
 from . import adapter

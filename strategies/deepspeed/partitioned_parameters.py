@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from lite.adapters.tensors import without_subclass_overrides
 from lite.errors import MisconfigurationException
-from lite.operators import CONVERSIONS, operation_name, tensors_in
 from lite.pieces import Stored, take, whole
 from lite.runtime.job import Job
+from lite.tensors.operators import CONVERSIONS, operation_name, tensors_in
 
 from ..common.placeholders import Seal, new_placeholder, unseal
 from . import adapter
