@@ -11,7 +11,7 @@ from lite.collectives.routing import spans
 from lite.errors import MisconfigurationException
 
 from .layers import check_layer
-from .mesh import SPATIAL, Grid, spatial_axes
+from .mesh import SPATIAL, Grid, as_tile, spatial_axes
 
 _DIMS = {"h": -2, "w": -1}
 
@@ -71,6 +71,7 @@ class TiledConv2d(nn.Module):
             self._description += f", periodic={tuple(periodic)}"
 
     def forward(self, tile: Tensor) -> Tensor:
+        source = tile
         # The second exchange includes the first one's halo, which brings the corners.
         for axis, reach in self._reaches.items():
             if self.grid.size(axis) > 1:
@@ -79,7 +80,8 @@ class TiledConv2d(nn.Module):
             elif reach.before or reach.after:
                 sides = (0, 0, reach.before, reach.after) if axis == "h" else (reach.before, reach.after, 0, 0)
                 tile = F.pad(tile, sides, "constant" if reach.mode == "zeros" else reach.mode)
-        return F.conv2d(tile, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
+        output = F.conv2d(tile, self.weight, self.bias, self.stride, 0, self.dilation, self.groups)
+        return as_tile(self.grid, output, source)
 
     def extra_repr(self) -> str:
         return self._description

@@ -14,7 +14,7 @@ from lite.errors import MisconfigurationException, import_extra
 
 from .adapter import sparse_basis, state_for_a_copy
 from .layers import check_layer
-from .mesh import SPATIAL, Grid
+from .mesh import SPATIAL, Grid, as_tile
 from .rings import Rings, Taps
 
 
@@ -96,8 +96,9 @@ class _TiledDisco(nn.Module):
                 self._rings[key] = Rings(self._taps, own_rows, self.weight.size(2), self._width, fields)
         return self._rings[key]
 
-    def _add_bias(self, tile: Tensor) -> Tensor:
-        return tile if self.bias is None else tile + self.bias.view(-1, 1, 1)
+    def _finish(self, output: Tensor, tile: Tensor) -> Tensor:
+        output = output if self.bias is None else output + self.bias.view(-1, 1, 1)
+        return as_tile(self.grid, output, tile)
 
     def extra_repr(self) -> str:
         channels = f"{self.weight.size(1) * self.groups}, {self.weight.size(0)}"
@@ -125,7 +126,7 @@ class TiledDiscoConv(_TiledDisco):
         # For each group: (its outputs, its inputs x functions) @ (its inputs x functions, points)
         weight = self.weight.flatten(1).unflatten(0, (self.groups, -1))
         mixed = weight @ responses.reshape(len(tile), self.groups, weight.size(2), tile_shape.numel())
-        return self._add_bias(mixed.flatten(1, 2).unflatten(2, tile_shape))
+        return self._finish(mixed.flatten(1, 2).unflatten(2, tile_shape), tile)
 
 
 class TiledDiscoConvTranspose(_TiledDisco):
@@ -146,4 +147,4 @@ class TiledDiscoConvTranspose(_TiledDisco):
         weight = self.weight.transpose(1, 2).reshape(self.groups, -1, inputs)
         mixed = weight @ tile.flatten(2).unflatten(1, (self.groups, inputs))
         coefficients = mixed.reshape(len(tile), channels, functions, *tile.shape[2:])
-        return self._add_bias(self._contract(coefficients, Rings.synthesise))
+        return self._finish(self._contract(coefficients, Rings.synthesise), tile)

@@ -7,7 +7,7 @@ The primitives' nodes in the autograd graph show which is which, along each axis
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import cache, partial
@@ -21,15 +21,14 @@ from lite.collectives.channel import Channel
 from lite.collectives.primitives import Flow
 from lite.errors import CollectiveError, MisconfigurationException
 
-from .adapter import is_ddp_sink, result_shape
-from .mesh import SPATIAL, Grid, joined_since_last_asked
+from .adapter import is_ddp_sink, is_reentrant_checkpoint, ones_like_result
+from .mesh import SPATIAL, Grid, joined_since_last_asked, tile_check_of
 
 Node = Any
 #: Each node's inputs by their position. The inputs come before the nodes that use them, so the loss comes last.
 Graph = dict[Node, dict[int, Node]]
 #: A node and the position of one of its inputs.
 Edge = tuple[Node, int]
-_ADDITIONS = ("AddBackward0", "SubBackward0")
 
 
 class Kind(Enum):
@@ -54,10 +53,15 @@ class GradientDivider:
     def __init__(self, grid: Grid, tiles: Channel) -> None:
         self._grid = grid
         self._tiles = tiles
-        #: The axes and forms of graph along which the loss has once differed.
-        self._known_shares: set[tuple[str, int]] = set()
+        #: The axes along which a loss with no primitive behind it has been a share.
+        self._seen_shares: set[str] = set()
         #: What the last loss was along each axis with several tiles.
         self._last_kinds: dict[str, Kind] = {}
+
+    def start_afresh(self) -> None:
+        """A new model brings new losses, and new chances for a mistake."""
+        self._seen_shares.clear()
+        tile_check_of(self._grid).start_afresh()
 
     def shares_of_last_loss(self) -> int:
         """How many ranks' values of it add up to the whole loss."""
@@ -84,7 +88,13 @@ class GradientDivider:
         """For each node that needs it, by what to divide the gradient of each input."""
         grid = self._grid
         joined = joined_since_last_asked(grid)
+        known_shares = tile_check_of(grid).before_backward(loss)
         graph = _graph(loss)
+        if any(map(is_reentrant_checkpoint, graph)):
+            raise MisconfigurationException(
+                "A reentrant checkpoint hides from the grid which weights are applied to tiles and which to whole "
+                "tensors. Pass `use_reentrant=False`."
+            )
         if not graph:
             return {}
         root = next(reversed(graph))
@@ -102,8 +112,11 @@ class GradientDivider:
             kinds = _kinds(graph, flows, axis)
             if kinds[root] is Kind.WHOLE:
                 self._check_same(losses(), dim, loss.dtype)
-            elif kinds[root] is Kind.UNDECIDED and joined and self._never_differs(graph, losses, dim):
-                kinds[root] = Kind.WHOLE
+            elif kinds[root] is Kind.UNDECIDED:
+                if axis in known_shares:
+                    self._seen_shares.add(axis)
+                elif (joined or axis not in self._seen_shares) and self._is_whole(losses(), dim):
+                    kinds[root] = Kind.WHOLE
             self._last_kinds[axis] = kinds[root]
             for node, position in _full_gradients_of_weights(graph, flows, kinds, trained):
                 divisors[node][position] = divisors[node].get(position, 1) * grid.size(axis)
@@ -114,14 +127,20 @@ class GradientDivider:
                     divisors[node][position] = divisors[node].get(position, 1) * self._tiles.size
         return divisors
 
-    def _never_differs(self, graph: Graph, losses: Callable[[], Tensor], dim: int) -> bool:
-        """A gather of tiles without gradients, as under a head on a frozen body, shows only in the loss's value."""
-        form = (SPATIAL[dim], hash(tuple(node.name() for node in graph)))
-        if form in self._known_shares:
-            return False  # shares that happen to be equal are still shares
-        if losses().isfinite().all() and losses().diff(dim=dim).any():
-            self._known_shares.add(form)
+    def _is_whole(self, losses: Tensor, dim: int) -> bool:
+        """For a loss with no primitive in its graph, as from a head on a frozen body. Shares differ between tiles."""
+        axis = SPATIAL[dim]
+        if not (losses.isfinite().all() and losses.any()):  # as for a filler, which shows nothing
+            return axis not in self._seen_shares
+        if losses.diff(dim=dim).any():
+            self._seen_shares.add(axis)
             return False
+        if axis in self._seen_shares:
+            raise MisconfigurationException(
+                f"This loss is equal on the tiles along {axis!r}, where an earlier one was a tile's share. Its graph "
+                "does not tell which it is. Pass a share through `grid.sum`. For a whole loss, gather tiles that "
+                "have a gradient: `grid.gather(tile.requires_grad_())`."
+            )
         return True
 
     def _check_same(self, losses: Tensor, dim: int, dtype: torch.dtype) -> None:
@@ -207,7 +226,15 @@ def _kind_after_primitive(flow: Flow, given: set[Kind], axis: str) -> Kind:
 
 
 def _adds_losses(node: Node) -> bool:
-    return node.name() in _ADDITIONS and math.prod(result_shape(node)) == 1
+    """Whether the node makes one number, and hands each input its gradient as it is, or negated, as a sum does."""
+    if not callable(node):  # a custom function
+        return False
+    one = ones_like_result(node)
+    if one.numel() != 1:
+        return False
+    with torch.enable_grad():
+        factors = [factor for factor in node(one) if factor is not None]
+    return all(not factor.requires_grad and bool(factor.abs().eq(1).all()) for factor in factors)
 
 
 def _full_gradients_of_weights(

@@ -1,6 +1,7 @@
 """This rank's place among the tiles, and the moves between whole tensors and their tiles."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -9,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lite.collectives import all_sum, gather, replicate, split
 from lite.errors import MisconfigurationException, invalid_choice
+
+from .tile_check import TileCheck
 
 AXES = ("data", "h", "w")
 SPATIAL = ("h", "w")
@@ -28,6 +31,7 @@ class Grid:
             groups = {} if mesh is None else {axis: mesh.get_group(axis) for axis in AXES}
         self._groups = groups
         self._joined = False
+        self._check = TileCheck()
 
     def group(self, axis: str) -> dist.ProcessGroup:
         """The ranks that differ from this one only along an axis.
@@ -63,9 +67,15 @@ class Grid:
             h: The dimension to cut along the axis "h", or None to leave that axis out.
             w: The same for "w".
         """
-        for group, dim in self._cuts(x, h, w):
-            x = split(x, dim, group)
-        return x
+        cuts = self._cuts(x, h, w)
+        if self._check.backwards_left:
+            self._check.start()
+        tile = x
+        for axis, dim in cuts.items():
+            tile = split(tile, dim, self.group(axis))
+        if self._check.is_running and cuts:
+            self._check.mark_as_cut(tile, x, cuts)
+        return tile
 
     def gather(self, tile: Tensor, h: int | None = -2, w: int | None = -1) -> Tensor:
         """The whole tensor, on every rank that holds a tile of it.
@@ -76,9 +86,11 @@ class Grid:
             w: The same for "w".
         """
         self._joined = True
-        for group, dim in reversed(self._cuts(tile, h, w)):
-            tile = gather(tile, dim, group)
-        return tile
+        cuts = self._cuts(tile, h, w)
+        whole = tile
+        for axis, dim in reversed(cuts.items()):
+            whole = self._join(whole, axis, partial(gather, dim=dim))
+        return whole
 
     def sum(self, share: Tensor, axes: str | Sequence[str] = SPATIAL) -> Tensor:
         """The sum of the tiles' shares, on every rank that holds one.
@@ -89,8 +101,8 @@ class Grid:
         """
         if share.ndim > 0:  # a single number without a gradient is a count, or is summed for a log
             self._joined = True
-        for group in self._groups_along(axes):
-            share = all_sum(share, group)
+        for axis in self._cut_axes(axes):
+            share = self._join(share, axis, all_sum)
         return share
 
     def replicate(self, x: Tensor, axes: str | Sequence[str] = SPATIAL) -> Tensor:
@@ -100,21 +112,25 @@ class Grid:
             x: The same on all ranks along `axes`.
             axes: "h", "w" or both.
         """
-        for group in self._groups_along(axes):
-            x = replicate(x, group)
+        for axis in self._cut_axes(axes):
+            x = replicate(x, self.group(axis))
         return x
+
+    def _join(self, part: Tensor, axis: str, primitive: Callable[..., Tensor]) -> Tensor:
+        join = partial(primitive, group=self.group(axis))
+        return self._check.join(part, axis, join) if self._check.is_running else join(part)
 
     def _has_group(self, axis: str) -> bool:
         if axis not in AXES:
             raise invalid_choice("axis", axis, AXES)
         return axis in self._groups
 
-    def _groups_along(self, axes: str | Sequence[str]) -> list[dist.ProcessGroup]:
+    def _cut_axes(self, axes: str | Sequence[str]) -> list[str]:
         """Those with more than one rank."""
-        return [self.group(axis) for axis in spatial_axes("axes", axes) if self.size(axis) > 1]
+        return [axis for axis in spatial_axes("axes", axes) if self.size(axis) > 1]
 
-    def _cuts(self, x: Tensor, h: int | None, w: int | None) -> list[tuple[dist.ProcessGroup, int]]:
-        """Each group along which `x` is cut, with the dimension of the cut."""
+    def _cuts(self, x: Tensor, h: int | None, w: int | None) -> dict[str, int]:
+        """Each axis along which `x` is cut, with the dimension of the cut."""
         if not isinstance(x, Tensor):
             raise MisconfigurationException(f"The grid splits and gathers tensors, but got a {type(x).__name__}.")
         dims = {axis: dim for axis, dim in (("h", h), ("w", w)) if dim is not None}
@@ -124,7 +140,7 @@ class Grid:
                 f"`h={h}` and `w={w}` must be different dimensions of a tensor of shape {tuple(x.shape)}. "
                 "Pass None for an axis that the tensor does not have."
             )
-        return [(self.group(axis), dim) for axis, dim in dims.items() if self.size(axis) > 1]
+        return {axis: dim for axis, dim in dims.items() if self.size(axis) > 1}
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{axis}={self.size(axis)}" for axis in AXES)
@@ -137,6 +153,17 @@ class Grid:
     def __reduce__(self) -> tuple[Any, ...]:
         """Groups cannot leave their process, so an unpickled model works on whole inputs."""
         return Grid, ()
+
+
+def tile_check_of(grid: Grid) -> TileCheck:
+    return grid._check
+
+
+def as_tile(grid: Grid, output: Tensor, source: Tensor) -> Tensor:
+    """A tiled layer's output, which is cut as `grid.split` cuts."""
+    if grid._check.is_running:
+        grid._check.mark_as_cut(output, source, grid._cuts(output, -2, -1))
+    return output
 
 
 def joined_since_last_asked(grid: Grid) -> bool:

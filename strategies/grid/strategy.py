@@ -23,7 +23,7 @@ from ..ddp.adapter import IGNORED
 from ..ddp.model import DDPModel
 from ..ddp.strategy import DDPStrategy
 from .gradients import GradientDivider
-from .mesh import AXES, SPATIAL, Grid
+from .mesh import AXES, SPATIAL, Grid, tile_check_of
 from .model import GridModel
 
 
@@ -103,8 +103,14 @@ class GridStrategy(DDPStrategy):
     def running(self) -> Iterator[None]:
         if self._connected is None or self._connected.mesh is not self.job.mesh:
             self._connected = self._connect()
-        with super().running():
+        check = tile_check_of(self.grid)
+        if self._connected.divider is not None:
+            self._connected.divider.start_afresh()
+        try:
             yield
+        finally:
+            check.stop()
+            check.backwards_left = 0
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         with _own_buffers_hidden(self.place(module, move_to_device)):
@@ -113,7 +119,12 @@ class GridStrategy(DDPStrategy):
                     module, self.job, own_buffers=dict(module.named_buffers())
                 )  # first, since its error is the better one
                 self._check_same_buffers(module)
-            return super().setup_model(module, move_to_device=False)
+            model = super().setup_model(module, move_to_device=False)
+        if self._connected is not None and self._connected.divider is not None:
+            assert isinstance(model, GridModel)
+            model.tile_check = tile_check_of(self.grid)
+            self._connected.divider.start_afresh()
+        return model
 
     def backward(
         self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any

@@ -172,12 +172,15 @@ def test_losses_with_wrong_gradients_are_refused():
     def mistakes(lite):
         grid, (net, _) = lite.strategy.grid, prepare(lite, "share")
         x = random(0, 1, 2, *FIELD)
+        for _ in range(3):  # the graph is checked in every step, and not only in the first
+            lite.backward(net(x, x))
         tile = net.body(grid.split(x))
         losses = {
             "a whole tensor meets a tile in `SubBackward0`": (tile - grid.sum(tile.sum())).square().sum(),
             "a whole tensor meets a tile in `DivBackward0`": tile.sum() / grid.sum(tile.square().sum()),
             "meets a tile in `MulBackward0`": (tile.sum() + grid.gather(tile).sum()) * net.body[0].bias[0],
             "meets a tile in `AddBackward0`": grid.sum(tile.sum() + grid.gather(tile).sum()),
+            "meets a tile in `MaximumBackward0`": torch.maximum(tile.sum(), grid.gather(tile).sum()),
             "a whole tensor is used as a tile": net.body(grid.gather(tile)).sum(),
             "a tile is split again": grid.split(tile).sum(),
             "differs along 'h'": grid.gather(tile)[:, :, grid.rank("h")].square().sum(),
