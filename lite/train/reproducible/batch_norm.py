@@ -35,7 +35,8 @@ class SharedStatistics:
         if self._group is not None:
             return
         mesh = self._job.mesh
-        self._group = mesh.group(*mesh.data_axes)
+        # On a grid, the ranks that share a sample have different pixels of it.
+        self._group = mesh.group(*(axis.name for axis in mesh.axes if axis.name not in mesh.model_axes))
         self._job.cleanup.callback(setattr, self, "_group", None)
         self._job.cleanup.enter_context(patches.replaced_batch_norm(self._batch_norm_like))
         self._job.cleanup.enter_context(patches.replaced_sync_batch_norm(self._sync_forward_like))

@@ -52,7 +52,8 @@ class Reproducibility:
             self.draws.layouts.sequence_first |= any(getattr(layer, "batch_first", True) is False for layer in layers)
             self._note_limits(layers)
             self.draws.take_over()
-        if self._job.mesh.data_count > 1 and (self.draws is not None or (has_sync_layers and on_cpu)):
+        mesh = self._job.mesh
+        if mesh.world_size > mesh.size(*mesh.model_axes) and (self.draws is not None or (has_sync_layers and on_cpu)):
             self._statistics.start()
             if self not in self._loops.listeners:  # to learn which batches are fillers
                 self._loops.listeners.append(self)

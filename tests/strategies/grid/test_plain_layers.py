@@ -183,6 +183,17 @@ def test_a_plain_backward_is_refused():
     assert all("Call `lite.backward(loss)`" in found["plain backward"] for found in results())
 
 
+def test_sync_batch_norm_takes_the_statistics_of_the_whole_field():
+    def run(lite, norm):
+        grid = grid_of(lite)
+        torch.manual_seed(0)
+        model = lite.setup(nn.Sequential(nn.Conv2d(4, 4, 1), norm(4)))
+        lite.backward(model(grid.split(random(0, 3, 4, 7, 8))).exp().sum() / 1000)
+        return [parameter.grad for parameter in model.parameters()], model[1].running_var
+
+    assert_close(on_grid(run, nn.SyncBatchNorm, h=2, w=1), [run(Plain(), nn.BatchNorm2d)] * 2, 1e-5)
+
+
 def test_only_the_first_steps_are_watched():
     def run(lite):
         grid, model, depths = lite.strategy.grid, first_layer(lite), []
