@@ -156,7 +156,24 @@ def with_a_write_to_the_embedding(model, batch):
     return loss
 
 
+class CountsInItsClass(Block):
+    depth = 0
+
+    def forward(self, hidden):
+        CountsInItsClass.depth += 1
+        return super().forward(hidden) / self.depth
+
+
+def with_a_hook_on_a_tied_weight():
+    model = Net()
+    model.head.weight = model.embedding.weight
+    model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return model
+
+
 REFUSED = {
+    "class_attribute": (functools.partial(Net, CountsInItsClass), loss_of, "class attribute CountsInItsClass.depth"),
+    "hook_on_a_tied_weight": (with_a_hook_on_a_tied_weight, loss_of, "embedding.weight has a gradient hook"),
     "rare_penalty": (functools.partial(Net, RarePenalty), with_penalties, "blocks.3 computes but does not return"),
     "early_penalty": (with_a_penalty_in_the_first_block, with_penalties, "in or before blocks.0 is kept"),
     "hidden_place": (functools.partial(Net, Hides), with_a_late_use_of_what_is_hidden, "blocks.1 is kept"),

@@ -1,7 +1,7 @@
 """The forward of one micro-batch on one stage."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from numbers import Number
@@ -19,7 +19,7 @@ from ...common.adapter import next_node_number
 from .absent import AbsentTensor, ValuesNeeded, absent_results, cannot_be_cut, fill_in, without_values
 from .adapter import intercepted, returning
 from .generators import States, set_torch_states, torch_states
-from .side_effects import BlockGraphs, Change, KeptGraphs, Path, Snapshot, attribute_absent, nodes_of
+from .side_effects import BlockGraphs, Change, KeptGraphs, Path, Snapshot, attribute_absent, classes_unchanged, nodes_of
 from .stages import Part
 from .state import digest
 from .weights import StageWeights
@@ -120,7 +120,7 @@ class StageForward:
         view: The models.
         incoming: From the stage before. It is empty on the first stage.
         received: The tensors that came with it.
-        checks: Whether the batch is compared with the stage before's.
+        checks: Whether the batch is compared with the stage before's, and the layers' classes are watched.
     """
 
     def __init__(self, view: StageView, incoming: Handover, received: list[Tensor], checks: bool) -> None:
@@ -215,7 +215,8 @@ class StageForward:
         attributes = Snapshot(part.modules)
         inputs = nodes_of(leaves)
         first_node = next_node_number()
-        output = self._call(call, args, kwargs)
+        with classes_unchanged(layer, part.name) if self._checks and not self.is_last else nullcontext():
+            output = self._call(call, args, kwargs)
         numbers = range(first_node, next_node_number())
         results = output, arguments.changes()
         changed = model.state.note_changes(part, attributes.changed_attributes())

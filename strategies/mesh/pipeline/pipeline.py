@@ -106,6 +106,7 @@ class Pipeline:
                         optimizer.finish_sync()
         for stage, own in zip(stages, copies, strict=True):
             own.return_gradients()
+            stage.refuse_gradient_hooks([*stage.tied, *own.weights] if trains else [])
             stage.after_window(trains)
         return loss * self._stage_count  # the other stages' is 0
 

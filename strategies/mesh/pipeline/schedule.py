@@ -1,6 +1,6 @@
 """1F1B: the order of the forward and backward passes of a window's micro-batches on one stage.
 
-It is the order of torch's `Schedule1F1B`, which cannot be borrowed. That class gives its order out only through private
+It is the order of torch's `Schedule1F1B`, which does not fit here. That class gives its order out only through private
 names, refuses fewer batches than stages, and drives only a `PipelineStage`. Such a stage needs a module that computes
 just its part, and fixes the shapes of what it receives at the first step, so that a shorter batch hangs.
 """

@@ -30,7 +30,7 @@ Path = tuple[Any, ...]
 _NOT_STATE = {*vars(nn.Module()), "forward", CALL_ATTRIBUTE} - {"training"}
 #: Their objects, such as loggers and process groups, are no part of a model.
 _INFRASTRUCTURE = {"torch", "lite", *sys.stdlib_module_names} - {"types", "collections"}
-_ATOMS = (Tensor, nn.Module, str, int, float, type(None))
+_ATOMS = (Tensor, nn.Module, type, str, int, float, type(None))
 #: Of a larger container, such as a data set, only the length is compared.
 _LARGEST_CONTAINER = 512
 _RETURN_IT = (
@@ -51,7 +51,7 @@ class Change(NamedTuple):
 
 
 class Snapshot:
-    """What some objects hold now, down to `depth` levels. It enters no module but those among the `roots`."""
+    """What some objects hold now, down to `depth` levels. It enters modules and classes only as `roots`."""
 
     def __init__(self, roots: Mapping[Any, Any], depth: int = 6) -> None:
         self._held: dict[Path, tuple[Any, dict[Any, Any], dict[Any, int]]] = {}
@@ -78,7 +78,7 @@ class Snapshot:
         return found
 
     def changed_attributes(self) -> set[tuple[Any, str]]:
-        """For roots that are modules: the root's name and the attribute, wherever something has changed at or in it."""
+        """For modules and classes: the root's name and the attribute, wherever something has changed at or in it."""
         found = set()
         for path, change in self.changes().items():
             deleted = self._held[path][1].keys() - change.keys
@@ -108,6 +108,15 @@ def attribute_absent(module: nn.Module, name: str, description: str) -> Iterator
     finally:
         attributes.pop(name, None)
         attributes.update(before)
+
+
+@contextmanager
+def classes_unchanged(layer: nn.Module, name: str) -> Iterator[None]:
+    """Around a layer's call. What it keeps in a class, the blocks on other stages would look for in vain."""
+    before = Snapshot({kind: kind for module in layer.modules() for kind in type(module).__mro__})
+    yield
+    for kind, attribute in before.changed_attributes():
+        raise cannot_be_cut(f"{name} changes the class attribute {kind.__name__}.{attribute}", _RETURN_IT)
 
 
 class BlockGraphs:
@@ -180,6 +189,8 @@ def _entries(holder: Any) -> dict[Any, Any] | None:
     if isinstance(holder, nn.Module):
         attributes = vars(holder)
         return {name: attributes[name] for name in attributes.keys() - _NOT_STATE} | buffer_table(holder)
+    if isinstance(holder, type):
+        return {name: value for name, value in vars(holder).items() if not name.startswith("_")}
     if isinstance(holder, (dict, list, tuple, deque)):
         if len(holder) > _LARGEST_CONTAINER:
             return {"length": len(holder)}

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table, forward_hooks
-from lite.adapters.tensors import without_subclass_overrides
+from lite.adapters.tensors import gradient_hooks, without_subclass_overrides
 from lite.collectives.packing import to_bytes
 from lite.runtime.job import Job
 
@@ -17,7 +17,7 @@ from ...common.placeholders import new_placeholder, seal, unseal
 from ..axes import STAGE_AXES
 from ..building import release_freed_memory
 from ..subjobs import job_along
-from .absent import absent_tensor
+from .absent import absent_tensor, cannot_be_cut
 from .links import broadcast
 from .stages import Stages, Weight
 from .state import StageState
@@ -38,7 +38,9 @@ class StageWeights:
         self.stages = stages
         self.index = job.mesh.index("pipeline")
         self.job = job
-        self.absent = {weight: weight.tensor for weight in stages.weights if self.index not in weight.stages}
+        #: The script's own parameters, which the other axes may replace in the model.
+        self._originals = {weight: weight.tensor for weight in stages.weights}
+        self.absent = {weight: tensor for weight, tensor in self._originals.items() if self.index not in weight.stages}
         #: The weights that this stage holds together with others.
         self.tied = [weight for weight in stages.weights if self.index in weight.stages and len(weight.stages) > 1]
         inside = stages.inside_blocks
@@ -110,6 +112,18 @@ class StageWeights:
             "gradients inside `with lite.whole_weights(model):` on all ranks.",
         )
         weight.put(parameter)
+
+    def refuse_gradient_hooks(self, weights: Iterable[Weight]) -> None:
+        """For weights that several stages use. A hook would see only one stage's part of the gradient."""
+        for weight in weights:
+            with without_subclass_overrides():
+                tables = [*gradient_hooks(self._originals[weight]), *gradient_hooks(weight.tensor)]
+            hooks = [getattr(hook, "func", hook) for table in tables for hook in table.values()]
+            if not all(str(getattr(hook, "__module__", "")).startswith("lite.") for hook in hooks):
+                raise cannot_be_cut(
+                    f"{weight.name} has a gradient hook, but several stages each compute a part of its gradient",
+                    "Read or change that gradient after `forward_backward`, inside `with lite.whole_weights(model):`.",
+                )
 
     def after_window(self, has_gradients: bool) -> None:
         """Without a gradient in its place, a norm over all parameters would silently be that of one stage."""
