@@ -171,7 +171,12 @@ def with_a_hook_on_a_tied_weight():
     return model
 
 
+def with_a_write_in_the_second_window(model, batch):
+    return with_a_write_to_the_embedding(model, batch) if batch.shape == (3, 6) else loss_of(model, batch)
+
+
 REFUSED = {
+    "rare_write": (Net, with_a_write_in_the_second_window, "writes to the weight embedding.weight"),
     "class_attribute": (functools.partial(Net, CountsInItsClass), loss_of, "class attribute CountsInItsClass.depth"),
     "hook_on_a_tied_weight": (with_a_hook_on_a_tied_weight, loss_of, "embedding.weight has a gradient hook"),
     "rare_penalty": (functools.partial(Net, RarePenalty), with_penalties, "blocks.3 computes but does not return"),

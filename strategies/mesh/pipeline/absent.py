@@ -34,6 +34,7 @@ WITHOUT_VALUES = {*DESCRIPTIONS, *SHAPE_QUERIES, "__hash__", "grad"}
 _READS = {*READS, "nonzero", "argwhere", "unique", "masked_select"}
 #: The stage that has the value does these.
 _IGNORED = {"requires_grad_", "requires_grad=", "retain_grad"}
+WRITE_OUTSIDE = "Write to it outside `step`, in `with lite.whole_weights(model):`."
 _PLAIN = (Number, str, type(None), torch.dtype, torch.device)
 
 
@@ -46,6 +47,8 @@ class AbsentTensor(Tensor):
 
     #: What it was computed from, in the words of an error.
     origin: str
+    #: Whether it is a weight, or shares the memory of one. A write to it would be lost.
+    is_weight = False
 
     @classmethod
     def __torch_function__(
@@ -72,6 +75,8 @@ class AbsentTensor(Tensor):
             with torch.no_grad():
                 result = func(*args, **kwargs)
             for target in written_by(func, args, kwargs):
+                if isinstance(target, AbsentTensor) and target.is_weight:
+                    raise cannot_be_cut(f"`step` writes to {target.origin}", WRITE_OUTSIDE)
                 mark_absent(target, origin)
             return map_leaves(lambda leaf: _marked_result(leaf, operands, origin), result)
 
@@ -190,11 +195,17 @@ def _give_memory(tensor: Tensor) -> None:
         tensor.data = torch.full(tensor.shape, _filler(tensor.dtype), dtype=tensor.dtype, device=tensor.device)
 
 
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _marked_result(leaf: Any, operands: list[Tensor], origin: str) -> Any:
     if not isinstance(leaf, Tensor) or any(leaf is operand for operand in operands):
         return leaf
     if type(leaf) is not Tensor:  # it has met a weight that is split, so it is inside one of the stage's own layers
         raise cannot_be_cut(f"a layer needs {origin}")
     result = leaf.detach()  # a view could not be filled in later
+    weights = [operand for operand in operands if isinstance(operand, AbsentTensor) and operand.is_weight]
+    vars(result)["is_weight"] = any(_memory(weight) == _memory(result) for weight in weights)
     mark_absent(result, origin)
     return result

@@ -22,7 +22,7 @@ from lite.tensors.operators import operation_name, tensors_in
 from ...common.replicas import mark_averaged
 from ..adapter import local_tensor, spread_like
 from ..layout import clear_gradients, local_gradients, own_box
-from .absent import WITHOUT_VALUES, cannot_be_cut
+from .absent import WITHOUT_VALUES, WRITE_OUTSIDE, cannot_be_cut
 from .links import CALL, group_of_stages
 from .stages import Weight
 from .weights import StageWeights
@@ -111,7 +111,7 @@ class WindowCopies:
             if now.get(weight) != self._checksums.get(weight):
                 raise cannot_be_cut(
                     f"`step` writes to {weight.name}, which stage {weight.stages[0]} holds",
-                    "Write to it outside `step`, in `with lite.whole_weights(model):`.",
+                    WRITE_OUTSIDE,
                 )
             if any(report.get(weight.name) for report in reports):
                 self._add_gradient(weight)

@@ -137,8 +137,8 @@ class BlockGraphs:
         self._results.update(number for number in map(node_number, results) if number in numbers)
 
     def check(self, loss: Tensor) -> None:
-        pending = [loss.grad_fn, *self._inputs]
-        seen = {None}
+        pending: list[Any] = [loss.grad_fn, *self._inputs]
+        seen: set[Any] = {None}
         while pending:
             node = pending.pop()
             if node in seen or node_number(node) in self._results:

@@ -156,6 +156,7 @@ class StageWeights:
                     absent = self.absent[weight]
                     origin = f"the weight {weight.name} (which stage {weight.stages[0]} holds, by order of definition)"
                     tensors[weight] = absent_tensor(absent.shape, absent.dtype, self.job.device, origin)
+                    vars(tensors[weight])["is_weight"] = True
         return self.replaced(tensors)
 
     # From the stage that has them to all
@@ -163,7 +164,7 @@ class StageWeights:
     def copies_of(self, call: str, tensors: Mapping[Weight, Tensor]) -> dict[Weight, Tensor]:
         """The whole values of those of these weights that this stage lacks. All stages call this together."""
         missed_somewhere = [weight for weight in tensors if len(weight.stages) < self.job.mesh.size("pipeline")]
-        copies = {}
+        copies: dict[Weight, Tensor] = {}
         for source in sorted({weight.stages[0] for weight in missed_somewhere}):
             sent = [weight for weight in missed_somewhere if weight.stages[0] == source]
             values = broadcast(call, [tensors[weight] for weight in sent], source, self.job)
