@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
@@ -33,6 +34,8 @@ from tests.conformance.mesh_models import (
 from tests.strategies.test_pipeline import gpt2
 from tests.support import Cases, assert_close, on_ranks
 
+_VIT = transformers.ViTModel
+_ROBERTA = transformers.RobertaModel
 MLP_PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 ATTENTION_PLAN = {"blocks.*.[qkv]": "colwise", "blocks.*.out": "rowwise"}
 
@@ -300,6 +303,18 @@ def a_recomputation_by_transformers_draws_the_same_masks(lite):
         lite.backward(loss_of(model, tokens(2)))
         gradients.append([weight.grad.tolist() for weight in model.parameters()])
     assert_close(*gradients, 1e-6)
+
+
+@case
+def lite_has_plans_for_vit_and_roberta(lite):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 4}
+    vit = functools.partial(_VIT, transformers.ViTConfig(**sizes, image_size=8, patch_size=4))
+    roberta = functools.partial(_ROBERTA, transformers.RobertaConfig(**sizes, vocab_size=VOCABULARY))
+    for build, batch in ((vit, torch.arange(384.0).sin().view(2, 3, 8, 8)), (roberta, tokens(2))):
+        model, _ = prepare(lite, build)
+        assert_close(model.eval()(batch).last_hidden_state, plain(build).eval()(batch).last_hidden_state, 1e-5)
+        axes = [getattr(weight, "placements", ()) for weight in model.parameters()]
+        assert sum(placements[-1:] == (Shard(1),) for placements in axes) == 2  # the attention's and the MLP's output
 
 
 @case
