@@ -6,8 +6,7 @@ target, is the same on all. But a batch cannot go on from where the one before i
 
 import random
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,15 +38,6 @@ def all_states(device: torch.device) -> States:
 def set_all_states(states: States, device: torch.device) -> None:
     set_random_state(states | {"torch": _as_tensor(states["torch"])})
     set_torch_states(states, device)
-
-
-@contextmanager
-def generators_kept(device: torch.device) -> Iterator[None]:
-    before = all_states(device)
-    try:
-        yield
-    finally:
-        set_all_states(before, device)
 
 
 class WindowGenerators:
