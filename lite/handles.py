@@ -102,6 +102,9 @@ class ModelHandle:
     def finish_sync(self) -> None:
         """Exchange gradients that are still local. Called on all ranks before gradients are used."""
 
+    def before_clipping(self, parameters: list[Tensor]) -> None:
+        """One of torch's functions is about to clip these parameters' gradients. All-reduce those that are local."""
+
     def gradients(self) -> list[Tensor]:
         """The plain tensors that hold this rank's gradients, for scaling in place."""
         return gradients_of(self.module.parameters())
@@ -279,6 +282,9 @@ class OptimizerHandle:
         """Whether any rank has a gradient that is not finite."""
         largest = _norm(self.gradients(), math.inf, self.job.device).item()
         return any(self.job.loop_channel.meet("optimizer.step", not math.isfinite(largest)))
+
+    def before_clipping(self, parameters: list[Tensor]) -> None:
+        """One of torch's functions is about to clip these parameters' gradients. All-reduce those that are local."""
 
     def clip_value(self, limit: float) -> None:
         """Clamp the gradients as `clip_grad_value_` does."""

@@ -182,6 +182,19 @@ class Strategy(StrategyMembers):
         for model in models:
             model.after_backward()
 
+    def torch_clipping(
+        self, function: Any, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run one of torch's clipping functions. A strategy whose gradients lie on different ranks steps in here.
+
+        Args:
+            function: Such as `torch.nn.utils.clip_grad_norm_`.
+            original: Its own code.
+            tensors: Its first argument: a tensor or a list.
+            args: Its other arguments, as `kwargs` are.
+        """
+        return original(tensors, *args, **kwargs)
+
     def forward_backward(self, batches: MicroBatches) -> Tensor:
         """Run a window's passes. The mean of the ranks' results is the window's loss.
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -76,12 +75,3 @@ def is_hook_table(attribute: str) -> bool:
 def mark_stepped(optimizer: Optimizer) -> None:
     """A scheduler warns unless it sees this mark, and a step may be skipped or be an engine's."""
     vars(optimizer)["_opt_called"] = True
-
-
-def wrap_clipping_function(function: Any, wrapper: Callable[..., Any]) -> None:
-    """Make one of torch's clipping functions call `wrapper(its_own_code, *its_arguments)`, for good.
-
-    Scripts import these by name, so replacing them would come too late. Each is a decorator's closure around its code.
-    """
-    (cell,) = function.__closure__
-    cell.cell_contents = partial(wrapper, cell.cell_contents)

@@ -1,11 +1,12 @@
 """Seeing what a script does to a job's models without Lite: other optimizers' steps, torch's clipping, and loads."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
 from lite.adapters.nn import before_any_load
@@ -21,7 +22,10 @@ class Listener(Protocol):
 
     def after_any_step(self, optimizer: Optimizer) -> None: ...
 
-    def before_torch_clipping(self, gradients: list[Tensor]) -> None: ...
+    def torch_clipping(
+        self, function: Any, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run `original`, which is the code of torch's `function`, on a tensor or a list of them."""
 
     def before_any_load(self, module: nn.Module) -> None: ...
 
@@ -30,12 +34,11 @@ class Listener(Protocol):
 _listeners: Registry[Listener] = Registry()
 
 
-def listen(job: Job, listener: Listener, to_clipping: bool) -> None:
+def listen(job: Job, listener: Listener) -> None:
     """Call the listener's methods while its job runs."""
     job.patches.hold(_hook_steps)
     job.patches.hold(_hook_loads)
-    if to_clipping:
-        job.patches.hold(_hook_clipping)
+    job.patches.hold(_hook_clipping)
     if listener not in _listeners:
         _listeners.add(listener)
 
@@ -67,29 +70,13 @@ def _hook_loads() -> AbstractContextManager[None]:
 
 @contextmanager
 def _hook_clipping() -> Iterator[None]:
-    """`clip_grad_norm_` needs no wrapper, since it starts with `get_total_norm`."""
-
-    def announce(gradients: list[Tensor]) -> None:
+    def clip(function: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for listener in _listeners:
-            listener.before_torch_clipping(gradients)
+            original = partial(listener.torch_clipping, function, original)
+        tensors, *rest = args or [kwargs.pop("tensors" if function is get_total_norm else "parameters")]
+        return original(tensors if isinstance(tensors, Tensor) else list(tensors), *rest, **kwargs)
 
-    def measuring(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        gradients = _as_list(tensors)
-        announce(gradients)
-        return original(gradients, *args, **kwargs)
-
-    def clipping(original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        listed = _as_list(parameters)
-        announce([parameter.grad for parameter in listed if parameter.grad is not None])
-        return original(parameters if isinstance(parameters, Tensor) else listed, *args, **kwargs)
-
-    with (
-        patched_inside(get_total_norm, measuring),
-        patched_inside(clip_grads_with_norm_, clipping),
-        patched_inside(clip_grad_value_, clipping),
-    ):
+    with ExitStack() as patches:
+        for function in (clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm):
+            patches.enter_context(patched_inside(function, partial(clip, function)))
         yield
-
-
-def _as_list(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)

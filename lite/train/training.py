@@ -45,6 +45,7 @@ class Training:
         self.observer: Observer | None = None
         #: Whether a wrapped optimizer is stepping. Steps that it causes, as of an inner optimizer, are its own.
         self._stepping = False
+        self._clipping = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Training, (self.job, self.strategy)  # a new process sets up its own models
@@ -71,7 +72,7 @@ class Training:
         self.same_draws.after_setup()
         self.replicas.start_afresh()
         if self.setups.has_engine:
-            listen(self.job, self, to_clipping=self.loss_scale is not None)
+            listen(self.job, self)
         return model
 
     def add_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
@@ -109,6 +110,8 @@ class Training:
         self.job.patches.renew()  # the script may go on training after `launch` has returned
         self.setups.free_dropped_models()
         models = self.setups.models.alive()
+        if not self.job.in_step:  # RPC's parts train without a `setup`
+            listen(self.job, self)
         weight = self.accumulation.begin_backward(loss, rescale)
         if self.observer is not None:
             self.observer.note_loss(loss, weight)
@@ -148,7 +151,27 @@ class Training:
             optimizer.clip_value(limits[0])
         return None
 
-    def before_torch_clipping(self, gradients: list[Tensor]) -> None:
+    def torch_clipping(
+        self, function: Any, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """torch's clipping functions get the gradients that one process would have."""
+        if self._clipping:  # they call each other
+            return original(tensors, *args, **kwargs)
+        listed = [tensors] if isinstance(tensors, Tensor) else tensors
+        self._clipping = True
+        try:
+            if function is not nn.utils.get_total_norm:  # which takes gradients, and may be meant for this rank's own
+                for model in self.models:
+                    model.before_clipping(listed)
+                for optimizer in self.setups.optimizers:
+                    optimizer.before_clipping(listed)
+                listed = [parameter.grad for parameter in listed if parameter.grad is not None]
+            self._unscale_for_torch(listed)
+            return self.strategy.torch_clipping(function, original, tensors, *args, **kwargs)
+        finally:
+            self._clipping = False
+
+    def _unscale_for_torch(self, gradients: list[Tensor]) -> None:
         """torch's own functions know nothing of the loss scale, so it is taken out for them."""
         if self.loss_scale is None or not self.loss_scale.applied:
             return

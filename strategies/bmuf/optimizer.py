@@ -14,7 +14,7 @@ from lite.handles import OptimizerHandle
 from lite.runtime.job import Job
 from lite.train.registry import Registry
 
-from ..common.outside import call_with_exchanged_gradients, exchange_before_clipping
+from ..common.optimizer_methods import call_with_reduced_gradients
 from ..common.replicas import average_gradients, copy_from_rank_zero
 from .merging import BufferMerger, differing
 from .model import BMUFModel
@@ -50,8 +50,6 @@ class BMUFOptimizer(OptimizerHandle):
         self._steps = 0
         self._restart()
         optimizers.add(self)
-        if self._warming_up:
-            exchange_before_clipping(self)
 
     def _restart(self) -> None:
         self._position = 0  # steps since the last merge
@@ -110,7 +108,7 @@ class BMUFOptimizer(OptimizerHandle):
 
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._warming_up:
-            return call_with_exchanged_gradients(self, partial(method, *args, **kwargs))
+            return call_with_reduced_gradients(self, partial(method, *args, **kwargs))
         return method(*args, **kwargs)
 
     # Blocks

@@ -1,4 +1,4 @@
-"""The strategy itself."""
+"""`BMUFStrategy`."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Finding out which gradients an optimizer reads to update one weight, which decides how an engine may shard it."""
+"""Finding out which gradients an optimizer reads to update one weight, which decides how a strategy may shard it."""
 
 import copy
 import enum
@@ -12,6 +12,7 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from lite.adapters.optim import is_hook_table
+from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
 
@@ -61,15 +62,16 @@ def step_scope(optimizer: Optimizer, device: torch.device) -> StepScope | None:
 
 
 def step_fits(optimizer: Optimizer, available: StepScope, job: Job, strategy: str) -> bool:
-    """Whether an engine that keeps `available` together on one rank may run the optimizer.
-
-    Most optimizers that cannot be tried are right under such an engine, so they pass, with a note.
-    """
+    """Whether a strategy that keeps `available` together on one rank may run the optimizer."""
+    if getattr(optimizer, "updates_each_parameter_alone", False):
+        return available >= StepScope.TENSOR
     scope = step_scope(optimizer, job.device)
     if scope is None and job.cluster.world_size > 1:
-        job.say_once(
-            f"{type(optimizer).__name__} could not be tried on miniature parameters. Under {strategy!r} each rank has "
-            "only a part of the gradients: if its step needs more, as for a norm over all of them, use 'ddp'."
+        raise MisconfigurationException(
+            f"Under {strategy!r} each rank has only a part of the gradients, and {type(optimizer).__name__} could not "
+            "be tried on miniature parameters to see whether that is enough. If a parameter's update needs no other "
+            "parameter's gradient, set `optimizer.updates_each_parameter_alone = True` before `setup`. Otherwise, as "
+            "for a norm over all of them, use `strategy='ddp'`."
         )
     return scope is None or scope <= available
 

@@ -18,7 +18,6 @@ from lite.train.registry import Registry
 from ..common.buffers import BufferSync, load_own, unlike_rank_zeros
 from ..common.hooks import GradientHooks, graph_leaves
 from ..common.layout import Layout, renew_autograd_node
-from ..common.outside import exchange_before_clipping
 from ..common.replicas import (
     average_gradients,
     broadcast_state,
@@ -72,8 +71,6 @@ class DDPModel(ModelHandle):
         self.buffers = BufferSync(module, job, local_buffers, factory.ranks)
         models.add(self)
         self._list_parameters()
-        if job.mesh.world_size > 1:
-            exchange_before_clipping(self)
 
     # Which parameter goes which way
 

@@ -12,7 +12,7 @@ from lite.handles import OptimizerHandle
 from lite.runtime.job import Job
 from lite.train.registry import Registry
 
-from ..common.outside import call_with_exchanged_gradients, exchange_before_clipping
+from ..common.optimizer_methods import call_with_reduced_gradients
 from ..common.replicas import ExtraParameters, local_gradients
 from .model import DDPModel
 
@@ -31,8 +31,6 @@ class ReplicatedOptimizer(OptimizerHandle):
         self._all_models = all_models
         self._extra = ExtraParameters(job)
         self._communicates = job.mesh.world_size > 1
-        if self._communicates:
-            exchange_before_clipping(self)
 
     @property
     def exchanges_in_step(self) -> bool:  # type: ignore[override]
@@ -73,7 +71,7 @@ class ReplicatedOptimizer(OptimizerHandle):
 
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.exchanges_in_step:
-            return call_with_exchanged_gradients(self, partial(method, *args, **kwargs))
+            return call_with_reduced_gradients(self, partial(method, *args, **kwargs))
         return method(*args, **kwargs)
 
     def private_state(self) -> dict[str, Any]:

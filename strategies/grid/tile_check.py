@@ -16,7 +16,7 @@ from lite.errors import MisconfigurationException
 from lite.handles import graph_nodes
 from lite.nested import walk
 
-from ..common.outside import memory_of
+from ..common.optimizer_methods import memory_of
 from .adapter import Operation, watching_operations
 from .cuts import Cut, dims_worked_along, moved, neighbour_dims
 

@@ -14,9 +14,10 @@ from torch.optim import Optimizer
 
 from lite.errors import MisconfigurationException
 from lite.handles import group_settings
+from lite.seed import random_state, set_random_state
 
 from .adapter import gradients_in
-from .calls import call_on_each
+from .calls import call_on, call_on_each
 from .parts import RemotePart
 from .service import Service
 from .step import Step
@@ -98,6 +99,7 @@ class RemoteOptimizer(Optimizer):
         step = Step.require("optimizer.step()")
         if not step.has_gradients:
             raise MisconfigurationException("Call `lite.backward(loss)` before `optimizer.step()`, in the same step.")
+        _refuse_parts_without_optimizer(step)
         changes = self._changes()
         call_on_each("optimizer.step", _step, {rank: (key, step.context, changes) for rank, key in self._keys.items()})
         self._sent |= changes
@@ -107,16 +109,15 @@ class RemoteOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A plain optimizer's state, and the random state of the ranks that only serve, for their dropout."""
-        replies = call_on_each("state_dict", _state, {rank: (key,) for rank, key in self._keys.items()})
-        state = {}
-        random_states = {}
-        for rank, (share, random_state) in replies.items():
-            for index, entry in share["state"].items():
-                state[self._positions[rank][index]] = entry
-            if random_state is not None:
-                random_states[rank] = random_state
-        first_share, _ = next(iter(replies.values()))
-        group = first_share["param_groups"][0] | self._changes()
+        shares = call_on_each("state_dict", _state, {rank: (key,) for rank, key in self._keys.items()})
+        state = {
+            self._positions[rank][index]: entry
+            for rank, share in shares.items()
+            for index, entry in share["state"].items()
+        }
+        everywhere = call_on_each("state_dict", _random_state, dict.fromkeys(_all_ranks(), ()))
+        random_states = {rank: own for rank, own in everywhere.items() if own is not None}
+        group = next(iter(shares.values()))["param_groups"][0] | self._changes()
         group["params"] = list(range(self._count()))
         return {"state": dict(sorted(state.items())), "param_groups": [group], _RANDOM: random_states}
 
@@ -133,7 +134,6 @@ class RemoteOptimizer(Optimizer):
             )
         (group,) = state_dict["param_groups"]
         saved = state_dict["state"]
-        random_states = state_dict.get(_RANDOM, {})
         arguments = {}
         for rank, positions in self._positions.items():
             saved_ids = [group["params"][position] for position in positions]
@@ -141,8 +141,10 @@ class RemoteOptimizer(Optimizer):
                 "state": {index: saved[saved_id] for index, saved_id in enumerate(saved_ids) if saved_id in saved},
                 "param_groups": [group_settings(group) | {"params": list(range(len(positions)))}],
             }
-            arguments[rank] = (self._keys[rank], share, random_states.get(rank))
+            arguments[rank] = (self._keys[rank], share)
         call_on_each("load_state_dict", _load, arguments)
+        random_states = {rank: (own,) for rank, own in state_dict.get(_RANDOM, {}).items() if rank in _all_ranks()}
+        call_on_each("load_state_dict", _load_random_state, random_states)
         self._sent = group_settings(group)
         self.param_groups[0].update(self._sent)
 
@@ -157,6 +159,22 @@ class RemoteOptimizer(Optimizer):
             if name not in self._sent or may_change_in_place or value is not self._sent[name]:
                 changes[name] = value
         return changes
+
+
+def _refuse_parts_without_optimizer(step: Step) -> None:
+    """Each part's own rank knows whether any driver has made one. It is asked once."""
+    accounted = Service.require("optimizer.step").accounted_parts
+    for call in step.calls:
+        if call.key not in accounted and call_on("optimizer.step", call.rank, _lacks_optimizer, call.key).wait():
+            raise MisconfigurationException(
+                f"A part on rank {call.rank} gets gradients, but is in no optimizer. `model.parameters()` leaves parts "
+                "out: write `lite.strategy.optimizer(cls, [model], ...)`, or freeze it with `requires_grad_(False)`."
+            )
+        accounted.add(call.key)
+
+
+def _all_ranks() -> range:
+    return range(Service.require("optimizer").job.cluster.world_size)
 
 
 def _sources(parts: Iterable[nn.Module | Tensor]) -> list[_Source]:
@@ -177,7 +195,6 @@ def _sources(parts: Iterable[nn.Module | Tensor]) -> list[_Source]:
         for layer in item.modules():
             if isinstance(layer, RemotePart):
                 sources.append(_Source(layer.rank, layer.key))
-                service.accounted_parts.add(layer.key)
             else:
                 sources.append(_Source(own_rank, service.host(list(layer.parameters(recurse=False)))))
     return sources
@@ -191,6 +208,7 @@ def _build(keys: list[str], cls: Callable[..., Optimizer], options: dict[str, An
     shapes = []
     for key in keys:
         source = Service.hosted(key)
+        Service.require("optimizer").accounted_parts.add(key)
         found = source.parameters() if isinstance(source, nn.Module) else source
         new = {id(parameter): parameter for parameter in found if id(parameter) not in parameters}
         parameters |= new
@@ -201,6 +219,11 @@ def _build(keys: list[str], cls: Callable[..., Optimizer], options: dict[str, An
     if not isinstance(optimizer, Optimizer) or len(optimizer.param_groups) != 1:
         raise MisconfigurationException(f"`optimizer` needs an optimizer with one group, but got {optimizer!r}.")
     return _Built(Service.require("optimizer").host(optimizer), shapes, group_settings(optimizer.param_groups[0]))
+
+
+def _lacks_optimizer(key: str) -> bool:
+    trains = any(parameter.requires_grad for parameter in Service.hosted(key).parameters())
+    return trains and key not in Service.require("optimizer.step").accounted_parts
 
 
 def _step(key: str, context: int, changes: dict[str, Any]) -> None:
@@ -218,15 +241,22 @@ def _step(key: str, context: int, changes: dict[str, Any]) -> None:
                 parameter.grad = None
 
 
-def _state(key: str) -> tuple[dict[str, Any], Tensor | None]:
-    """A rank that runs code of its own keeps its random state in its own checkpoint."""
-    serves_only = Service.require("state_dict").returned.is_set()
-    random_state = torch.get_rng_state() if serves_only else None
-    return Service.hosted(key).state_dict(), random_state
+def _state(key: str) -> Any:
+    return Service.hosted(key).state_dict()
 
 
-def _load(key: str, state: dict[str, Any], random_state: Tensor | None) -> None:
+def _load(key: str, state: dict[str, Any]) -> None:
     Service.hosted(key).load_state_dict(state)
+
+
+def _random_state() -> dict[str, Any] | None:
+    """A rank that runs code of its own keeps its random state in its own checkpoint."""
+    service = Service.require("state_dict")
+    return random_state() if service.has_parts and service.returned.is_set() else None
+
+
+def _load_random_state(state: dict[str, Any] | Tensor) -> None:
     # The wait is for this rank's own code, which may still be about to set a seed.
-    if random_state is not None and Service.require("load_state_dict").returned.wait(_RETURN_SECONDS):
-        torch.set_rng_state(random_state)
+    if Service.require("load_state_dict").returned.wait(_RETURN_SECONDS):
+        # Earlier checkpoints have torch's generator only.
+        set_random_state(random_state() | {"torch": state} if isinstance(state, Tensor) else state)

@@ -2,7 +2,6 @@
 
 import pickle
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
@@ -96,21 +95,6 @@ class RemotePart(StateElsewhere):
         return missing, unexpected
 
 
-def warn_of_parts_without_optimizer(step: Step) -> None:
-    """Once for each part. Another rank may hold its optimizer, so this is no error."""
-    accounted = Service.require("backward").accounted_parts
-    for call in step.calls:
-        if call.key in accounted:
-            continue
-        accounted.add(call.key)
-        if call_on("backward", call.rank, _is_trainable, call.key).wait():
-            warnings.warn(
-                f"A part on rank {call.rank} gets gradients, but is in none of this rank's optimizers. "
-                "`model.parameters()` leaves parts out: write `lite.strategy.optimizer(cls, [model], ...)`.",
-                stacklevel=5,  # the script's `lite.backward`
-            )
-
-
 def _detached(data: Any) -> Any:
     return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, data)
 
@@ -125,6 +109,7 @@ def build_part(recipe: bytes) -> str:
     module = cls(*args, **kwargs)
     if not isinstance(module, nn.Module):
         raise MisconfigurationException(f"`remote` builds a torch Module, but got a {type(module).__name__}.")
+    service.has_parts = True
     return service.host(service.job.precision.convert_module(module))
 
 
@@ -169,10 +154,6 @@ def _forward(key: str, context: int | None, args: tuple[Any, ...], kwargs: dict[
 
 def _call_method(key: str, name: str, argument: Any) -> None:
     getattr(Service.hosted(key), name)(argument)
-
-
-def _is_trainable(key: str) -> bool:
-    return any(parameter.requires_grad for parameter in Service.hosted(key).parameters())
 
 
 def _state(key: str) -> Any:

@@ -59,7 +59,8 @@ class Service:
         self.job = job
         #: Set once this rank's own code has ended.
         self.returned = threading.Event()
-        #: The keys of the parts that an optimizer of this rank holds, or that need no warning any more.
+        self.has_parts = False
+        #: The keys of the parts, on any rank, that are known to be frozen or to have an optimizer.
         self.accounted_parts: set[str] = set()
         self._hosted: dict[str, Any] = {}
         self._stop_signal = 0

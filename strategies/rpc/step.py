@@ -13,7 +13,6 @@ from lite.errors import MisconfigurationException
 from lite.handles import graph_nodes
 from lite.nested import walk
 
-from ..common.outside import exchange_before_clipping
 from ..common.placeholders import new_placeholder
 from .adapter import distributed_backward
 from .calls import explained
@@ -102,8 +101,6 @@ class Step:
         self.has_gradients = True
         _thread.last_trained = frozenset(node.variable for node in nodes if hasattr(node, "variable"))
         self._mark_gradients_as_elsewhere()
-        if self.calls:
-            exchange_before_clipping(_EMPTY_CLIPPING)
 
     def trace(self, roots: Sequence[Tensor], subject: str) -> set[Any]:
         """The local graph behind `roots`. Distributed autograd needs every recorded call to be in it."""
@@ -128,15 +125,11 @@ class Step:
                 self._placeholders[tensor] = tensor.grad = new_placeholder(tensor, _GRADIENTS_ELSEWHERE)
 
 
-class _EmptyClipping:
-    def before_clipping(self, parameters: list[Tensor]) -> None:
-        """A part's `parameters()` are empty, since they lie on another rank."""
-        step = _thread.step
-        if step is not None and step.has_gradients and step.calls and not parameters:
-            raise MisconfigurationException(_GRADIENTS_ELSEWHERE)
-
-
-_EMPTY_CLIPPING = _EmptyClipping()
+def refuse_clipping_of_parts(parameters: Any) -> None:
+    """A part's `parameters()` are empty, since they lie on another rank."""
+    step = _thread.step
+    if step is not None and step.has_gradients and step.calls and isinstance(parameters, list) and not parameters:
+        raise MisconfigurationException(_GRADIENTS_ELSEWHERE)
 
 
 def refuse_step_without_gradients(optimizer: Optimizer, *_: Any) -> None:

@@ -1,4 +1,4 @@
-"""The strategy itself."""
+"""`RPCStrategy`."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,9 +17,9 @@ from lite.strategy import Strategy
 
 from .calls import call_on
 from .optimizer import RemoteOptimizer
-from .parts import PICKLING_ERRORS, RemotePart, build_part, warn_of_parts_without_optimizer
+from .parts import PICKLING_ERRORS, RemotePart, build_part
 from .service import Service
-from .step import Step, forget_last_backward, refuse_step_without_gradients
+from .step import Step, forget_last_backward, refuse_clipping_of_parts, refuse_step_without_gradients
 
 
 class RPCStrategy(Strategy):
@@ -108,7 +108,12 @@ class RPCStrategy(Strategy):
         if args or kwargs:
             raise MisconfigurationException("Under the RPC strategy, `backward` takes the loss and nothing else.")
         step.backward(loss)
-        warn_of_parts_without_optimizer(step)
+
+    def torch_clipping(
+        self, function: Any, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        refuse_clipping_of_parts(tensors)
+        return original(tensors, *args, **kwargs)
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         return ModelWithParts(self.place(module, move_to_device), self.job)

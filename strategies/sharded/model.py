@@ -15,7 +15,6 @@ from lite.runtime.job import Job
 from ..common.buffers import BufferSync
 from ..common.hooks import GradientHooks
 from ..common.layout import Layout, renew_autograd_node
-from ..common.outside import exchange_before_clipping
 from ..common.replicas import (
     average_gradients,
     by_position,
@@ -43,8 +42,6 @@ class ShardedModel(ModelHandle):
         self._list_parameters()
         #: The parameters that took rank 0's values at `setup`.
         self.first_parameters = set(self._layout.parameters)
-        if job.mesh.world_size > 1:
-            exchange_before_clipping(self)
 
     def _list_parameters(self) -> None:
         self._layout = Layout(self.module)

@@ -16,10 +16,9 @@ from lite.pieces import Piece
 from lite.runtime.job import Job
 
 from ..common.adapter import observing
-from ..common.outside import exchange_before_clipping, memory_of
+from ..common.optimizer_methods import memory_of
 from ..common.replicas import ExtraParameters, describe, differences
 from ..common.sharding import refusal
-from .clipping import clip_by_the_norm_over_all_ranks
 from .model import ShardedModel
 from .partition import NAME, Partition, owner_of, partition_of, without_placeholders
 from .state import explain_missing_state
@@ -39,9 +38,6 @@ class ShardedOptimizer(OptimizerHandle):
         self._ownerless = self.parameters()  # frozen so far, or not known to be in their final place
         self._newcomers = ExtraParameters(job)
         self._steps = 0
-        if job.mesh.world_size > 1:
-            exchange_before_clipping(self)
-            clip_by_the_norm_over_all_ranks()
 
     @property
     def exchanges_in_step(self) -> bool:  # type: ignore[override]

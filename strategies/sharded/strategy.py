@@ -1,5 +1,8 @@
 """`DDPShardedStrategy`."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import nn
 from torch.optim import Optimizer
 
@@ -10,6 +13,7 @@ from lite.strategy import Strategy
 from ..common.probe import StepScope, step_fits
 from ..common.replicas import broadcast_state, check_same_model
 from ..common.sharding import refusal, refuse_sparse
+from .clipping import clip_norm, clip_value
 from .model import ShardedModel
 from .optimizer import ShardedOptimizer
 from .partition import NAME
@@ -44,6 +48,15 @@ class DDPShardedStrategy(Strategy):
             name = type(optimizer).__name__
             raise refusal(NAME, f"run {name}: its step needs all gradients at once, and each rank has only some")
         return ShardedOptimizer(optimizer, self.job)
+
+    def torch_clipping(
+        self, function: Any, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if function is nn.utils.clip_grad_norm_:
+            return clip_norm(self.job, original, tensors, *args, **kwargs)
+        if function is nn.utils.clip_grad_value_:
+            return clip_value(original, tensors, *args, **kwargs)
+        return original(tensors, *args, **kwargs)
 
 
 class DDPSpawnShardedStrategy(DDPShardedStrategy):

@@ -7,8 +7,10 @@ import schedulefree
 import torch
 from torch import nn
 
+from lite import MisconfigurationException
 from lite.strategies.common.probe import StepScope, step_scope
 from tests.strategies.sharding_cases import SAM, NormalizedByAll, NormalizedByTensor, Sign
+from tests.support import on_ranks
 
 
 class NormalizedByRow(Sign):
@@ -70,3 +72,15 @@ def test_the_scope_is_found_and_nothing_changes(make, scope):
     assert optimizer.param_groups[0]["lr"] == rate
     assert not optimizer.state
     assert not fired
+
+
+def test_an_optimizer_that_cannot_be_tried_is_refused_unless_it_is_declared():
+    def run(lite):
+        net = torch.nn.Linear(3, 5)
+        optimizer = OnlyForItsOwnShapes(net.parameters())
+        with pytest.raises(MisconfigurationException, match="updates_each_parameter_alone"):
+            lite.setup_optimizers(optimizer)
+        optimizer.updates_each_parameter_alone = True
+        return lite.setup(net, optimizer)[1].optimizer is optimizer
+
+    assert on_ranks(run, strategy="ddp_sharded") == [True, True]

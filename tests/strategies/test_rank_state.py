@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lite import CollectiveError
 from lite.strategies import BMUFStrategy, DDPStrategy
-from tests.support import Cases, assert_close, on_ranks
+from tests.support import ROOT, Cases, assert_close, on_ranks
 
 COUNTS = [[3.0, 1.0], [0.0, 4.0]]
 cases = Cases()
@@ -214,3 +214,14 @@ def test_a_resume_is_exact(name, tmp_path):
     straight = on_ranks(run, 0, strategy=STATEFUL[name]())
     assert_close(on_ranks(run, 5, strategy=STATEFUL[name]()), straight)
     assert torch.load(tmp_path / "saved", weights_only=True)["model"]
+
+
+def test_a_checkpoint_that_has_only_rank_zeros_buffers_goes_on():
+    def run(lite):
+        net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 1))
+        model, optimizer = set_up(lite, net)
+        lite.load(ROOT / "tests/checkpoint/fixtures/ddp-inside-a-window.ckpt", {"model": model, "optimizer": optimizer})
+        optimizer.step()
+        return net[0].weight[1].tolist(), net[1].running_mean.tolist()
+
+    assert_close(on_ranks(run), [([-0.5807745, -0.5217358], [-0.0394445, 0.0227216])] * 2, 1e-6)

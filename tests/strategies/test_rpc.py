@@ -3,6 +3,7 @@ import functools
 import ipaddress
 import multiprocessing
 import os
+import random
 import re
 import signal
 import sys
@@ -21,7 +22,7 @@ from lite import CollectiveError, LightningLite, MisconfigurationException
 from lite.collectives.watchdog import CLOCK_SCALE
 from lite.strategies import RPCStrategy
 from lite.strategies.rpc.service import Service
-from tests.support import assert_close, forked, run_python, run_script, wait_until, write_script
+from tests.support import ROOT, assert_close, forked, run_python, run_script, wait_until, write_script
 
 OPTIMIZERS = [
     (optim.Adagrad, {"lr": 0.05}),
@@ -221,6 +222,29 @@ def check_checkpoints(lite, folder):
         lite.load(folder / "file", {"model": state["model"][0]})
 
 
+def check_a_checkpoint_that_has_only_torchs_generators(lite, folder):
+    model, _ = chain(lite, dropout=0.5)
+    optimizer = lite.strategy.optimizer(optim.Adam, [model], lr=0.01)
+    lite.load(ROOT / "tests/checkpoint/fixtures/rpc-torch-generators.ckpt", {"model": model, "optimizer": optimizer})
+    for step in range(2, 4):
+        remote_step(lite, model, optimizer, step)
+    assert_close(model.state_dict()["2.bias"], torch.tensor([0.0155948, 0.4183300]), 1e-6)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x * random.random() + torch.rand(())
+
+
+def check_a_rank_that_serves_no_weights_gets_its_generators_back(lite, folder):
+    model = nn.Sequential(nn.Linear(4, 2), lite.strategy.remote(2, Noise))
+    state = {"model": model, "optimizer": lite.strategy.optimizer(optim.SGD, model.parameters(), lr=0.1)}
+    lite.save(state, folder / "noise")
+    expected = mse(model, 0)
+    lite.load(folder / "noise", state)
+    assert_close(mse(model, 0), expected)
+
+
 def zero_biases(module):
     if isinstance(module, nn.Linear):
         nn.init.zeros_(module.bias)
@@ -230,7 +254,7 @@ def check_parts_are_not_passed_over_in_silence(lite, folder):
     model, _ = chain(lite)
     assert not model.apply(zero_biases).state_dict()["0.0.bias"].any()
     optimizer = lite.strategy.optimizer(optim.SGD, model.parameters(), lr=0.1)
-    with pytest.warns(UserWarning, match="in none of this rank's optimizers"):
+    with pytest.raises(MisconfigurationException, match="is in no optimizer"):
         remote_step(lite, model, optimizer, 0)
     loss = mse(model, 1)
     with lite.strategy.step(), pytest.raises(MisconfigurationException, match="Move the forward into the step"):
