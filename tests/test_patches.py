@@ -1,8 +1,31 @@
 """Importing Lite changes nothing in Python or torch, and a job that returns takes its patches back."""
 
+import json
 from types import SimpleNamespace
 
+import pytest
+
 from lite.adapters.patches import Patches, patched
+from tests.launch.preloaded import run_python
+from tests.support import ROOT
+
+
+def changes(folder, *strategies):
+    run_python(ROOT / "tests/global_state.py", *strategies, cwd=folder)
+    return {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+
+
+def test_the_import_changes_nothing_and_a_job_takes_its_patches_back(tmp_path):
+    found = changes(tmp_path, "single_device")
+    assert "sys.exit" in found.pop("bare-launch") and found.pop("single_device-inside")  # the comparison can fail
+    assert {moment: names for moment, names in found.items() if names and "inside" not in moment} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["bmuf", "rpc", "deepspeed_stage_3"])
+def test_so_does_a_job_on_an_engine(strategy, tmp_path):
+    found = changes(tmp_path, strategy)
+    assert found[f"{strategy}-caller"] == found[f"{strategy}-rank"] == []
 
 
 def test_jobs_share_a_patch_until_the_last_releases_it():

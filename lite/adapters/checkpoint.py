@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import ignoring_warning
 
 PRIVATE_NAMES: PrivateNames = (
     # The only writer for remote file systems.
@@ -66,9 +66,9 @@ def write_chunks(chunks: Sequence[Chunk], path: str, url: str | None, group: dis
         finish(metadata, results)
 
     writer.finish = note_spans  # not every torch version returns the spans from `save`
-    warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)  # said on one process, needlessly
     try:
-        dcp.save({}, storage_writer=writer, planner=_Planner(chunks), process_group=group, no_dist=group is None)
+        with ignoring_warning("torch.distributed is disabled")():  # said on one process, needlessly
+            dcp.save({}, storage_writer=writer, planner=_Planner(chunks), process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:
         rank = min(error.failures)
         cause, _ = error.failures[rank]

@@ -9,6 +9,7 @@ import socket
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from enum import Enum, auto
 from pathlib import Path
 from subprocess import Popen
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
@@ -83,40 +84,26 @@ def is_closed_connection(error: BaseException) -> bool:
     return isinstance(error, RuntimeError | ConnectionError) and "by peer" in str(error)
 
 
-def has_error_file() -> bool:
-    """Whether an agent will read what `write_error_file` writes."""
-    return bool(os.environ.get(_ERROR_FILE))
+def agents_error_file() -> Path | None:
+    """Where the agent that has started this rank, if one has, looks for the cause of its failure."""
+    return Path(os.environ[_ERROR_FILE]) if os.environ.get(_ERROR_FILE) else None
 
 
-def write_error_file(summary: str, traceback: str, facts: Mapping[str, str]) -> None:
-    """Tell the agent why this rank fails, in the format of torch's `record`, which works only as a decorator."""
-    if has_error_file():
-        details = {**facts, "py_callstack": traceback, "timestamp": str(int(time.time()))}
-        content = {"message": {"message": summary, "extraInfo": details}}
-        # The agent may end this rank at any moment, and fails on half a file.
-        draft = Path(f"{os.environ[_ERROR_FILE]}.{os.getpid()}")
-        draft.write_text(json.dumps(content))
-        draft.replace(os.environ[_ERROR_FILE])
+def write_error_file(path: Path, summary: str, traceback: str, facts: Mapping[str, Any]) -> None:
+    """Write in the format of torch's `record`, which works only as a decorator."""
+    details = {**facts, "py_callstack": traceback, "timestamp": str(int(time.time()))}
+    draft = path.with_name(f"draft-{uuid.uuid4().hex}")  # the agent may end this rank at any moment
+    draft.write_text(json.dumps({"message": {"message": summary, "extraInfo": details}}))
+    draft.replace(path)
 
 
-@dataclass(frozen=True)
-class ErrorFile:
-    """What a rank told the agent, through `write_error_file` or torch's `record`."""
-
-    written_at: int
-    summary: str
-    traceback: str
-    facts: Mapping[str, str]
-
-
-def read_error_file(path: str) -> ErrorFile | None:
+def read_error_file(path: Path) -> tuple[str, dict[str, Any]] | None:
+    """The traceback and the facts. A file from torch's `record` has none of Lite's."""
     try:
-        message = json.loads(Path(path).read_text())["message"]
-        details = message["extraInfo"]
+        details = json.loads(path.read_text())["message"]["extraInfo"]
+        return details["py_callstack"].rstrip(), details
     except (OSError, ValueError, KeyError, TypeError):  # there is none, or `record` was killed while it wrote
         return None
-    written_at = os.stat(path).st_mtime_ns  # the timestamp inside counts whole seconds
-    return ErrorFile(written_at, message["message"], details["py_callstack"], details)
 
 
 @dataclass(frozen=True)
@@ -142,13 +129,12 @@ class AgentPlan:
         return self.min_nodes < self.max_nodes
 
 
-@dataclass(frozen=True)
-class Worker:
+class Worker(NamedTuple):
     """A rank that the agent has started."""
 
     rank: int
     process: Popen[bytes]
-    error_file: str
+    error_file: Path
 
 
 class Decision(Enum):
@@ -268,7 +254,7 @@ def _agent_class(monitor: Monitor) -> Callable[..., Any]:
             workers = []
             for worker in worker_group.workers:
                 process = context.subprocess_handlers[worker.local_rank].proc
-                workers.append(Worker(worker.global_rank, process, context.error_files[worker.local_rank]))
+                workers.append(Worker(worker.global_rank, process, Path(context.error_files[worker.local_rank])))
             monitor.started(workers, worker_group.group_world_size)
             return pids
 

@@ -6,14 +6,14 @@ crashes later. torch's functions that make groups pass no options to gloo, so it
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import patched
 
 PRIVATE_NAMES: PrivateNames = (
     "torch.distributed.distributed_c10d.ProcessGroupGloo._Options._devices",
@@ -22,16 +22,9 @@ PRIVATE_NAMES: PrivateNames = (
 )
 
 
-@contextmanager
-def one_worker_per_group() -> Iterator[None]:
+def one_worker_per_group() -> AbstractContextManager[None]:
     """Applies to the gloo groups that are made inside."""
-    c10d: Any = dist.distributed_c10d
-    original = c10d.ProcessGroupGloo
-    c10d.ProcessGroupGloo = _GlooWithOneWorker
-    try:
-        yield
-    finally:
-        c10d.ProcessGroupGloo = original
+    return patched(dist.distributed_c10d, "ProcessGroupGloo", lambda _: _GlooWithOneWorker)
 
 
 class _GlooWithOneWorker(dist.ProcessGroupGloo):

@@ -4,10 +4,11 @@ A patch is a function without arguments that returns a context manager: `patched
 several of them under `@contextmanager`. Code that needs it calls `job.patches.hold(the_function)`.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 from lite.adapters import PrivateNames
@@ -84,3 +85,22 @@ def patched_inside(function: Any, wrapper: Callable[..., Any]) -> AbstractContex
     """
     (cell,) = (cell for cell in function.__closure__ if callable(cell.cell_contents))
     return patched(cell, "cell_contents", lambda original: update_wrapper(partial(wrapper, original), original))
+
+
+@cache
+def ignoring_warning(pattern: str) -> Patch:
+    """The patch that silences an engine's warning. `catch_warnings` would also undo the script's later filters."""
+
+    def patch() -> ExitStack:
+        warnings.filterwarnings("ignore", pattern)
+        undo = ExitStack()
+        undo.callback(_remove_filter, warnings.filters[0])
+        return undo
+
+    return patch
+
+
+def _remove_filter(entry: Any) -> None:
+    filters: Any = warnings.filters
+    if entry in filters:
+        filters.remove(entry)

@@ -63,7 +63,7 @@ def _check(job: LightningLite, folder: str | None) -> bool:
     exchange_seconds, sum_is_right = _try_all_reduce(job)
     ranks: list[_Findings] = job.all_concat([_own_findings(job, folder)])
     different_versions = _different_versions(ranks)
-    folder_problems = _by_value(ranks, lambda found: found.folder_problem)
+    folder_problems = _ranks_by_value(found.folder_problem for found in ranks)
     folder_problems.pop("", None)
     if job.is_global_zero:
         lines = _describe_places(ranks)
@@ -166,11 +166,9 @@ def _describe_places(ranks: Sequence[_Findings]) -> list[str]:
 def _different_versions(ranks: Sequence[_Findings]) -> list[str]:
     lines = []
     for package in ranks[0].versions:
-        users: dict[str, list[int]] = defaultdict(list)
-        for found in ranks:
-            users[found.versions.get(package, "unknown")].append(found.rank)
+        users = _ranks_by_value(found.versions.get(package, "unknown") for found in ranks)
         if len(users) > 1:
-            details = "; ".join(f"{version} on rank(s) {_ranges(numbers)}" for version, numbers in users.items())
+            details = "; ".join(f"{version} on rank(s) {numbers}" for version, numbers in users.items())
             lines.append(f"Versions: FAILED, {package} differs ({details})")
     return lines
 
@@ -187,11 +185,11 @@ def _describe_slowest(ranks: Sequence[_Findings]) -> str:
     return f"Slowest: rank {slowest.rank} on {slowest.host}, {ratio:.2f} times the median for a matrix product"
 
 
-def _by_value(ranks: Sequence[_Findings], value_of: Callable[[_Findings], str]) -> dict[str, str]:
+def _ranks_by_value(values: Iterable[str]) -> dict[str, str]:
     """For each value, the ranks that have it."""
     groups: dict[str, list[int]] = defaultdict(list)
-    for found in ranks:
-        groups[value_of(found)].append(found.rank)
+    for rank, value in enumerate(values):
+        groups[value].append(rank)
     return {value: _ranges(numbers) for value, numbers in groups.items()}
 
 

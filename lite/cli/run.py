@@ -6,7 +6,7 @@ import socket
 import sys
 import uuid
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from lite.adapters.elastic import ELASTIC_VARIABLES, AgentPlan
 from lite.adapters.environment import COMMAND_LINE, SWITCH
@@ -29,20 +29,6 @@ from lite.strategy import STRATEGIES, make_strategy
 _ELASTIC_RESTARTS = 10  # a lost machine uses one up
 
 
-@dataclass(frozen=True)
-class ScriptFlags:
-    """The flags that fill in what the script's constructor leaves unset, as they were typed."""
-
-    accelerator: str | None = None
-    strategy: str | None = None
-    devices: str | None = None
-    precision: str | None = None
-
-    def variables(self) -> dict[str, str]:
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        return {COMMAND_LINE: json.dumps(given)}
-
-
 def run(
     script: str,
     arguments: list[str],
@@ -51,17 +37,19 @@ def run(
     main_address: str | None,
     main_port: int | None,
     max_restarts: int | None,
-    **script_flags: str | None,
+    **flags: str | None,
 ) -> int:
-    """Run this machine's part of the job, and return the exit code. The arguments are the command's flags."""
+    """Run this machine's part of the job, and return the exit code. The arguments are the command's flags.
+
+    Those in `flags` fill in what the script's constructor leaves unset.
+    """
     if not os.path.isfile(script):
         raise MisconfigurationException(f"There is no script at {script}.")
     machines = _Machines.from_flags(num_nodes, node_rank, main_address, main_port)
     if max_restarts is None:
         max_restarts = _ELASTIC_RESTARTS if machines.is_elastic else 0
     check_count("--max-restarts", max_restarts, least=0)
-    flags = ScriptFlags(**script_flags)
-    processes = _process_count(flags, machines.most)
+    processes = _process_count(machines.most, **flags)
     if num_nodes is None and machines.most == 1 and detect_cluster() is None:
         _check_for_other_machines(processes)
     this_machine, listener = machines.listen()
@@ -78,7 +66,7 @@ def run(
         # Any machine may get rank 0, and its name may mean nothing to the others.
         own_address=address_towards(this_machine.address) if machines.is_elastic else None,
     )
-    variables = flags.variables()
+    variables = {COMMAND_LINE: json.dumps(flags)}
     if machines.is_elastic:
         variables |= ELASTIC_VARIABLES
     if num_nodes is not None and machines.most == 1:
@@ -97,26 +85,28 @@ def run(
     return failure.exit_code
 
 
-def _process_count(flags: ScriptFlags, num_nodes: int) -> int:
+def _process_count(
+    num_nodes: int, accelerator: str | None, strategy: str | None, devices: str | None, precision: str | None
+) -> int:
     """Also checks the flags, so that a mistake shows before any process starts."""
-    precision_name(flags.precision)
-    wanted = parse_devices(flags.devices)
-    accelerator = choose_accelerator(flags.accelerator, num_nodes > 1 or (device_count(wanted) or 1) > 1)
-    strategy = choice_name(flags.strategy or "auto")
+    precision_name(precision)
+    wanted = parse_devices(devices)
+    kind = choose_accelerator(accelerator, num_nodes > 1 or (device_count(wanted) or 1) > 1)
+    strategy = choice_name(strategy or "auto")
     # The script may register a name that is unknown here. If it does not, its ranks report the mistake.
     if strategy in STRATEGIES and not make_strategy(strategy).multi_process:
         if num_nodes > 1:
             raise MisconfigurationException(
                 f"`--strategy {strategy}` runs in one process, and contradicts `--num-nodes`."
             )
-        if strategy == "single_device" and flags.devices is not None and len(choose_devices(accelerator, wanted)) > 1:
-            raise MisconfigurationException(f"`--strategy {strategy}` contradicts `--devices {flags.devices}`.")
+        if strategy == "single_device" and devices is not None and len(choose_devices(kind, wanted)) > 1:
+            raise MisconfigurationException(f"`--strategy {strategy}` contradicts `--devices {devices}`.")
         return 1
-    if flags.devices is None and num_nodes == 1:
+    if devices is None and num_nodes == 1:
         return 1
-    if isinstance(wanted, int) and not flags.accelerator:
+    if isinstance(wanted, int) and not accelerator:
         return wanted  # the script may choose the CPU itself, so the count is not held against this machine's GPUs
-    return len(choose_devices(accelerator, wanted))
+    return len(choose_devices(kind, wanted))
 
 
 @dataclass(frozen=True)

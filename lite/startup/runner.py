@@ -13,6 +13,7 @@ from lite.adapters.exits import Outcome, ScriptEnd, note_exit, noting_exits
 from lite.collectives.packing import dumps
 from lite.collectives.watchdog import FINISHED
 from lite.errors import CollectiveError, MisconfigurationRuntimeError
+from lite.integrations import hydra
 from lite.loggers.reporter import Reporter
 from lite.nested import walk
 from lite.runtime.launch import ForkLauncher, Launcher, SpawnLauncher
@@ -20,7 +21,6 @@ from lite.runtime.launch.agent import report_unsaved_stops, started_by_lite_run
 from lite.runtime.launch.connection import Connection
 from lite.runtime.processes import STOP_SIGNALS
 from lite.runtime.stops import UnsavedStopHandler
-from lite.startup.hydra import share_output_folder
 from lite.train.replica_check import Moment
 from lite.train.training import Training
 from lite.wrappers import is_wrapped
@@ -167,7 +167,7 @@ class Runner:
         self._reporter.finalize(outcome.name.lower())
 
     def _share_folders(self) -> None:
-        share_output_folder(self.job)
+        hydra.share_output_folder(self.job.channel)
         self._reporter.share_folders()
         if self._connection is not None and self._reporter.loggers:
             self._connection.end_listeners.append(self._finalize)

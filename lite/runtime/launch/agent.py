@@ -9,7 +9,7 @@ from lite.adapters.environment import COMMAND_LINE, OWN_LAUNCH
 from lite.adapters.exits import on_uncaught_exception
 from lite.runtime import slurm
 from lite.runtime.job import Job
-from lite.runtime.launch.failures import Cause, Report, report_text
+from lite.runtime.launch.failures import Cause, write_report
 from lite.runtime.processes import STOP_SIGNALS
 from lite.runtime.stops import UnsavedStopHandler
 
@@ -33,26 +33,14 @@ def report_unsaved_stops(job: Job) -> None:
     UnsavedStopHandler(lambda: ending.stop_signal).install(numbers)
 
 
-def tell_agent(error: BaseException) -> None:
-    """Report this rank's failure to the agent that started it, if one did."""
-    summary = f"{type(error).__name__}: {error}"
-    elastic.write_error_file(summary, report_text(error), {"cause": Cause.of(error).value})
-
-
 def leave_to_lite_run(mistake: Exception) -> None:
     """If `mistake` ends the script, `lite run` prints it once, in place of a traceback from each rank."""
 
     def on_uncaught(error: BaseException, print_traceback: Callable[[], object]) -> None:
         if error is mistake:
-            elastic.write_error_file(str(error), "", {"cause": Cause.COMMAND_LINE.value})
+            write_report(elastic.agents_error_file(), error, Cause.COMMAND_LINE)
         else:
             print_traceback()
 
-    if started_by_lite_run() and elastic.has_error_file():
+    if started_by_lite_run() and elastic.agents_error_file():
         on_uncaught_exception(on_uncaught)
-
-
-def report_from(rank: int, file: elastic.ErrorFile) -> Report:
-    """Read what the functions above wrote. A file from torch's `record` names no cause."""
-    cause = Cause(file.facts.get("cause", Cause.OWN_ERROR.value))
-    return Report(rank, file.written_at, cause, file.traceback.rstrip() or file.summary)

@@ -9,8 +9,7 @@ from lite.adapters import elastic
 from lite.adapters.elastic import AgentPlan, Decision, Worker
 from lite.adapters.interpreter import handling_signals
 from lite.errors import CollectiveError
-from lite.runtime.launch.agent import report_from
-from lite.runtime.launch.failures import Failure, Report, after_stop_signal
+from lite.runtime.launch.failures import Failure, after_stop_signal
 from lite.runtime.launch.supervisor import Supervisor
 from lite.runtime.processes import STOP_SIGNALS
 
@@ -45,7 +44,6 @@ class _Monitor:
         self.failure: Failure | None = None
         #: The first stop signal that this process has received, or 0.
         self.stop_signal = 0
-        self._workers: Sequence[Worker] = ()
         self._supervisor: Supervisor | None = None
         self._attempt = ExitStack()
 
@@ -54,10 +52,9 @@ class _Monitor:
         if self._plan.is_elastic:
             self._announce_round(num_nodes)
         self.failure = None
-        self._workers = workers
         self._supervisor = Supervisor()
         for worker in workers:
-            self._supervisor.add(worker.rank, worker.process)
+            self._supervisor.add(worker.rank, worker.process, worker.error_file)
         self._attempt.callback(self._supervisor.close)
         self._attempt.enter_context(handling_signals(STOP_SIGNALS, self._on_stop_signal))
 
@@ -68,7 +65,7 @@ class _Monitor:
             supervisor.watch()  # no new round may begin while the ranks save
         if supervisor.any_failed():
             supervisor.let_others_end()
-            failure = supervisor.find_cause(self._reports)
+            failure = supervisor.find_cause()
             supervisor.terminate()
             return self._after(failure)
         if not supervisor.all_ended():
@@ -94,9 +91,9 @@ class _Monitor:
     def _stopped(self, supervisor: Supervisor) -> Failure:
         """How the ranks ended after a stop signal. A script with a handler of its own may exit with 0."""
         if supervisor.any_failed():
-            return supervisor.find_cause(self._reports)
+            return supervisor.find_cause()
         exit_code = 128 + self.stop_signal
-        return Failure(self._workers[0].rank, "", exit_code, SystemExit(exit_code))
+        return Failure(min(supervisor.exit_codes()), "", exit_code, SystemExit(exit_code))
 
     def _after(self, failure: Failure) -> Decision:
         if self.stop_signal:
@@ -114,10 +111,6 @@ class _Monitor:
             raise SystemExit(128 + number)
         self.stop_signal = self.stop_signal or number
         self._supervisor.forward(number)
-
-    def _reports(self) -> list[Report]:
-        files = {worker.rank: elastic.read_error_file(worker.error_file) for worker in self._workers}
-        return [report_from(rank, file) for rank, file in files.items() if file is not None]
 
     def _announce_round(self, num_nodes: int) -> None:
         if self.failure is not None and not self.failure.is_orderly_stop:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from lite.adapters.elastic import is_closed_connection
+from lite.adapters.elastic import is_closed_connection, read_error_file, write_error_file
 from lite.collectives.channel import portable
 from lite.collectives.status import caused_by_ended_peer
 from lite.errors import CollectiveError
@@ -49,38 +49,45 @@ class Report:
     """A failing rank's own account. It makes one before any of its connections close."""
 
     rank: int
-    #: Orders the reports of one machine.
+    #: Orders the reports of one machine, in nanoseconds.
     time: int
     cause: Cause
     #: The traceback, the exit's code, or the one line for a mistake on the command line.
     text: str
     #: The exception, for a caller that raises it again.
-    pickled_error: bytes | None = None
+    pickled_error: bytes
 
     def error(self) -> BaseException:
         try:
-            error: BaseException = pickle.loads(self.pickled_error or b"")
+            error: BaseException = pickle.loads(self.pickled_error)
         except Exception:  # there is none, or its class exists in the rank only
             return RuntimeError(self.text.rpartition("\n")[2])
         return error
 
 
-def report_text(error: BaseException) -> str:
-    if Cause.of(error) is Cause.EXIT:
-        return str(error)
-    return "".join(traceback.format_exception(error)).rstrip()
+def report_path(folder: Path, rank: int) -> Path:
+    """Where a rank that Lite has started leaves its report, in its supervisor's folder."""
+    return folder / f"report-{rank}"
 
 
-def write_report(folder: Path, rank: int, error: BaseException) -> None:
-    """Leave this rank's report in its supervisor's folder."""
-    report = Report(rank, time.monotonic_ns(), Cause.of(error), report_text(error), pickle.dumps(portable(error)))
-    draft = folder / f"draft-{rank}-{report.time}"
-    draft.write_bytes(pickle.dumps(report))
-    draft.rename(folder / f"report-{rank}-{report.time}")
+def write_report(path: Path | None, error: BaseException, cause: Cause | None = None) -> None:
+    """Tell whatever has started this rank why it fails, in a file that torchrun reads too. The first report stands."""
+    if path is None or path.exists():
+        return
+    cause = cause or Cause.of(error)
+    has_traceback = cause in (Cause.OWN_ERROR, Cause.PEER_LEFT)
+    text = "".join(traceback.format_exception(error)) if has_traceback else str(error)
+    facts = {"cause": cause.value, "time": time.time_ns(), "error": pickle.dumps(portable(error)).hex()}
+    write_error_file(path, f"{type(error).__name__}: {error}", text, facts)
 
 
-def read_reports(folder: Path) -> list[Report]:
-    return [pickle.loads(path.read_bytes()) for path in folder.glob("report-*")]
+def read_report(rank: int, path: Path) -> Report | None:
+    content = read_error_file(path)
+    if content is None:
+        return None
+    text, facts = content
+    cause = Cause(facts.get("cause", Cause.OWN_ERROR.value))
+    return Report(rank, facts.get("time", path.stat().st_mtime_ns), cause, text, bytes.fromhex(facts.get("error", "")))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from lite.adapters import exits
+from lite.adapters import elastic, exits
 from lite.adapters.exits import Outcome, ScriptEnd
 from lite.collectives.tree import stop_tree_threads
 from lite.collectives.watchdog import stop_watchdogs
@@ -18,8 +18,9 @@ from lite.errors import MisconfigurationException
 from lite.runtime.cluster import Cluster
 from lite.runtime.devices import gpu_id
 from lite.runtime.job import Job
-from lite.runtime.launch.agent import report_unsaved_stops, started_by_lite_run, tell_agent
+from lite.runtime.launch.agent import report_unsaved_stops, started_by_lite_run
 from lite.runtime.launch.connection import Connection, backend_for
+from lite.runtime.launch.failures import write_report
 from lite.runtime.launch.rendezvous import find_other_ranks
 from lite.runtime.launch.supervisor import follow_supervisor
 from lite.runtime.mesh import Axis
@@ -28,6 +29,8 @@ from lite.runtime.processes import STOP_CODES, exit_now, threads_per_rank, watch
 #: Runs the user's code on one rank. With True, it returns rank 0's result on every rank.
 Body = Callable[[bool], Any]
 _SHUTDOWN_SECONDS = 3
+#: Called at the script's end, once this rank has left the job or failed. They end threads that are inside torch.
+after_leaving: list[Callable[[], None]] = [stop_watchdogs, stop_tree_threads]
 
 
 class Launcher:
@@ -51,6 +54,8 @@ class Launcher:
         self.backend = backend
         self.needs_group = needs_group or job.cluster.world_size > 1
         self._failed = False
+        #: Where whatever has started this rank looks for the cause of its failure.
+        self._report_path = elastic.agents_error_file()
         self._cancel_leaving: Callable[[], None] | None = None
         report_unsaved_stops(job)
         watch_forks()
@@ -140,8 +145,8 @@ class Launcher:
                 if not self._failed:
                     self._leave(end.outcome)
             finally:
-                stop_watchdogs()
-                stop_tree_threads()
+                for action in after_leaving:
+                    action()
 
         if self.job.cluster.world_size > 1:
             Launcher._first = self
@@ -159,7 +164,7 @@ class Launcher:
             connection = Connection.current
             launcher = Launcher._first or self
             if isinstance(end.error, SystemExit) and not is_stop and connection and connection.channel.size > 1:
-                launcher._report(end.error)
+                write_report(launcher._report_path, end.error)
             try:
                 action(end)
             except Exception as error:  # an exit handler's exception would leave the exit code as it is
@@ -176,13 +181,9 @@ class Launcher:
         stop_watchdogs()
         connection.abandon()
 
-    def _report(self, error: BaseException) -> None:
-        """Tell whatever has started this rank why it fails."""
-        tell_agent(error)
-
     def _on_uncaught(self, error: BaseException) -> None:
         """Called before the traceback is printed."""
-        self._report(error)
+        write_report(self._report_path, error)
 
     def _leave(self, outcome: Outcome) -> None:
         if Connection.current is not None:
@@ -190,7 +191,7 @@ class Launcher:
 
     def abort(self, error: BaseException) -> NoReturn:
         """End the job from any thread."""
-        self._report(error)
+        write_report(self._report_path, error)
         Connection.announce_failure()
         traceback.print_exception(error)
         exit_now(1)

@@ -25,7 +25,7 @@ from lite.collectives.packing import dumps
 from lite.errors import MisconfigurationException, MisconfigurationRuntimeError, MisconfigurationTypeError
 from lite.runtime.cluster import Cluster
 from lite.runtime.launch.connection import Connection
-from lite.runtime.launch.failures import Failure, after_stop_signal, write_report
+from lite.runtime.launch.failures import Failure, after_stop_signal, report_path, write_report
 from lite.runtime.launch.in_place import Body, Launcher
 from lite.runtime.launch.inheritance import Inheritance
 from lite.runtime.launch.network import listen
@@ -59,11 +59,15 @@ class _Start:
     threads: int
     inheritance: Inheritance
 
+    @property
+    def report_path(self) -> Path:
+        return report_path(self.folder, self.cluster.global_rank)
+
 
 class _ProcessLauncher(Launcher):
     method: str
-    #: The supervisor's folder. It is set in the ranks, and not in the caller.
-    _folder: Path | None = None
+    #: False in the caller.
+    _is_started_rank = False
 
     def join(self) -> None:
         if self.job.cluster.world_size == 1:
@@ -106,7 +110,8 @@ class _ProcessLauncher(Launcher):
 
     def serve(self, body: Body, start: _Start) -> None:
         """A rank's whole life: connect, run the user's code, hand back the result, and leave."""
-        self._folder = start.folder
+        self._is_started_rank = True
+        self._report_path = start.report_path
         self._connect(start.cluster, start.listener, start.threads)
         start.inheritance.apply()
         try:
@@ -120,9 +125,9 @@ class _ProcessLauncher(Launcher):
         self._leave(Outcome.SUCCESS)
 
     def abort(self, error: BaseException) -> NoReturn:
-        if self._folder is None:
+        if not self._is_started_rank:
             super().abort(error)
-        write_report(self._folder, self.job.cluster.global_rank, error)
+        write_report(self._report_path, error)
         Connection.announce_failure()
         exit_now(1)
 
@@ -205,7 +210,7 @@ def _run_rank(work: _Work, start: _Start) -> None:
     except BaseException as error:
         if isinstance(error, SystemExit) and isinstance(error.code, int):
             exit_now(error.code)
-        write_report(start.folder, start.cluster.global_rank, error)
+        write_report(start.report_path, error)
         exit_now(1)
 
 

@@ -11,13 +11,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from lite.adapters import hydra
 from lite.adapters.environment import OWN_LAUNCH
 from lite.adapters.exits import Outcome
 from lite.errors import MisconfigurationException, MisconfigurationRuntimeError
+from lite.integrations import hydra
 from lite.runtime.cluster import Cluster
 from lite.runtime.launch.connection import Connection
-from lite.runtime.launch.failures import write_report
+from lite.runtime.launch.failures import report_path, write_report
 from lite.runtime.launch.in_place import Launcher
 from lite.runtime.launch.interrupts import when_interrupt_is_stuck
 from lite.runtime.launch.network import listen
@@ -71,8 +71,8 @@ class ScriptLauncher(Launcher):
         if assignment is not None:
             cluster = assignment.cluster
             listener = None
-            self._folder = Path(assignment.folder)
-            follow_supervisor(assignment.parent, self._folder)
+            folder = Path(assignment.folder)
+            follow_supervisor(assignment.parent, folder)
             parent_death_signal(0)()  # it would kill this process alone, and leave what it has started
         else:
             if is_interactive():
@@ -82,8 +82,9 @@ class ScriptLauncher(Launcher):
                 )
             cluster, listener = listen(self.job.cluster)
             self._supervisor = Supervisor()
-            self._folder = self._supervisor.folder
+            folder = self._supervisor.folder
             self._start_other_ranks(self._supervisor, cluster)
+        self._report_path = report_path(folder, cluster.global_rank)
         self.job.join(cluster, None)
         self._stay_until_exit()
         self._connect(cluster, listener)
@@ -91,6 +92,7 @@ class ScriptLauncher(Launcher):
             when_interrupt_is_stuck(_is_waiting, self._interrupt)
 
     def _start_other_ranks(self, supervisor: Supervisor, first: Cluster) -> None:
+        supervisor.report_paths[first.global_rank] = report_path(supervisor.folder, first.global_rank)
         flush_output()
         # The signal covers the time before the child reaches Lite. It would also fire when a starting thread ends.
         on_main = threading.current_thread() is threading.main_thread()
@@ -137,22 +139,19 @@ class ScriptLauncher(Launcher):
         Connection.announce_failure()
         exit_now(128 + signal.SIGINT)
 
-    def _report(self, error: BaseException) -> None:
-        write_report(self._folder, self.job.cluster.global_rank, error)
-
     def _exit_early(self, connection: Connection, error: Exception) -> None:
         if self._supervisor is not None:  # its code is the job's, and must not be 0
             self.abort(error)
         super()._exit_early(connection, error)
 
     def _on_uncaught(self, error: BaseException) -> None:
-        self._report(error)
+        write_report(self._report_path, error)
         if self._supervisor is None:
             exit_now(1)
         self._end_job(self._supervisor, python_prints_own=True)
 
     def abort(self, error: BaseException) -> NoReturn:
-        self._report(error)
+        write_report(self._report_path, error)
         if self._supervisor is not None:
             self._end_job(self._supervisor)
         exit_now(1)

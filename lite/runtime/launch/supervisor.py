@@ -17,7 +17,7 @@ from pathlib import Path
 from subprocess import Popen
 from typing import Self
 
-from lite.runtime.launch.failures import Cause, Failure, Report, blame, read_reports
+from lite.runtime.launch.failures import Cause, Failure, Report, blame, read_report, report_path
 from lite.runtime.processes import STOP_CODES, kill_group, when_orphaned
 
 #: How long after the first sign of a failure its cause may take to show.
@@ -63,6 +63,8 @@ class Supervisor:
         self.folder = Path(tempfile.mkdtemp(prefix="lite-"))
         #: The stop signals that were passed on to the ranks.
         self.forwarded_signals: list[int] = []
+        #: By rank, where it reports its failure.
+        self.report_paths: dict[int, Path] = {}
         self._ranks: dict[int, _RankProcess] = {}
 
     def __enter__(self) -> Self:
@@ -73,9 +75,10 @@ class Supervisor:
             self._kill_all()
         self.close()
 
-    def add(self, rank: int, process: Popen[bytes] | BaseProcess) -> None:
+    def add(self, rank: int, process: Popen[bytes] | BaseProcess, report: Path | None = None) -> None:
         """Take charge of a rank that has been started, and that leads a process group of its own."""
         self._ranks[rank] = _RankProcess(process)
+        self.report_paths[rank] = report or report_path(self.folder, rank)
         for number in self.forwarded_signals:  # they came while the ranks were being started
             with suppress(ProcessLookupError):
                 os.kill(self._ranks[rank].pid, number)
@@ -117,17 +120,17 @@ class Supervisor:
         stopping = any(code in STOP_CODES for code in self.exit_codes().values())
         self._wait(seconds=_STOP_SECONDS if stopping else _FINALIZE_SECONDS)
 
-    def find_cause(self, read_more_reports: Callable[[], list[Report]] = list) -> Failure:
+    def find_cause(self) -> Failure:
         """Call this before any rank is ended from here, so that only those that ended of themselves are blamed."""
 
         def has_cause() -> bool:
-            reports = read_reports(self.folder) + read_more_reports()
+            reports = self._reports()
             ended_in_silence = self.exit_codes().keys() - {report.rank for report in reports}
             return bool(ended_in_silence) or any(report.cause is not Cause.PEER_LEFT for report in reports)
 
         self._wait(has_cause, _EXIT_SECONDS)
         exit_codes = self.exit_codes()  # before the reports, so that no rank that reported is taken for a silent one
-        return blame(read_reports(self.folder) + read_more_reports(), exit_codes)
+        return blame(self._reports(), exit_codes)
 
     def end_job(self) -> Failure:
         """Something has failed: find the cause, and kill every rank with all that it started."""
@@ -146,6 +149,9 @@ class Supervisor:
         for process in self._running():
             process.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _reports(self) -> list[Report]:
+        return [report for rank, path in self.report_paths.items() if (report := read_report(rank, path))]
 
     def _send(self, number: int) -> None:
         for process in self._running():
