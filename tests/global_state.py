@@ -1,4 +1,4 @@
-"""A script that writes down what Lite's import, and a job on each strategy in its arguments, change in Python and torch."""
+"""Writes down what Lite's import, and a job on each strategy in the arguments, change in Python and torch."""
 
 import atexit
 import builtins

@@ -186,6 +186,11 @@ def test_a_standalone_torchrun_in_each_of_several_places_must_be_confirmed(outer
     assert under(variables | {"NNODES": "1"}) == (0, 3, Launcher)
 
 
+def test_an_elastic_job_may_span_fewer_machines_than_were_started(capsys):
+    assert under(SRUN | TORCHRUN | {"RANK": "0", "GROUP_WORLD_SIZE": "1", "TORCHELASTIC_RESTART_COUNT": "1"})[1] == 3
+    assert "this job spans 1 of them" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize(
     ("variables", "sign"),

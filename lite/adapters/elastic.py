@@ -89,9 +89,11 @@ def agents_error_file() -> Path | None:
     return Path(os.environ[_ERROR_FILE]) if os.environ.get(_ERROR_FILE) else None
 
 
-def write_error_file(path: Path, summary: str, traceback: str, facts: Mapping[str, Any]) -> None:
+def write_error_file(path: Path, summary: str, traceback: str, facts: Mapping[str, Any], is_cause: bool) -> None:
     """Write in the format of torch's `record`, which works only as a decorator."""
-    details = {**facts, "py_callstack": traceback, "timestamp": str(int(time.time()))}
+    # torchrun blames the earliest failure, in whole seconds. One that only followed from another must come later.
+    timestamp = int(time.time()) + (0 if is_cause else 2)
+    details = {**facts, "py_callstack": traceback, "timestamp": str(timestamp)}
     draft = path.with_name(f"draft-{uuid.uuid4().hex}")  # the agent may end this rank at any moment
     draft.write_text(json.dumps({"message": {"message": summary, "extraInfo": details}}))
     draft.replace(path)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from lite.adapters.environment import OWN_LAUNCH, detection_is_off
+from lite.adapters.environment import COMMAND_LINE, OWN_LAUNCH, detection_is_off
 from lite.errors import MisconfigurationException
 from lite.runtime import slurm
 from lite.runtime.cluster import LOOPBACK, Cluster
@@ -123,17 +123,19 @@ def check_agreement(cluster: Cluster, local_size: int | None, num_nodes: int) ->
 def check_for_other_jobs(cluster: Cluster, env: Variables = os.environ) -> str | None:
     """Refuse a job that would train apart from the other machines or tasks that the variables speak of.
 
-    Return a note about a variable that may as well be a stray one.
+    Return a note about a variable that may as well be a stray one, or about a job that may have shrunk.
     """
     if _ignores_variables(env) or env.get("NNODES") == "1":
         return None
     if cluster.started_by is not None:
         started = max(_scheduler_size(env), machines_implied(env)[0])
         parts = first_number(env, "GROUP_WORLD_SIZE", "CROSS_SIZE") or cluster.world_size
-        if _has_torch_variables(env) and parts < started:
-            problem = f"The variables speak of {started} tasks or machines, but this job spans {parts} of them"
-            raise _trains_apart(problem, "start it with `lite run`, or give torchrun `--nnodes` and a common address")
-        return None
+        if parts >= started or not _has_torch_variables(env) or COMMAND_LINE in env:  # `lite run` has checked
+            return None
+        problem = f"The variables speak of {started} tasks or machines, but this job spans {parts} of them"
+        if parts > 1 or env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":  # as an elastic job may
+            return f"{problem.lower()}."
+        raise _trains_apart(problem, "start it with `lite run`, or give torchrun `--nnodes` and a common address")
     if slurm.may_have_left_its_step(env):
         problem = f"`srun --pty` has started {slurm.task_count(env) - 1} more task(s), which cannot join this one"
         raise _trains_apart(problem, "leave `--pty` out")

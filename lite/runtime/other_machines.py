@@ -47,7 +47,7 @@ def stray_rank_variable(env: Variables, processes: int) -> str | None:
     world_size = _numbers(env, "WORLD_SIZE").get("WORLD_SIZE")
     if world_size not in (None, 1, processes):
         return f"WORLD_SIZE={world_size}"
-    suspects = {}
+    suspects: dict[str, int] = {}
     if "SLURM_PROCID" not in env and "PMI_SIZE" not in env:
         suspects |= _numbers(env, *RANKS_WITHOUT_SIZE)
     if "MASTER_ADDR" in env and world_size != 1:  # without an address, RANK may be a matrix's

@@ -43,7 +43,7 @@ def listen(job: Job, listener: Listener) -> None:
         _listeners.add(listener)
 
 
-def _hook_steps() -> AbstractContextManager[None]:
+def _hook_steps() -> AbstractContextManager[Any]:
     def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         by_position = len(args) > 1  # the first is the optimizer itself
         given = closure = args[1] if by_position else kwargs.get("closure")

@@ -3,13 +3,13 @@
 import ctypes
 import logging
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from lite.adapters.patches import ignoring_warning
 from lite.errors import MisconfigurationException, import_extra
 from lite.runtime.job import Job
 from lite.runtime.processes import environment, frozen_heap
@@ -66,8 +66,7 @@ def return_freed_memory() -> None:
 
 
 def _connect(deepspeed: Any, job: Job) -> None:
-    job.cleanup.enter_context(warnings.catch_warnings())
-    warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* is deprecated")
+    job.patches.hold(ignoring_warning(".*(all_gather_into_tensor|reduce_scatter_tensor).* is deprecated"))
     adapter.connect(deepspeed, job.cleanup)
     adapter.pin_device_index(job.device.index or 0, job.cleanup)
     # Without this, the CPU accelerator runs `numactl` to count the devices, for every bucket of gradients.

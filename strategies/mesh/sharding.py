@@ -1,8 +1,6 @@
 """The parallelism along the mesh's "shard" axis: FSDP2, which splits the rows of every weight over the ranks."""
 
-import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -14,6 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from lite.adapters.nn import parameter_table
+from lite.adapters.patches import ignoring_warning
 from lite.adapters.tensors import is_view
 from lite.errors import MisconfigurationException
 from lite.handles import Entry, plain_name
@@ -141,7 +140,8 @@ def make_units(
         job: The job.
     """
     job.patches.hold(shard_patches)
-    job.patches.hold(_ignoring_root_views)
+    # The root does not need that hook: it stays gathered, and `finish_sync` gets its gradients.
+    job.patches.hold(ignoring_warning(r"FSDP2-wrapped module \(FSDPEntry\) returned a view"))
     names = {id(shard): plain_name(name) for name, shard in model.named_parameters()}
     layers = set(model.modules())
     *_, root = engines.values()
@@ -158,16 +158,6 @@ def make_units(
     _refuse_direct_calls(model, units[-1])
     _refuse_copies(model)
     return units
-
-
-@contextmanager
-def _ignoring_root_views() -> Iterator[None]:
-    """FSDP warns of a hook that the root does not need: it stays gathered, and `finish_sync` gets its gradients."""
-    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPEntry\) returned a view")
-    entry = warnings.filters[0]
-    yield
-    with suppress(ValueError):  # the script may have reset the filters
-        warnings.filters.remove(entry)  # type: ignore[attr-defined]
 
 
 def _own_part(original: nn.Parameter, split: Split, holders: Mapping[nn.Parameter, list[Holder]]) -> nn.Parameter:

@@ -4,7 +4,6 @@ Remote objects are known by a key, not by an RRef. torch ties RRefs to the first
 they fail in a second run.
 """
 
-import atexit
 import os
 import signal
 import sys
@@ -22,6 +21,7 @@ from lite.collectives.watchdog import FINISHED
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.runtime.cluster import LOOPBACK_INTERFACE
 from lite.runtime.job import Job
+from lite.runtime.launch.in_place import after_leaving
 from lite.runtime.processes import STOP_SIGNALS, environment, exit_now
 from lite.runtime.stops import UNSAVED_STOP_CODE, UnsavedStopHandler, unsaved_stop_line
 
@@ -220,10 +220,9 @@ def _deliver(number: int) -> None:
 
 
 def _at_exit() -> None:
-    """Registered at import, so that it runs after the launcher has left the job."""
     Service.drop_agent()
     if Service.late_exit_code:
         exit_now(Service.late_exit_code)
 
 
-atexit.register(_at_exit)
+after_leaving.append(_at_exit)

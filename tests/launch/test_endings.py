@@ -166,3 +166,13 @@ def test_a_failure_is_not_buried_by_destroying_the_groups_on_the_way_out(tmp_pat
     with pytest.raises(AssertionError, match="the cause"):
         forked().launch(train)
     assert not list(tmp_path.glob("step-*"))
+
+
+@pytest.mark.slow
+def test_torchrun_names_the_rank_that_exited(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [*torchrun, write_script(tmp_path, SCRIPT), "ddp", "bare", 1, EXITS, MEETS]
+    result = run_python(*command, cwd=tmp_path, env=QUICK, check=False)
+    root_cause = result.stdout.partition("Root Cause")[2]
+    assert result.returncode != 0 and "rank      : 1" in root_cause, result.stdout
+    assert noted(tmp_path / "status") == ["failed"]

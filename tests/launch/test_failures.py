@@ -68,7 +68,7 @@ def processes_in(folder):
         ("ddp_spawn", "raise", 1, "ValueError: the real cause"),
         ("ddp_fork", "raise", 1, "ValueError: the real cause"),
         ("ddp_fork", "kill", 0, "SIGKILL"),
-        ("bare ddp", "leave", 1, "one rank skips."),
+        ("bare ddp", "leave", 1, "runs longer on one rank."),
     ],
 )
 def test_the_cause_is_printed_last(strategy, fault, culprit, last_line, tmp_path):

@@ -76,7 +76,7 @@ def two_hosts():
     names = [f"lite{os.getpid()}{side}" for side in "ab"]
 
     def ip(command):
-        subprocess.run(["ip", *command.split()], check=True, capture_output=True, timeout=30)
+        return subprocess.run(["ip", *command.split()], check=True, capture_output=True, timeout=30).stdout
 
     with ExitStack() as stack:
         try:
@@ -90,6 +90,8 @@ def two_hosts():
             ip(f"-n {name} address add 10.99.0.{number}/24 dev wire")
             ip(f"-n {name} link set wire up")
             ip(f"-n {name} link set lo up")
+        # Until a link has its carrier, RPC does not find its address.
+        wait_until(lambda: all(b"state UP" in ip(f"-n {name} link show wire") for name in names))
         yield names
 
 

@@ -24,16 +24,12 @@ class Cause(Enum):
     OWN_ERROR = "own error"
     #: Another rank had ended, and this one noticed.
     PEER_LEFT = "peer left"
-    #: The script has called `sys.exit` with a code other than 0.
-    EXIT = "exit"
     #: A mistake in the flags of `lite run` that only the script could see.
     COMMAND_LINE = "command line"
 
     @classmethod
     def of(cls, error: BaseException) -> "Cause":
         """An engine may wrap the error that it met, so the whole chain counts."""
-        if isinstance(error, SystemExit) and isinstance(error.code, int):
-            return cls.EXIT
         seen: list[BaseException] = []
         link: BaseException | None = error
         while link is not None and not any(link is earlier for earlier in seen):
@@ -52,7 +48,7 @@ class Report:
     #: Orders the reports of one machine, in nanoseconds.
     time: int
     cause: Cause
-    #: The traceback, the exit's code, or the one line for a mistake on the command line.
+    #: The traceback, or the one line for a mistake on the command line.
     text: str
     #: The exception, for a caller that raises it again.
     pickled_error: bytes
@@ -75,10 +71,9 @@ def write_report(path: Path | None, error: BaseException, cause: Cause | None = 
     if path is None or path.exists():
         return
     cause = cause or Cause.of(error)
-    has_traceback = cause in (Cause.OWN_ERROR, Cause.PEER_LEFT)
-    text = "".join(traceback.format_exception(error)) if has_traceback else str(error)
+    text = str(error) if cause is Cause.COMMAND_LINE else "".join(traceback.format_exception(error))
     facts = {"cause": cause.value, "time": time.time_ns(), "error": pickle.dumps(portable(error)).hex()}
-    write_error_file(path, f"{type(error).__name__}: {error}", text, facts)
+    write_error_file(path, f"{type(error).__name__}: {error}", text, facts, is_cause=cause is not Cause.PEER_LEFT)
 
 
 def read_report(rank: int, path: Path) -> Report | None:
@@ -161,9 +156,9 @@ def _killed(rank: int, number: int) -> Failure:
 
 
 def _reported(report: Report, exit_code: int) -> Failure:
-    if report.cause is Cause.EXIT:
-        return _exited(report.rank, int(report.text))
     error = report.error()
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return _exited(report.rank, error.code)
     if report.cause is Cause.COMMAND_LINE:
         return Failure(report.rank, f"lite: {' '.join(report.text.split())}", 2, error)
     if exit_code <= 0 or exit_code in STOP_CODES:  # it was on its way out already when a signal came
