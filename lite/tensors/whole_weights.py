@@ -64,6 +64,11 @@ class WeightSync:
         if self._snapshot is not None:
             self._snapshot = _Snapshot(self._module)
 
+    def sync_now(self) -> None:
+        """Before a step in the middle of the block, which must start from the same weights on all ranks."""
+        with self.paused():
+            pass
+
     def _sync(self, snapshot: "_Snapshot") -> None:
         tensors = snapshot.current_tensors()
         own = {name: _Report(snapshot.contents.get(name), after) for name, after in _contents(tensors).items()}

@@ -6,6 +6,7 @@ raises the message that it was given, so that it reaches neither a trained weigh
 
 import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NoReturn
@@ -15,11 +16,15 @@ from torch import Tensor, nn
 
 from lite.adapters.tensors import tensor_without_memory, without_subclass_overrides
 from lite.errors import MisconfigurationException
-from lite.tensors.operators import CONVERSIONS, FACTORIES, tensors_in
-from lite.tensors.operators import DESCRIPTIONS as DESCRIPTIONS
-from lite.tensors.operators import LIKE_ANOTHER as LIKE_ANOTHER
-from lite.tensors.operators import SHAPE_QUERIES as SHAPE_QUERIES
-from lite.tensors.operators import operation_name as operation_name
+from lite.tensors.operators import (
+    CONVERSIONS,
+    DESCRIPTIONS,
+    FACTORIES,
+    LIKE_ANOTHER,
+    SHAPE_QUERIES,
+    operation_name,
+    tensors_in,
+)
 
 from .adapter import before_data_assignment
 
@@ -108,7 +113,6 @@ def new_placeholder(
         allowed: Further operations that it lets through, by their `operation_name`.
         kind: Its class.
     """
-    guard_data_assignment()
     size = torch.Size(like.shape if shape is None else shape)
     placeholder: Placeholder = tensor_without_memory(kind, size, dtype=like.dtype, device=like.device)
     placeholder._absence = _Absence(message, size, allowed, Tensor)
@@ -162,15 +166,13 @@ def unseal(tensor: Tensor) -> None:
 
 def drop_values(tensor: Tensor) -> None:
     """Free an unsealed tensor's memory and keep its shape. What gets past a seal then reads NaN, not stale weights."""
-    guard_data_assignment()  # the values are in shards from now on
     filler = torch.nan if tensor.is_floating_point() or tensor.is_complex() else 0
     tensor.data = tensor.new_full((), filler).expand(tensor.shape)
 
 
-@cache
-def guard_data_assignment() -> None:
-    """From now on, refuse `plain.data = tensor` where that has no memory of its own. The next read would crash."""
-    before_data_assignment(_refuse_data_without_memory)
+def guarded_data_assignment() -> AbstractContextManager[None]:
+    """A patch for jobs with placeholders or shards: it refuses `plain.data = those`. The next read would crash."""
+    return before_data_assignment(_refuse_data_without_memory)
 
 
 def _refuse_data_without_memory(target: Tensor, source: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Step, clipping and state of an optimizer whose parameters FSDP has sharded."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 from torch import Tensor
@@ -39,7 +39,7 @@ class FSDPOptimizer(OptimizerHandle):
     def __init__(self, optimizer: Optimizer, job: Job, job_models: Registry[FSDPModel]) -> None:
         super().__init__(optimizer, job)
         self._job_models = job_models
-        self._loose = ExtraParameters(job)
+        self._extra = ExtraParameters(job)
         self._data_job = job_along(job, *DATA_AXES)
         #: Any other optimizer gets `Shard`s, which gather a tensor for each operation that needs all of it.
         self._is_elementwise = is_from_torch(optimizer) and step_scope(optimizer, job.device) is StepScope.ELEMENT
@@ -56,7 +56,7 @@ class FSDPOptimizer(OptimizerHandle):
         if self._data_job.mesh.world_size == 1 and self.job.mesh.world_size > 1:
             return False
         has_local_gradients = any(model.whole_parameters or model.has_local_gradients for model in self._models)
-        return has_local_gradients or bool(self._loose.parameters)
+        return has_local_gradients or bool(self._extra.parameters)
 
     @property
     def _models(self) -> list[FSDPModel]:
@@ -78,10 +78,10 @@ class FSDPOptimizer(OptimizerHandle):
         for model in self._models:
             model.find_whole_parameters()
         if self.models:  # before that, all parameters are whole
-            self._find_loose()
+            self._find_extra_parameters()
 
-    def _find_loose(self) -> None:
-        self._loose.update(self, lambda parameter: not isinstance(parameter, DTensor))
+    def _find_extra_parameters(self) -> None:
+        self._extra.update(self, lambda parameter: not isinstance(parameter, DTensor))
 
     def _follow_shards(self) -> None:
         """An optimizer that was made after a forward or inside `whole_weights` has been given other forms of them."""
@@ -103,8 +103,8 @@ class FSDPOptimizer(OptimizerHandle):
     def finish_sync(self) -> None:
         super().finish_sync()
         if not self.models:
-            self._find_loose()
-        average_gradients(self._loose.parameters, self._data_job)
+            self._find_extra_parameters()
+        average_gradients(self._extra.parameters, self._data_job)
 
     def gradients(self) -> list[Tensor]:
         return local_gradients(self.parameters())
@@ -139,7 +139,8 @@ class FSDPOptimizer(OptimizerHandle):
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         with self._on_shards():
-            self._reshard()  # a forward since the last backward has left the old weights gathered
+            for model in self._models:
+                model.reshard()  # a forward since the last backward has left the old weights gathered
             if closure is None and self._is_elementwise:
                 with self._bare_tensors(), self._groups_of_one_kind():
                     result = super().step(**kwargs)
@@ -155,14 +156,14 @@ class FSDPOptimizer(OptimizerHandle):
                 self.finish_sync()
             return super().call(method, args, kwargs)
 
-    def _reshard(self) -> None:
-        for model in self._models:
-            model.reshard()
-
-    def _on_shards(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _on_shards(self) -> Iterator[None]:
         """The optimizer's state is sharded also inside `whole_weights`."""
-        whole_models = [model for model in self._models if model.is_whole]
-        return _all_on_shards(whole_models) if whole_models else nullcontext()
+        with ExitStack() as stack:
+            for model in self._models:
+                if model.is_whole:
+                    stack.enter_context(model.on_shards())
+            yield
 
     @contextmanager
     def _bare_tensors(self, others: Iterable[Any] = ()) -> Iterator[None]:
@@ -184,7 +185,7 @@ class FSDPOptimizer(OptimizerHandle):
     def _groups_of_one_kind(self) -> Iterator[None]:
         """torch's foreach and fused kernels take plain tensors or the shards of one mesh, but no mixture."""
         groups = self.optimizer.param_groups
-        if self._loose.parameters or self.job.mesh.size("tensor") > 1:
+        if self._extra.parameters or self.job.mesh.size("tensor") > 1:
             self.optimizer.param_groups = [part for group in groups for part in _split_by_kind(group)]
         try:
             yield
@@ -222,14 +223,6 @@ class FSDPOptimizer(OptimizerHandle):
             return shard
 
         return map_leaves(convert, entry)
-
-
-@contextmanager
-def _all_on_shards(models: list[FSDPModel]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for model in models:
-            stack.enter_context(model.on_shards())
-        yield
 
 
 def _split_by_kind(group: dict[str, Any]) -> list[dict[str, Any]]:

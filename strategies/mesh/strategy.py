@@ -19,6 +19,7 @@ from lite.runtime.mesh import Axis
 from lite.strategy import MicroBatches, Strategy
 from lite.train.registry import Registry
 
+from ..common.placeholders import guarded_data_assignment
 from ..common.replicas import check_same_model
 from ..common.sharding import refusal
 from .activation_checkpointing import recompute_in_backward
@@ -200,6 +201,7 @@ class MeshStrategy(Strategy):
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         job = self.job
+        job.patches.hold(guarded_data_assignment)
         check_same_model(module, job)
         job.channel.together("setup", lambda: check_shardable(module, strategy_name(job)))
         make_groups(job.mesh)

@@ -106,12 +106,13 @@ def resume(lite, folder, form):
 
 
 AXES = ("replicate", "shard", "tensor", "pipeline")
-SLOW = ["replicate", "by_hand-shard", "by_hand-shard-tensor", *map("-".join, itertools.combinations(AXES, 2))]
+SLOW = ["replicate", "shard", "by_hand-shard", "by_hand-tensor", "by_hand-shard-tensor"]
+SLOW += map("-".join, itertools.combinations(AXES, 2))
 
 
 @pytest.mark.parametrize(
     "axes",
-    ["shard", "tensor", "pipeline", "by_hand-tensor", *(pytest.param(axes, marks=pytest.mark.slow) for axes in SLOW)],
+    ["tensor", "pipeline", *(pytest.param(axes, marks=pytest.mark.slow) for axes in SLOW)],
 )
 def test_a_mesh_resumes_into_itself(axes, tmp_path):
     devices = 2 ** len(set(axes.split("-")) & set(AXES))

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -176,6 +177,19 @@ def test_one_ranks_write_before_an_exception_in_whole_weights_is_caught():
         on_ranks(run, strategy="fsdp")
 
 
+class Reads(TorchDispatchMode):
+    """Finds the operations on floats for which a host would wait for its GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if torch.Tag.data_dependent_output in func.tags and args[0].is_floating_point():
+            self.found.append(func)
+        return func(*args, **(kwargs or {}))
+
+
 checks = Cases()
 
 
@@ -202,24 +216,29 @@ def a_native_function_gets_no_pointer_to_a_shard(lite):
 @checks.add
 def a_steady_step_reads_no_value(lite):
     class Reading(nn.Linear):
-        """Like PEFT's layers, it mentions `.data`. Like compiled code, it asks for the weight's address."""
+        """As compiled code does, it asks for the weight's address in every pass."""
 
         def forward(self, x):
             self.weight.data.data_ptr()
             return super().forward(x)
 
-    class Recording(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if torch.Tag.data_dependent_output in func.tags and args[0].is_floating_point():
-                reads.append(func)
-            return func(*args, **(kwargs or {}))
-
-    reads = []
     model, optimizer = prepare(lite, linear=Reading)
     steps(lite, model, optimizer, 10)
-    with Recording():
+    with Reads() as reads:
         lite.backward(model(X).sum())
-    assert not reads
+    assert not reads.found
+
+
+@checks.add
+def a_steady_step_of_lora_reads_no_value(lite):
+    torch.manual_seed(0)
+    model = get_peft_model(Net(), LoraConfig(r=2, target_modules=["linear", "head"]))
+    model, optimizer = lite.setup(model, sgd(model))
+    steps(lite, model, optimizer, 9)
+    with Reads() as reads:
+        lite.backward(model(X).sum())
+        optimizer.step()
+    assert not reads.found
 
 
 @pytest.mark.parametrize("name", checks)

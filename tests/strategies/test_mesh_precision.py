@@ -9,6 +9,7 @@ from torch import nn
 
 from lite.strategies import MeshStrategy
 from lite.strategies.mesh import sharding
+from tests.conformance.mesh_models import slow_but
 from tests.support import assert_close, on_ranks
 
 COORDINATES = torch.linspace(0, 1000, 128)[None]
@@ -49,7 +50,7 @@ def train(lite, net):
     return lite.full_state_dict(model)
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", slow_but(MESHES, "fsdp"))
 def test_a_mixed_precision_rounds_no_input_and_trains_in_float32(mesh):
     plain = build(nullcontext()).float()
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-5)
@@ -71,7 +72,7 @@ def test_a_mixed_precision_rounds_no_input_and_trains_in_float32(mesh):
         assert errors.quantile(0.99) < 1e-6
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", slow_but(MESHES, "fsdp"))
 def test_a_true_precision_keeps_the_float32_buffers_of_a_model_in_its_dtype(mesh):
     def run(lite):
         return [train(lite, build(context)) for context in (nullcontext(), lite.init_module())]

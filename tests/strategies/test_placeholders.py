@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lite import MisconfigurationException
-from lite.strategies.common.placeholders import drop_values, new_placeholder, seal, unseal
+from lite.strategies.common.placeholders import drop_values, guarded_data_assignment, new_placeholder, seal, unseal
 
 USES = {
     "sum": lambda tensor: tensor.sum(),
@@ -47,7 +47,7 @@ def placeholder(request):
 
 @pytest.mark.parametrize("use", USES)
 def test_any_use_of_the_values_raises_the_message(placeholder, use):
-    with pytest.raises(MisconfigurationException, match="it is elsewhere"):
+    with pytest.raises(MisconfigurationException, match="it is elsewhere"), guarded_data_assignment():
         USES[use](placeholder)
 
 

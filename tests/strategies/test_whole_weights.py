@@ -7,12 +7,14 @@ from torch import nn
 
 from lite import CollectiveError
 from lite.strategies import MeshStrategy
+from tests.conformance.mesh_models import slow_but
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import Net, dataset, sgd
 from tests.support import Cases, assert_close
 
+DATA_PARALLEL = ("ddp", "ddp_sharded", "fsdp", "deepspeed_stage_2", "deepspeed_stage_3")
 STRATEGIES = {
-    **{name: name for name in ("ddp", "ddp_sharded", "fsdp", "deepspeed_stage_2", "deepspeed_stage_3")},
+    **{name: name for name in DATA_PARALLEL},
     "tensor": lambda: MeshStrategy(tensor=2, tensor_plan={"blocks.*.linear": "colwise_gather_output"}),
     "pipeline": lambda: MeshStrategy(pipeline=2),
 }
@@ -105,5 +107,6 @@ def rank_zero_writes_before_a_step_inside(lite):
 
 
 @pytest.mark.parametrize("name", others)
-def test_under_fsdp(name):
-    assert_close(others.results(name, "fsdp"), [others.functions[name](Plain())] * 2, 1e-6)
+@pytest.mark.parametrize("strategy", slow_but(DATA_PARALLEL, "fsdp"))
+def test_new_layers_and_steps_inside(strategy, name):
+    assert_close(others.results(name, strategy), [others.functions[name](Plain())] * 2, 1e-6)
