@@ -208,6 +208,8 @@ class Training:
     def _step(self, optimizer: OptimizerHandle, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         for model in optimizer.models:
             self._check_weights(model)
+            if self.setups.record(model).weights_are_whole:
+                model.weight_sync.sync_now()
         if closure is not None:
             if self.loss_scale is not None:
                 self._make_gradients_true(optimizer)

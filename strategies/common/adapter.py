@@ -1,8 +1,8 @@
 """The private side of torch that several strategies need, and their patches."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
 from lite.adapters import PrivateNames
+from lite.tensors.operators import tensors_in, written_by
 
 PRIVATE_NAMES: PrivateNames = (
     "torch.Tensor._backward_hooks",
@@ -24,14 +25,12 @@ PRIVATE_NAMES: PrivateNames = (
     "torch._C._FunctionBase._set_sequence_nr",
     "torch._has_compatible_shallow_copy_type",
     "torch.utils._python_dispatch.TorchDispatchMode",
-    ("torch._ops.OpOverload", "_schema"),
+    "torch.library.Library._destroy",
     *(("torch.nn.Module", name) for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")),
 )
 
 #: Gets an operation's name, the tensors that it takes, and those of them that it changes.
 Observer = Callable[[str, list[Tensor], list[Tensor]], None]
-#: A kernel is registered for as long as its library lives.
-_libraries: list[torch.library.Library] = []
 
 
 def register_first_hook(tensor: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
@@ -59,8 +58,9 @@ def run_last(node: Any) -> None:
     node._set_sequence_nr(0)
 
 
-def before_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
-    """Call `check(target, source)` before `target.data = source`, for good, if either has a `__torch_dispatch__`.
+@contextmanager
+def before_data_assignment(check: Callable[[Tensor, Tensor], None]) -> Iterator[None]:
+    """Call `check(target, source)` before `target.data = source`, if either has a `__torch_dispatch__`.
 
     The assignment asks no subclass of the source. It does run this one operator, and plain tensors never get to its
     kernel for the key below.
@@ -73,7 +73,10 @@ def before_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(operator, kernel, "PythonTLSSnapshot")
-    _libraries.append(library)
+    try:
+        yield
+    finally:
+        library._destroy()
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -113,14 +116,5 @@ class _Observing(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        taken: list[Tensor] = []
-        changed: list[Tensor] = []
-        for position, argument in enumerate(func._schema.arguments):
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            values = value if isinstance(value, list | tuple) else [value]
-            tensors = [item for item in values if isinstance(item, Tensor)]
-            taken += tensors
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                changed += tensors
-        self._observer(func.overloadpacket.__name__, taken, changed)
+        self._observer(func.overloadpacket.__name__, list(tensors_in((args, kwargs))), written_by(func, args, kwargs))
         return func(*args, **kwargs)

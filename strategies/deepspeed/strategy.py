@@ -17,6 +17,7 @@ from lite.runtime.mesh import Axis, replicate_axis, shard_axis
 from lite.strategy import Strategy
 from lite.train.registry import Registry
 
+from ..common.placeholders import guarded_data_assignment
 from ..common.replicas import broadcast_state, check_same_model, copy_from_rank_zero
 from . import adapter
 from .config import ZERO, check, for_engine, merge
@@ -95,6 +96,7 @@ class DeepSpeedStrategy(Strategy):
 
     @contextmanager
     def init_module(self, empty_init: bool | None) -> Iterator[None]:
+        self.job.patches.hold(guarded_data_assignment)
         partitioned = partitioning(for_engine(self.config, self.job, 0), self.job) if self.stage == 3 else nullcontext()
         with partitioned, super().init_module(empty_init):
             yield
@@ -111,6 +113,7 @@ class DeepSpeedStrategy(Strategy):
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         """The engine needs the model on its device, whatever `move_to_device` says."""
+        self.job.patches.hold(guarded_data_assignment)
         if any(model.trained is not None for model in self._models):
             gc.collect()  # so that all ranks find the same optimizers dropped
             for model in self._models:

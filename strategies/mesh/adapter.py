@@ -112,7 +112,7 @@ def is_copy_on_write(tensor: Tensor) -> bool:
 
 def refuse_raw_writes(tensor: Tensor) -> None:
     """Make a native function raise if it asks for a pointer to write through. It asks no `__torch_function__`."""
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
 # DTensor

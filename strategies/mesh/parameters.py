@@ -138,9 +138,11 @@ class ShardedParameter:
 
     # Writes
 
-    def leave_memory(self, values: Tensor) -> None:
-        """The weight no longer lives in `values`, so a write to a view of them is an error from now on."""
-        self._former_memory.append(FormerMemory(self.name, values))
+    def leave_memory(self, reference: "weakref.ref[torch.UntypedStorage]") -> None:
+        """The weight no longer lives there. If the script has kept a view, a write to it is an error from now on."""
+        storage = reference()
+        if storage is not None:
+            self._former_memory.append(FormerMemory(self.name, storage))
 
     def before_free(self) -> None:
         """Keep what has been done to the gathered form."""
@@ -155,13 +157,14 @@ class ShardedParameter:
 
     def _renew_buffer(self, record: FSDPParameter) -> None:
         """FSDP frees memory by resizing it. That would break the script's views, and NumPy forbids it."""
-        values = self.writes.values
-        if self.writes.is_replaced or self.may_have_views or not values.untyped_storage().resizable():
-            if not self.writes.is_replaced:
-                self.leave_memory(values)
-            record.renew_buffer(values.shape)
+        is_replaced = self.writes.is_replaced
+        if is_replaced or self.may_have_views or not self.writes.values.untyped_storage().resizable():
+            earlier = weakref.ref(self.writes.values.untyped_storage())
+            record.renew_buffer(self.writes.values.shape)
             self.writes.values = plain_part(self.gathered).detach()
             self.may_have_views = False
+            if not is_replaced:  # otherwise a view is a copy in plain PyTorch too
+                self.leave_memory(earlier)
 
     def before_write(self) -> None:
         """The script is about to change the shard's values."""

@@ -186,10 +186,11 @@ def _shard_again(parameter: ShardedParameter, tensor: nn.Parameter | None) -> No
         tensor.data = torch.empty((), dtype=parameter.dtype).expand(parameter.shape)
     else:
         fill(parameter.shard, tensor)
-        if tensor.untyped_storage() is parameter.whole_storage():  # other memory is the script's own
-            parameter.leave_memory(tensor)
         parameter.set_requires_grad(tensor.requires_grad)
         parameter.set_gradient(tensor.grad)
     # A parameter that was replaced stays an ordinary tensor with its old values, as in plain PyTorch.
+    has_its_memory = tensor.untyped_storage() is parameter.whole_storage()  # any other is the script's own
     parameter.retire(tensor)
+    if has_its_memory:
+        parameter.leave_memory(parameter.whole_storage)
     parameter.put_in_model(parameter.shard)

@@ -93,10 +93,10 @@ class GatheredWrites:
 class FormerMemory:
     """Memory that a whole weight has left behind. The script may still hold a view of it, such as its `.data`."""
 
-    def __init__(self, name: str, values: Tensor) -> None:
+    def __init__(self, name: str, storage: torch.UntypedStorage) -> None:
         self._name = name
-        self._storage = weakref.ref(values.untyped_storage())
-        self._checksum = checksum(_watched(values.untyped_storage()))
+        self._storage = weakref.ref(storage)
+        self._checksum = checksum(_watched(storage))
 
     def check(self) -> bool:
         """Raise if it has been written to. Return whether it still exists."""

@@ -15,6 +15,7 @@ from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.strategy import Strategy
 
+from ..common.placeholders import guarded_data_assignment
 from .calls import call_on
 from .optimizer import RemoteOptimizer
 from .parts import PICKLING_ERRORS, RemotePart, build_part
@@ -46,6 +47,7 @@ class RPCStrategy(Strategy):
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        self.job.patches.hold(guarded_data_assignment)
         # `before_outside_step` would not do: a local module can train here without having been set up.
         with after_any_step(refuse_step_without_gradients), Service(self.job):
             try:

@@ -13,15 +13,9 @@ from torch import Tensor
 
 from lite.adapters.tensors import without_subclass_overrides
 from lite.nested import map_leaves, walk
+from lite.tensors.operators import DESCRIPTIONS, LIKE_ANOTHER, READS, SHAPE_QUERIES, operation_name, written_by
 
-from ..common.placeholders import (
-    DESCRIPTIONS,
-    LIKE_ANOTHER,
-    SHAPE_QUERIES,
-    Placeholder,
-    new_placeholder,
-    operation_name,
-)
+from ..common.placeholders import Placeholder, new_placeholder
 
 GRADIENT_ELSEWHERE = (
     "Under 'ddp_sharded' each gradient lies on one rank, and this code needs the values of one that another rank "
@@ -30,15 +24,10 @@ GRADIENT_ELSEWHERE = (
 )
 #: The result has the argument's shape and dtype, and so the same placeholder serves.
 _ALIASES = {"data", "detach", "clone", "contiguous"}
-_ASSIGNMENTS = {
-    *("data=", "requires_grad=", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"),
-    *("__ifloordiv__", "__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__"),
-}
+#: These change no values, and the owner does them too.
+_SETTINGS = {"requires_grad=", "requires_grad_", "detach_"}
 #: These give Python the values, or their memory.
-_READS = {
-    *("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "__complex__", "__contains__"),
-    *("__array__", "__dlpack__", "equal", "allclose", "is_nonzero", "data_ptr", "storage", "untyped_storage"),
-}
+_READS = {*READS, "data_ptr", "storage", "untyped_storage"}
 _MOVES = {"to", "cpu", "cuda"}
 
 
@@ -54,18 +43,18 @@ class GradientElsewhere(Placeholder):
     ) -> Any:
         kwargs = kwargs or {}
         operation = operation_name(func)
-        if operation in _ALIASES and args:
+        if (operation in _ALIASES or operation in _SETTINGS) and args:
             return args[0]
         if operation.startswith("_foreach_") and len(args[0]) > 1:
             return _for_each_tensor(func, args, kwargs)
-        target = _written_by(operation, args, kwargs)
-        if target is not None and all(isinstance(leaf, GradientElsewhere) for _, leaf in walk(target)):
-            return target
+        written = written_by(func, args, kwargs)
+        if written and all(isinstance(tensor, GradientElsewhere) for tensor in written):
+            return written if operation.startswith("_foreach_") or len(written) > 1 else written[0]
         absent = [leaf for _, leaf in walk([args, kwargs]) if isinstance(leaf, GradientElsewhere)]
         has_known_shape = all(leaf._has_known_shape for leaf in absent)
         is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
         needs_shape = operation in SHAPE_QUERIES and not has_known_shape
-        if target is not None or operation in _READS or is_collective or needs_shape:
+        if written or operation in _READS or is_collective or needs_shape:
             absent[0]._refuse()
         if operation in DESCRIPTIONS or operation in SHAPE_QUERIES:
             with without_subclass_overrides():
@@ -87,14 +76,6 @@ def gradient_elsewhere(like: Tensor, shape: Sequence[int] | None = None) -> Tens
 
 def is_elsewhere(gradient: Tensor | None) -> bool:
     return type(gradient) is GradientElsewhere
-
-
-def _written_by(operation: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The tensor or tensors that the operation changes, if any."""
-    is_in_place = operation.endswith("_") and not operation.endswith("__")
-    if is_in_place or operation in _ASSIGNMENTS or kwargs.get("inplace"):
-        return args[0] if args else next(iter(kwargs.values()))  # `nn.init` passes its tensor by name
-    return kwargs.get("out")
 
 
 def _for_each_tensor(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -10,6 +10,7 @@ from lite.errors import import_extra
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.strategy import Strategy
 
+from ..common.placeholders import guarded_data_assignment
 from ..common.probe import StepScope, step_fits
 from ..common.replicas import broadcast_state, check_same_model
 from ..common.sharding import refusal, refuse_sparse
@@ -47,6 +48,7 @@ class DDPShardedStrategy(Strategy):
         if not step_fits(optimizer, StepScope.TENSOR, self.job, NAME):
             name = type(optimizer).__name__
             raise refusal(NAME, f"run {name}: its step needs all gradients at once, and each rank has only some")
+        self.job.patches.hold(guarded_data_assignment)
         return ShardedOptimizer(optimizer, self.job)
 
     def torch_clipping(

@@ -14,18 +14,20 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lite.adapters.tensors import has_storage, without_function_overrides
-from lite.nested import walk
 from lite.pieces import Stored, is_dense, whole
+from lite.tensors.operators import DESCRIPTIONS, SHAPE_QUERIES, operation_name, tensors_in, written_by
 from lite.train.loading.weights import Stage, Weight, blank_like, fill_blank
 
 #: Attributes and methods that neither read nor change a tensor's values.
-_WITHOUT_VALUES = frozenset(
-    "shape size dim ndim ndimension numel nelement __len__ stride is_contiguous layout dtype element_size itemsize "  # noqa: SIM905
-    "nbytes is_floating_point is_complex device is_cpu is_cuda is_meta is_sparse is_quantized is_leaf grad_fn "
-    "requires_grad requires_grad= requires_grad_ __hash__ empty_like zeros_like ones_like".split()
-)
+_WITHOUT_VALUES = {
+    *DESCRIPTIONS,
+    *SHAPE_QUERIES,
+    *("stride", "requires_grad=", "requires_grad_", "__hash__", "empty_like", "zeros_like", "ones_like"),
+}
 #: These return the same memory, and that is what is watched.
 _ALIASES = frozenset({"data", "detach"})
+#: Through these the memory can be written unseen.
+_RAW_ACCESS = {"numpy", "data_ptr"}
 
 
 class WatchedWrites(TorchFunctionMode):
@@ -77,15 +79,14 @@ class WatchedWrites(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = _operation_name(func)
+        name = operation_name(func)
         if name in _WITHOUT_VALUES or (name in _ALIASES and _has_plain_memory(args[0])):
             return func(*args, **kwargs)
         if name == "copy_" and len(args) > 1 and self._defer(args[0], args[1]):
             return args[0]
-        may_write = _may_write(name) or "out" in kwargs
-        for position, (_, argument) in enumerate(walk((args, kwargs))):
-            if isinstance(argument, Tensor):
-                self._before_use(argument, may_write and (position == 0 or name != "copy_"))
+        written = set(map(id, written_by(func, args, kwargs)))
+        for argument in tensors_in((args, kwargs)):
+            self._before_use(argument, may_write=id(argument) in written or name in _RAW_ACCESS)
         return func(*args, **kwargs)
 
     def _defer(self, target: Tensor, source: Any) -> bool:
@@ -123,21 +124,6 @@ class WatchedWrites(TorchFunctionMode):
         stored = self._unread[storage]
         fill_blank(storage, stored.dtype, whole(stored))
         del self._unread[storage]
-
-
-def _operation_name(function: Any) -> str:
-    """A method's name, an attribute's for reading it, and that with "=" for setting it."""
-    name: str = getattr(function, "__name__", "")
-    if name not in ("__get__", "__set__"):
-        return name
-    attribute: str = getattr(function.__self__, "__name__", "")
-    return attribute if name == "__get__" else f"{attribute}="
-
-
-def _may_write(name: str) -> bool:
-    if name.startswith("__"):
-        return name.startswith("__i") or name == "__setitem__"  # `+=` and its like
-    return name.endswith("_") or name == "numpy"
 
 
 def _has_plain_memory(tensor: Tensor) -> bool:
