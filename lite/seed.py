@@ -15,6 +15,14 @@ from lite.adapters.environment import process_rank
 from lite.errors import MisconfigurationValueError
 
 _TWISTER_WORDS = 624
+#: A shard's seed begins with these 16 bits, then has the shard's number, and then the 32 bits that torch's CPU uses.
+_SHARD_MARK = 0x4C69
+TORCH_GENERATORS = ("torch", "cuda", "mps")
+
+#: The state of global generators, by name: "python", "numpy", "torch", and a device's type.
+RandomState = dict[str, Any]
+#: The seeds that `seed_everything` has been called with. Once numbers are drawn, a state does not show a new seeding.
+seedings: list[int] = []
 
 
 def seed_everything(seed: int | None = None, workers: bool | None = None, verbose: bool = False) -> int:
@@ -35,6 +43,7 @@ def seed_everything(seed: int | None = None, workers: bool | None = None, verbos
         raise MisconfigurationValueError(f"`{source}={given!r}` must be a whole number from 0 to {2**32 - 1}.")
     os.environ["PL_GLOBAL_SEED"] = str(number)
     os.environ["PL_SEED_WORKERS"] = "0" if workers is False else "1"
+    seedings.append(number)
     random.seed(number)
     np.random.seed(number)
     torch.manual_seed(number)
@@ -57,7 +66,7 @@ def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
     np.random.seed(words[1:].view(np.uint32)[2:])
 
 
-def random_state(device: torch.device | None = None) -> dict[str, Any]:
+def random_state(device: torch.device | None = None) -> RandomState:
     """The global generators' state, in types that `torch.load(weights_only=True)` accepts."""
     version, words, gauss = random.getstate()
     numpy: Any = np.random.get_state(legacy=False)
@@ -71,30 +80,75 @@ def random_state(device: torch.device | None = None) -> dict[str, Any]:
     return state
 
 
-def set_random_state(state: dict[str, Any], device: torch.device | None = None) -> None:
-    """Put back what `random_state` returned."""
-    torch.set_rng_state(state["torch"])
-    version, words, gauss = state["python"]
-    random.setstate((version, _unpacked(words), gauss))
-    numpy = state["numpy"]
-    np.random.set_state(numpy | {"state": {name: _unpacked(value) for name, value in numpy["state"].items()}})
+def set_random_state(state: RandomState, device: torch.device | None = None) -> None:
+    """Put back what `random_state` returned, or some of its entries."""
+    if "torch" in state:
+        torch.set_rng_state(state["torch"])
+    if "python" in state:
+        version, words, gauss = state["python"]
+        random.setstate((version, _unpacked(words), gauss))
+    if "numpy" in state:
+        numpy = state["numpy"]
+        np.random.set_state(numpy | {"state": {name: _unpacked(value) for name, value in numpy["state"].items()}})
     if device is not None and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
-def newly_seeded(earlier: dict[str, Any]) -> dict[str, Any]:
-    """The state of those global CPU generators that the script has seeded since they had the state `earlier`."""
-    now = random_state()
-    generator = torch.Generator()
-    generator.set_state(earlier["torch"])
-    has_another_seed = generator.initial_seed() != torch.initial_seed()
-    seeded = {
-        "torch": has_another_seed or torch.equal(generator.manual_seed(torch.initial_seed()).get_state(), now["torch"]),
+def changed_generators(earlier: RandomState, later: RandomState) -> set[str]:
+    """The names of the generators whose state differs."""
+    return {name for name in earlier.keys() & later.keys() if not _same_state(earlier[name], later[name])}
+
+
+def freshly_seeded(state: RandomState) -> set[str]:
+    """The names of the CPU generators from which nothing has been drawn since the script seeded them."""
+    generator = torch.Generator().manual_seed(torch_seed(state))
+    is_fresh = {
+        "torch": torch.equal(generator.get_state(), state["torch"]) and shard_of_seed(torch_seed(state)) is None,
         # Python and NumPy forget their seed, but seeding leaves them at the end of their table.
-        "python": random.getstate()[1][-1] == _TWISTER_WORDS,
-        "numpy": now["numpy"]["state"].get("pos") == _TWISTER_WORDS,
+        "python": _unpacked(state["python"][1])[-1] == _TWISTER_WORDS,
+        "numpy": state["numpy"]["state"].get("pos") == _TWISTER_WORDS,
     }
-    return {name: now[name] for name in now if seeded[name]}
+    return {name for name in is_fresh if is_fresh[name]}
+
+
+def seeded_since(earlier: RandomState, later: RandomState) -> set[str]:
+    """The names of the generators that the script has seeded between two states."""
+    seeded = freshly_seeded(later) & changed_generators(earlier, later)
+    seed = torch_seed(later)
+    is_by_lite = shard_of_seed(seed) is not None or shard_of_seed(torch_seed(earlier)) is not None
+    if "torch" in seeded or (seed != torch_seed(earlier) and not is_by_lite):
+        seeded.update(TORCH_GENERATORS)  # `manual_seed` seeds the devices too
+    return seeded
+
+
+def torch_seed(state: RandomState) -> int:
+    return torch.Generator().set_state(state["torch"]).initial_seed()
+
+
+def shard_seed(shard: int, key: int) -> int:
+    """A seed for torch that names its data-parallel shard. torch keeps it, also through a checkpoint."""
+    return _SHARD_MARK << 48 | shard % 2**16 << 32 | key % 2**32
+
+
+def shard_of_seed(seed: int) -> int | None:
+    """The shard that Lite has made this seed for. None for a seed of the script's."""
+    return (seed >> 32) % 2**16 if seed >> 48 == _SHARD_MARK else None
+
+
+def generator_state(generator: Any) -> Any:
+    """The state of one generator of torch, NumPy or Python, as plain data."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state() if isinstance(generator, torch.Generator) else numpy_state(generator)
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _packed(words: Sequence[int]) -> bytes:
@@ -172,8 +226,12 @@ class CommonGenerators:
             if drawn:
                 # This rank's and the common one may be one sequence at different places, and would then hand out the
                 # same numbers twice. So the rank's is seeded anew.
-                seed = zlib.crc32(_as_bytes(own[drawn[0]]) + _as_bytes(self.state[drawn[0]]))
+                name = drawn[-1]  # not torch's if there is another, since that may differ by shard
+                seed = zlib.crc32(_as_bytes(own[name]) + _as_bytes(self.state[name]))
+                shard = shard_of_seed(torch_seed(own)) if "torch" in own else None
                 with borrowed_generators(seed):
+                    if shard is not None:
+                        torch.default_generator.manual_seed(shard_seed(shard, seed + shard))
                     own |= {name: state for name, state in random_state().items() if name in drawn}
             if own:
                 set_random_state(self.state | own)

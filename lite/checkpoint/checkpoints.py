@@ -37,7 +37,6 @@ from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle
 from lite.nested import map_leaves, show_path, walk
 from lite.pieces import Piece, assemble, layouts, whole
-from lite.seed import random_state
 from lite.train.training import Training
 from lite.version import __version__
 
@@ -127,7 +126,10 @@ class Checkpoints:
 
     def surroundings(self) -> dict[str, Any]:
         """What a checkpoint holds of this rank without being asked: the global generators and the logs' positions."""
-        return {"random": random_state(self.job.device), "logs": self._logs.state_dict()}
+        return {
+            "random": self.training.accumulation.loops.generators.state_dict(self.job.device),
+            "logs": self._logs.state_dict(),
+        }
 
     def write(
         self,
@@ -292,8 +294,8 @@ class Checkpoints:
         resumes = resumes or not all(isinstance(leaf, nn.Module) for leaf in leaves)
         loads_all_objects = len(leaves) >= len(ranks[0]["objects"])
         if resumes or loads_all_objects:
-            restore_generators([whole(part["random"]) for part in ranks], self.job)
-            self.training.accumulation.loops.after_load(self.job.device)
+            of_training = restore_generators([whole(part["random"]) for part in ranks], self.job)
+            self.training.accumulation.loops.note_restored(of_training, self.job.device)
             if self.training.loss_scale is not None and own_entry["loss_scale"] is not None:
                 self.training.loss_scale.load_state_dict(own_entry["loss_scale"])
         if resumes:

@@ -57,38 +57,49 @@ class _Loaded(NamedTuple):
     key: int
 
 
-class SeededDataset(Dataset[Any]):
-    """Stands in for the user's dataset inside the loader's iterator."""
+class DatasetStandIn(Dataset[Any]):
+    """Takes the place of the user's dataset inside the loader's iterator."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.original = dataset
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "original" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def __getitems__(self, indices: Any) -> Any:
+        load_batch = getattr(self.original, "__getitems__", None)
+        return load_batch(indices) if load_batch else [self.original[index] for index in indices]
+
+
+class SeededDataset(DatasetStandIn):
+    """Loads each sample under generators that are seeded with its key."""
 
     def __init__(self, dataset: Any, findings: Findings) -> None:
-        self.unseeded = dataset
+        super().__init__(dataset)
         self._findings = findings
         #: Whether the dataset's `__getitems__` has drawn numbers, and so is asked for one sample at a time.
         self._batch_draws = False
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "unseeded" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self.unseeded, name)
-
-    def __len__(self) -> int:
-        return len(self.unseeded)
-
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, Keyed):
-            return self.unseeded[index]
+            return self.original[index]
         with borrowed_generators(index.keys[0]):
-            return _Loaded(self.unseeded[index.indices], index.keys[0])
+            return _Loaded(self.original[index.indices], index.keys[0])
 
     def __getitems__(self, batch: Any) -> Any:
-        load_batch = getattr(self.unseeded, "__getitems__", None)
+        load_batch = getattr(self.original, "__getitems__", None)
         if not isinstance(batch, Keyed):  # a loader subclass with a sampler of its own
-            return load_batch(batch) if load_batch else [self.unseeded[index] for index in batch]
+            return super().__getitems__(batch)
         batch_key = batch.keys[0] if batch.keys else 0
         with borrowed_generators():
             if load_batch:
                 return _Loaded(self._load_together(load_batch, batch, batch_key), batch_key)
-            return _Loaded(_one_by_one(self.unseeded.__getitem__, batch), batch_key)
+            return _Loaded(_one_by_one(self.original.__getitem__, batch), batch_key)
 
     def _load_together(self, load_batch: Callable[[Any], Any], batch: Keyed, batch_key: int) -> Any:
         if not self._batch_draws:
@@ -140,15 +151,19 @@ class _SeededCollate:
 
 
 @dataclass(frozen=True)
-class _StartWorker:
-    """A worker's code finds the user's own dataset in `get_worker_info()`."""
+class StartWorker:
+    """Runs the user's `worker_init_fn`, which finds the user's own dataset in `get_worker_info()`."""
 
     worker_init_fn: Callable[[int], None] | None
+    #: The workers of any shard but the first get seeds of their own, since the ranks may have been seeded alike.
+    shard: int = 0
 
     def __call__(self, worker_id: int) -> None:
-        show_dataset_in_worker(lambda dataset: dataset.unseeded)
+        show_dataset_in_worker(lambda dataset: dataset.original if isinstance(dataset, DatasetStandIn) else dataset)
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker_id)
+        if self.shard:
+            seed_generators(mixed(torch.initial_seed(), worker_id, self.shard))
 
 
 def seeded_parts(loader: DataLoader[Any], findings: Findings) -> dict[str, Any]:
@@ -158,7 +173,7 @@ def seeded_parts(loader: DataLoader[Any], findings: Findings) -> dict[str, Any]:
     return {
         "dataset": SeededDataset(loader.dataset, findings),
         "collate_fn": _SeededCollate(loader.collate_fn, findings, loader.batch_sampler is not None),
-        "worker_init_fn": _StartWorker(loader.worker_init_fn),
+        "worker_init_fn": StartWorker(loader.worker_init_fn),
     }
 
 

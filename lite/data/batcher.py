@@ -31,9 +31,15 @@ class Batcher(BatchSampler):
             batches = dealer.cut_batches(deal)
         else:
             batches = iter(BatchSampler(dealer, dealer.per_step, dealer.drops))
-        return batches if deal is None or deal.key is None else self._with_keys(batches, deal, deal.key)
+        if deal is None:
+            return batches
+        return _fed(batches, deal) if deal.key is None else self._with_keys(batches, deal, deal.key)
 
     def _with_keys(self, batches: Iterator[Any], deal: Deal, key: int) -> Iterator[Keyed]:
         for step, indices in enumerate(batches):
             size = 1 if self._dealer.unbatched else len(indices)
             yield Keyed(indices, sample_keys(key, self._dealer.place(deal, step), size))
+
+
+def _fed(batches: Iterator[Any], deal: Deal) -> Iterator[Any]:
+    yield from deal.feed(batches)  # it may be set between `iter` and the first `next`

@@ -47,6 +47,8 @@ class Deal:
     drained: bool = False
     #: Called once the order has been drawn again up to `skip`.
     after_skip: Callable[[], None] = _nothing
+    #: What each batch's indices pass through on their way to the dataset.
+    feed: Callable[[Iterator[Any]], Iterator[Any]] = iter
     #: Whether to check that the ranks' samplers do not split the data themselves.
     compares: bool = False
     #: Whether it yields nothing, and only serves to start the workers.

@@ -1,6 +1,7 @@
 """Opening passes over a map-style dataset."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -17,6 +18,7 @@ from lite.data.passes import Pass, Request, Split
 from lite.data.rebuild import check_rebuildable, rebuild
 from lite.data.rounds import BATCH_ROOM, Ledger
 from lite.data.splits import datasets_differ, draws_from_all, knows_ranks, length_of, padding_sampler
+from lite.data.workers import WorkerGenerators, iterates_plainly, reporting_parts
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 from lite.runtime.processes import guarded_workers
@@ -31,6 +33,9 @@ class IndexedReader:
         self.loader = loader
         #: Whether the run that was saved had started its persistent workers.
         self._wake_workers = False
+        #: The generators of persistent workers come from the last pass that trained, or else from a checkpoint.
+        self._training: Callable[[], IndexedPass | None] = _nothing
+        self._saved_workers: dict[str, Any] | None = None
         has_batch_sampler = loader.batch_size is None and loader.batch_sampler is not None
         #: The loader's attribute that the dealer takes over.
         self._slot = "batch_sampler" if has_batch_sampler else "sampler"
@@ -71,11 +76,30 @@ class IndexedReader:
 
     def between_passes(self) -> dict[str, Any]:
         """With the global generators, this decides the next pass."""
-        return {"order": self.order.snapshot(), "workers_running": workers_are_running(self.loader)}
+        return {
+            "order": self.order.snapshot(),
+            "workers_running": workers_are_running(self.loader),
+            "workers": self._workers_between_passes(),
+        }
+
+    def note_training(self, current: Pass) -> None:
+        if isinstance(current, IndexedPass):
+            self._training = weakref.ref(current)
+
+    def _workers_between_passes(self) -> dict[str, Any] | None:
+        training = self._training()
+        if training is None or training.workers is None or not self.loader.persistent_workers:
+            return self._saved_workers
+        return training.workers.after(training.trained, starts_epoch=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_training": _nothing}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.order.restore(state["order"])
         self._wake_workers = state["workers_running"]
+        self._saved_workers = state.get("workers")
+        self._training = _nothing
 
     def restore_generators(self, position: dict[str, Any]) -> None:
         """Other loaders may share them, and use them before this one goes on."""
@@ -105,7 +129,7 @@ class IndexedReader:
     def open(self, number: int, position: dict[str, Any] | None, request: Request) -> Pass:
         """Pass `number`, from its start or from a saved position."""
         self._follow_batch_size()
-        evaluates = not torch.is_grad_enabled() or request.site.is_evaluation_loop
+        evaluates = not torch.is_grad_enabled()
         deal = Deal(window=request.samples, avoids_fillers=self.dealer.deals and evaluates)
         deal.needs_pairs = request.needs_pairs
         deal.compares = self.split is Split.UNDECIDED and self._compare_datasets(position)
@@ -118,7 +142,13 @@ class IndexedReader:
         deal.key = None if request.key is None else request.key.key
         self.order.advance(number if request.key is None else request.key.epoch)
         self._start_workers_as_saved(deal.key)
-        return IndexedPass(self, deal, position)
+        workers = None
+        if self.loader.num_workers and deal.key is None:
+            saved = None if evaluates else self._workers_between_passes()
+            layout = [self.loader.num_workers, self.job.mesh.data_index, self.job.mesh.data_count]
+            workers = WorkerGenerators(layout, saved if position is None else position.get("workers"))
+            deal.feed = workers.feed if iterates_plainly(self.loader) else iter
+        return IndexedPass(self, deal, position, workers)
 
     def _used(self, position: dict[str, Any]) -> tuple[int, int]:
         """How many units lie before a position and, for a batch sampler, how many samples."""
@@ -148,9 +178,13 @@ class IndexedReader:
         if type(loader.batch_sampler) is BatchSampler and loader.batch_size is not None:
             borrowed["batch_sampler"] = Batcher(self.dealer)
         elif loader.batch_size is None:
-            borrowed[self._slot] = self.dealer if deal.key is None else Batcher(self.dealer)
+            borrowed[self._slot] = (
+                Batcher(self.dealer) if deal.key is not None or iterates_plainly(loader) else self.dealer
+            )
         if self.findings is not None:
             borrowed |= seeded_parts(loader, self.findings)
+        elif loader.num_workers:
+            borrowed |= reporting_parts(loader, self.job.mesh.data_index)
         self.dealer.next_deal = deal
         self.order.key = deal.key
         try:
@@ -199,6 +233,10 @@ class IndexedReader:
         if self.loader.batch_size is not None and type(batching) is BatchSampler:
             self.dealer.per_step = batching.batch_size
             self.dealer.drops = batching.drop_last
+
+
+def _nothing() -> None:
+    pass
 
 
 def _requested_split(sampler: Any, replace_sampler: bool, shard: bool | None) -> Split:

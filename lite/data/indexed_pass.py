@@ -1,5 +1,6 @@
 """One pass over a map-style dataset."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from lite.data.dealer import Deal
 from lite.data.passes import END, SPLIT_BY_SCRIPT, STEP, Pass, Split, one_per_share
 from lite.data.rounds import BATCH_ROOM, Ending, Place, Plan, Reading, Uneven, from_readings, uneven_step
 from lite.data.splits import length_of, padding_sampler
+from lite.data.workers import WorkerGenerators
 from lite.seed import random_state, set_random_state
 
 if TYPE_CHECKING:
@@ -21,8 +23,11 @@ class IndexedPass(Pass):
     The generators are noted at both. A resumed pass draws its order again under them, and skips without loading.
     """
 
-    def __init__(self, reader: "IndexedReader", deal: Deal, position: dict[str, Any] | None) -> None:
+    def __init__(
+        self, reader: "IndexedReader", deal: Deal, position: dict[str, Any] | None, workers: WorkerGenerators | None
+    ) -> None:
         super().__init__()
+        self.workers = workers
         self._reader = reader
         self._deal = deal
         self._start = reader.between_passes()
@@ -49,9 +54,16 @@ class IndexedPass(Pass):
         self._at_first_next = position["first_next"] if "first_next" in position else self._generators()
         self._set_generators(present)
 
+    def feed_through(self, feed: Callable[[Iterator[Any]], Iterator[Any]]) -> bool:
+        if not self._reader.loader.num_workers:
+            self._deal.feed = feed
+        return not self._reader.loader.num_workers
+
     def begin(self) -> None:
         reader = self._reader
         deal = self._deal
+        if self.workers is not None:
+            self.batches = self.workers.loaded(self.batches)
         present = self._generators()
         if self._at_first_next is None:
             self._at_first_next = present
@@ -93,8 +105,6 @@ class IndexedPass(Pass):
         self.interleaved = padding is not None or (reader.dealer.deals and reader.loader.batch_size is not None)
         self.in_step = reader.split is not Split.NONE or reader.job.cluster.world_size == 1
         self.drops = reader.dealer.drops
-        is_drawn_at_once = reader.dealer.deals or padding is not None
-        self.loads_with_global_generators = is_drawn_at_once and not reader.loader.num_workers
         self._has_ledger = reader.dealer.batches and self._deal.started
         self.guessed = reader.dealer.unbatched or not (self._deal.started or hasattr(source, "__len__"))
         self.guessed |= reader.dealer.batches and not self._has_ledger
@@ -212,6 +222,8 @@ class IndexedPass(Pass):
         }
         if reader.dealer.batches and (self._has_ledger or not steps):
             position["samples"] = self._deal.ledger.samples_before[steps]
+        if self.workers is not None:
+            position["workers"] = self.workers.after(steps)
         if not self._drawn_at_iter:
             position["first_next"] = self._at_first_next
         return position

@@ -1,12 +1,12 @@
 """Passes over whatever else a script gives `accumulate`: its own batches, or a loader's behind tqdm, zip or cycle."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lite.data.keys import PassKey, mixed, sample_keys
 from lite.data.listeners import BatchIdentity
 from lite.data.loops import OpenLoops
-from lite.data.passes import STEP, Pass, one_per_share
+from lite.data.passes import END, STEP, Pass, one_per_share
 from lite.data.rounds import Place
 from lite.errors import MisconfigurationException
 from lite.nested import attributes, count_samples
@@ -24,7 +24,7 @@ class IterablePass(Pass):
         self._identities: dict[int, BatchIdentity] = {}
         #: The loaders' passes that have handed out more than one batch for one of the iterable's.
         self._out_of_pace: set[Pass] = set()
-        self._ended_sources: list[Pass] = []
+        self._postponed: list[Callable[[], None]] = []
         self._borrowed_fillers: set[int] = set()
         #: Whether a source has handed out a filler, and whether one has arrived here with its own tensors.
         self._filler_is_around = False
@@ -87,8 +87,7 @@ class IterablePass(Pass):
     def _watching(self, batches: Iterable[Any]) -> Iterator[Any]:
         before = self._counts()
         unplaced_filler = False
-        moved: list[Pass] = []
-        for step, batch in enumerate(batches):
+        for step, batch in enumerate(self._reading(batches)):
             moved = self._note_sources(before)
             fillers = [source.is_filler(source.handed - 1) for source in moved]
             self._filler_is_around |= any(fillers)
@@ -112,15 +111,29 @@ class IterablePass(Pass):
             before = self._counts()
         if unplaced_filler and not self._fillers_are_recognised:
             raise _lost_filler()
-        self._ended_sources = [source for source in moved if not source.in_loop]
-        for source in self._ended_sources:
-            source.in_last_window = True
 
     def close(self, ended: bool) -> None:
         super().close(ended)
         self._loops.announce_end(self, ended)
-        for source in self._ended_sources:
-            source.in_last_window = False
+
+    def finish(self) -> None:
+        """The script is done with the last window. Only now have the loaders behind the iterable ended for it."""
+        for action in self._postponed:
+            action()
+
+    def _reading(self, batches: Iterable[Any]) -> Iterator[Any]:
+        items = iter(batches)
+        while True:
+            self._loops.postponed = self._postponed
+            try:
+                batch = next(items, END)
+                if batch is not END:
+                    self._loops.catch_up()
+            finally:
+                self._loops.postponed = None
+            if batch is END:
+                return
+            yield batch
 
     def _counts(self) -> dict[Pass, int]:
         return {current: current.handed for current in self._loops.passes.copy()}

@@ -88,23 +88,26 @@ class Epochs:
         self._seed: int | None = None
         self._pinned: int | None = None
         self._trained = 0
-        #: The passes since the last one that trained, by their site and whether they had gradients.
-        self._opened: Counter[tuple[int, bool]] = Counter()
-        self._ended: Counter[tuple[int, bool]] = Counter()
+        #: The passes since the last one that trained: those with gradients on that are over, and those without.
+        self._idle = 0
+        self._evaluations = 0
+        #: How many passes the latest one is zipped with.
+        self._zipped = 0
 
-    def next_key(self, site: int, is_training_loop: bool, pinned: int | None, unstarted: int) -> PassKey:
-        """The key of a pass that opens now. `unstarted` counts those that it is zipped with."""
+    def next_key(self, pinned: int | None, may_train: bool, is_zipped: bool) -> PassKey:
+        """The key of a pass that opens now. If it `may_train`, one pass with gradients on before it does not count."""
         if self._seed is None:
             self._seed = self._script_seed.get()
         if pinned != self._pinned:
             self._pinned = pinned
             self._restart(trained=0)
         with_gradients = torch.is_grad_enabled()
-        earlier = self._opened[site, with_gradients] + unstarted
-        if not (with_gradients and (is_training_loop or self._trained)):
-            for (other_site, other_mode), count in self._ended.items():
-                if other_site != site and other_mode == with_gradients:
-                    earlier += count
+        self._zipped = self._zipped + 1 if is_zipped else 0
+        if with_gradients:
+            earlier = max(0, self._idle - may_train) + self._zipped
+        else:
+            earlier = self._evaluations
+            self._evaluations += 1
         key = mixed(self._seed, self._number, pinned, self._trained, earlier, with_gradients)
         return PassKey(key, self._trained + earlier, pinned, self._trained)
 
@@ -112,15 +115,13 @@ class Epochs:
         if (key.pinned, key.trained) == (self._pinned, self._trained):
             self._restart(self._trained + 1)
 
-    def note_idle(self, site: int, with_gradients: bool, ran_out: bool) -> None:
-        """A pass has closed, and no update has come while it was open."""
-        self._opened[site, with_gradients] += 1
-        self._ended[site, with_gradients] += ran_out
+    def note_idle(self) -> None:
+        """A pass with gradients on is over, and has not trained."""
+        self._idle += 1
 
     def _restart(self, trained: int) -> None:
         self._trained = trained
-        self._opened.clear()
-        self._ended.clear()
+        self._idle = self._evaluations = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -128,7 +129,8 @@ class Epochs:
             "seed": self._seed,
             "pinned": self._pinned,
             "trained": self._trained,
-            "idle": [[*kind, count, self._ended[kind]] for kind, count in self._opened.items()],
+            "idle_passes": self._idle,
+            "evaluations": self._evaluations,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -136,8 +138,10 @@ class Epochs:
         self._seed = state["seed"]
         self._pinned = state["pinned"]
         self._restart(state["trained"])
-        for site, with_gradients, opened, ended in state["idle"]:
-            self._opened[site, with_gradients] = opened
-            self._ended[site, with_gradients] = ended
+        self._idle = state.get("idle_passes", 0)
+        self._evaluations = state.get("evaluations", 0)
+        for _, with_gradients, opened, ended in state.get("idle", ()):  # older states count by the script's line
+            self._idle += ended if with_gradients and not self._trained else 0
+            self._evaluations += 0 if with_gradients else opened
         if self._seed is not None:
             self._script_seed.go_on_from(self._seed, self._number)

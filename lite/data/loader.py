@@ -2,28 +2,27 @@
 
 import operator
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lite.data.cursor import Cursor
 from lite.data.gather import gather_results
 from lite.data.indexed import IndexedReader
 from lite.data.loops import OpenLoops
 from lite.data.moving import Mover, can_be_read_early, mover_for
-from lite.data.passes import END, STEP, Pass, Request
-from lite.data.sites import Site
+from lite.data.passes import END, STEP, Pass, Request, Split
+from lite.data.position import Position
+from lite.data.shard_generators import ShardGenerators
 from lite.data.streams import StreamReader
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 from lite.seed import generators_checksum, pl_worker_init_function, random_state, set_random_state
 
 HandOut = Callable[[Pass, Mover | None], Iterator[Any]]
-_WATCHED_BATCHES = 3
 
 
 class LiteDataLoader:
@@ -49,17 +48,22 @@ class LiteDataLoader:
         self._can_be_read_early = can_be_read_early(loader)
         reader_class = StreamReader if isinstance(loader.dataset, IterableDataset) else IndexedReader
         self._reader = reader_class(loader, job, replace_sampler, shard)
-        self._cursor = Cursor(self._reader, job, loops, on_all_ranks=replace_sampler)
+        self._position = Position(self._reader, job, loops, on_all_ranks=replace_sampler)
+        #: The pass that `is_filler` and `gather` are about.
+        self._pass: Pass | None = None
         self._seed_workers()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pass": None}
 
     @property
     def epoch(self) -> int:
         """The number of passes that have run to their end."""
-        return self._cursor.epoch
+        return self._position.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._cursor.epoch = epoch
+        self._position.epoch = epoch
 
     @property
     def device(self) -> torch.device | None:
@@ -74,10 +78,6 @@ class LiteDataLoader:
             return False
         self._loops.tracker.unknown_filler = None
         return current.in_loop and current.handed > 0 and current.is_filler(current.handed - 1)
-
-    @property
-    def _pass(self) -> Pass | None:
-        return self._cursor.history.latest
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_reader" not in vars(self):
@@ -109,8 +109,8 @@ class LiteDataLoader:
         return gather_results(results, self._pass, self._job)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's place in the data, which is that of the loop that trains. It never communicates."""
-        return self._cursor.state_dict()
+        """This rank's place in the data, which is that of the last update. It never communicates."""
+        return self._position.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the loop that was saved go on from its next batch. Peeks and evaluations before it do not move that.
@@ -118,34 +118,37 @@ class LiteDataLoader:
         Args:
             state: What `state_dict` returned.
         """
-        self._cursor.load_state_dict(state)
+        self._position.load_state_dict(state)
 
     def _run(self, hand_out: HandOut, samples: int | None = None) -> Iterator[Any]:
         """Open a pass now, and return an iterator over what `hand_out` makes of it: batches or windows.
 
         A plain loader draws its workers' seed at `iter`, not at the first `next`. `zip` shows the difference.
         """
-        return self._opened(
-            hand_out, Request(Site.here(), samples, needs_pairs=self._loops.tracker.needs_pairs), aside=False
-        )
+        return self._opened(hand_out, Request(samples, needs_pairs=self._loops.tracker.needs_pairs))
 
-    def _opened(self, hand_out: HandOut, request: Request, aside: bool) -> Iterator[Any]:
-        items = self._one_pass(hand_out, request, aside)
-        next(items)
+    def _opened(
+        self, hand_out: HandOut, request: Request, reopens: bool = False, after_load: bool = False
+    ) -> Iterator[Any]:
+        items = self._one_pass(hand_out, request, reopens)
+        current = next(items)
+        current.iterator = weakref.ref(items)
+        current.follows_load = after_load
         return items
 
-    def _one_pass(self, hand_out: HandOut, request: Request, aside: bool) -> Iterator[Any]:
+    def _one_pass(self, hand_out: HandOut, request: Request, reopens: bool) -> Iterator[Any]:
         with self._loops.fetching():
-            current = self._open(request, aside)
+            current = self._open(request, reopens)
         mover = mover_for(self._job.device) if self._moves else None
         ran_out = False
+        shard = None
         try:
-            yield None  # to `_opened`. From here on, dropping the iterator closes the pass
+            yield current  # to `_opened`. From here on, dropping the iterator closes the pass
             if not current.outdated:
                 if mover is not None and self._can_be_read_early:
                     current.batches = mover.looking_ahead(current.batches)  # beneath all that counts batches
                 with self._loops.fetching():
-                    self._begin(current)
+                    shard = self._begin(current)
                 items = hand_out(current, mover)
                 watch = self._job.ending.watch_pass
                 yield from items if watch is None else watch(self, items, current.in_step)
@@ -153,14 +156,31 @@ class LiteDataLoader:
         finally:
             if mover is not None:
                 mover.close()
-            self._cursor.close(current, ran_out)
+            self._loops.close(current, ran_out)
+            if not ran_out and self._pass is current:
+                self._give_way(current)
         if current.outdated:  # the script took its iterator before it loaded
-            yield from self._opened(hand_out, request, aside=False)
-        elif self._cursor.is_empty_peek(current):
-            yield from self._opened(hand_out, request, aside=True)
+            yield from self._opened(hand_out, request, after_load=True)
+        elif self._position.is_empty_peek(current):
+            yield from self._opened(hand_out, request, reopens=True)
+        else:
+            current.exhausted = True
+            self._loops.after_last_batch(partial(self._end, current, shard))
+
+    def _end(self, current: Pass, shard: ShardGenerators | None) -> None:
+        if shard is not None:
+            shard.rejoin()
+        self._position.end(current)
+
+    def _give_way(self, peek: Pass) -> None:
+        """After a peek from inside a loop, `gather` is about that loop. An iterator kept after a peek is no loop."""
+        for outer in reversed(self._loops.passes):
+            is_loop = outer.handed > 1 or outer.handed == peek.handed == 1
+            if is_loop and outer.visit.loader is peek.visit.loader:
+                self._pass = outer
+                return
 
     def _batches(self, current: Pass, mover: Mover | None) -> Iterator[Any]:
-        history = self._cursor.history
         loops = self._loops
         has_peers = self._job.cluster.world_size > 1
         batches = current.batches
@@ -178,45 +198,43 @@ class LiteDataLoader:
             current.handed = step + 1
             if has_peers:
                 loops.tracker.hand_out(current, batch, self._job)
-            history.latest = current  # the loop's body may have run over this loader too
+            self._pass = current  # the loop's body may have run over this loader too
             if loops.listeners:
                 loops.announce(current, current.identity(batch, step, step))
             yield batch
             if current.outdated:
                 return
 
-    def _open(self, request: Request, aside: bool) -> Pass:
+    def _open(self, request: Request, reopens: bool) -> Pass:
         """What happens at `iter`."""
+        self._loops.catch_up()
         self._seed_workers()
         if self._shares_samples:
             self._adopt_generators()
-        return self._cursor.open(request, aside)
+        return self._position.open(request, reopens)
 
-    def _begin(self, current: Pass) -> None:
+    def _begin(self, current: Pass) -> ShardGenerators | None:
         """What happens at the first `next`."""
-        self._cursor.before_first_batch(current)
+        job = self._job
+        self._pass = current
+        self._position.before_first_batch(current)
         if self._shares_samples:
             self._adopt_generators()
+        shard = None
+        if job.mesh.data_count > 1 and self._reader.split is not Split.NONE and not job.reproducible:
+            shard = ShardGenerators(job, current.steps_before)
+        loads_here = shard is not None and current.feed_through(shard.feed)
         current.begin()
+        batches = current.batches
+        if shard is not None:
+            batches = shard.loaded(batches, loads_here)
+            current.separate = shard.separate
         if self._shares_samples:
-            current.batches = self._loaded_alike(current.batches)
-        if self._job.reproducible:
-            current.batches = self._naming_limits(current, current.batches)
-        elif self._loops.listeners and current.grad_enabled and current.loads_with_global_generators:
-            current.batches = chain(self._noting_draws(current.batches), current.batches)
-
-    def _noting_draws(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """The first few batches. The very first was loaded together with the shuffle, and so shows nothing."""
-        for _ in range(_WATCHED_BATCHES):
-            before = generators_checksum()
-            batch = next(batches, END)
-            if batch is END:
-                return
-            pairs = zip(before, generators_checksum(), strict=True)
-            used = tuple(None if earlier == later else earlier for earlier, later in pairs)
-            if any(checksum is not None for checksum in used):
-                self._loops.loading_draws = used
-            yield batch
+            batches = self._loaded_alike(batches)
+        if job.reproducible:
+            batches = self._naming_limits(current, batches)
+        current.batches = self._position.follow(current, batches)
+        return shard
 
     def _naming_limits(self, current: Pass, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:

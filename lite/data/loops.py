@@ -1,166 +1,168 @@
-"""The loops over loaders that a script is in, which of them train, and its way from a load back to them."""
+"""What all of a job's loaders share: which of them an update trains on, and who is told about their batches."""
 
+import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from lite.data.history import History
+from lite.data.generators import LoaderUse, TrainingGenerators, Visit
 from lite.data.keys import ScriptSeed
 from lite.data.listeners import BatchIdentity, BatchListener
 from lite.data.passes import Pass
-from lite.data.sites import Site
 from lite.data.uneven import BatchTracker
-from lite.seed import newly_seeded, random_state, set_random_state
 
 
-class Rewindable(Protocol):
-    def rewind(self) -> None:
-        """Go back to the loaded state."""
+class Follower(Protocol):
+    """A loader's `Position`, as the job sees it."""
 
-
-@dataclass
-class _Open:
-    """What is known about a pass while the script holds its iterator."""
-
-    history: History
-    #: How many batches it had handed out at the last update.
-    seen: int = 0
-    #: The last update that found new batches of it, and how many those were.
-    update: int = 0
-    new_batches: int = 0
-    #: How many it had handed out when the data of another training loop ran out.
-    outlived_at: int | None = None
-
-
-@dataclass(frozen=True)
-class Save:
-    """The moment at which a checkpoint was taken of a loader that trains."""
-
-    site: Site
-    setup_site: Site
-    #: The pass that was saved, how many batches it had handed out, and whether the script was in its loop.
-    training: Pass
-    handed: int
-    was_in_loop: bool
-
-    def skips(self, site: Site) -> bool:
-        """Whether a pass that begins now is in the rest of the step or epoch, to which a resume does not come back."""
-        has_moved_on = self.training.handed != self.handed or self.training.in_loop != self.was_in_loop
-        in_same_loop = self.site.loops(self.setup_site) & site.loops(self.setup_site)
-        return self.site.comes_before(site) and bool(in_same_loop) and not has_moved_on
-
-
-class Prologue:
-    """What a script does between a load and its training loop, such as a peek or a first validation.
-
-    The run that was saved did this once, before it trained. A resumed run does it again, so its draws are taken back.
-    """
-
-    def __init__(self, device: torch.device | None) -> None:
-        self.load_site = Site.here()
-        self.device = device
-        #: The global generators as they were loaded, if they were.
-        self.random = None if device is None else random_state(device)
-        #: Where the last pass since the load began.
-        self.last_site: Site | None = None
-
-    def is_behind(self, site: Site) -> bool:
-        """Whether a pass has run that the script will not come back to. One in a loop with `site` belongs to both."""
-        if self.last_site is None:
-            return False
-        return not self.last_site.loops(self.load_site) & site.loops(self.load_site)
-
-    def rewind_all(self) -> None:
-        if self.random is not None:
-            set_random_state(self.random, self.device)
-
-    def rewind_passes(self) -> None:
-        """Take back the draws since the load, but leave alone what the script has seeded."""
-        if self.random is not None:
-            seeded = newly_seeded(self.random)
-            set_random_state(self.random | seeded, None if "torch" in seeded else self.device)
+    def offer(self) -> Pass | None: ...
+    def train_on(self, current: Pass) -> None: ...
+    def forget_training(self) -> None: ...
+    def note_late_update(self) -> None: ...
+    def end_beside(self, ended: Pass) -> None: ...
+    def has_waiting_batch(self, beside: Pass) -> bool: ...
 
 
 class OpenLoops:
-    """One per LightningLite. Loaders enter their passes here, and training says when it uses a batch."""
+    """One per LightningLite. Loaders report their passes here, and training its updates."""
 
     def __init__(self) -> None:
-        self.passes: dict[Pass, _Open] = {}
+        #: The passes whose iterators the script holds.
+        self.passes: list[Pass] = []
         #: The number of backward passes and optimizer steps so far.
         self.updates = 0
-        #: From a load until training goes on.
-        self.prologue: Prologue | None = None
-        #: The loaders that have been given a state.
-        self.loaded: weakref.WeakSet[Rewindable] = weakref.WeakSet()
+        #: Ticks when the script turns to another pass for a batch. `last_read` is that pass.
+        self.clock = 0
+        self.serials = itertools.count()
+        self.last_read: Visit | None = None
+        #: Whether a loader that trains has been loaded, and no update has used a batch since.
+        self.resumes_training = False
+        self.generators = TrainingGenerators()
+        self.tracker = BatchTracker()
+        self.script_seed = ScriptSeed()
         #: Told about each batch. With none, which is the usual case, no batch's identity is worked out.
         self.listeners: list[BatchListener] = []
         #: The batch that each open pass has last told the listeners about.
         self.announced: dict[Pass, BatchIdentity] = {}
-        self.script_seed = ScriptSeed()
-        #: Checksums of the global generators that a loader in this process last loaded samples with, if it did.
-        self.loading_draws: tuple[int | None, ...] | None = None
-        #: Where a training loop was last saved, until training goes on.
-        self.last_save: Save | None = None
-        self.tracker = BatchTracker()
+        #: The loaders that have begun a pass. The one that was read last comes last.
+        self._loaders: list[weakref.ref[Follower]] = []
+        #: The loaders that the last update has used for the first time, beside another.
+        self._on_trial: list[weakref.ref[Follower]] = []
+        self._has_pass_with_gradients = False
+        #: While `accumulate` reads ahead through an iterable, what has to wait until its last window is done.
+        self.postponed: list[Callable[[], None]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenLoops, ()
 
+    def _followers(self) -> list[Follower]:
+        return [loader for reference in self._loaders if (loader := reference()) is not None]
+
     # Passes
 
-    def enter(self, current: Pass, history: History) -> None:
-        self.passes[current] = _Open(history)
+    def open(self, loader: Follower, use: LoaderUse, is_repeat: bool) -> Visit:
+        self._has_pass_with_gradients |= torch.is_grad_enabled()
+        self.last_read = None
+        self._put_last(loader)
+        return self.generators.open(use, is_repeat)
 
-    def leave(self, current: Pass, ran_out: bool) -> None:
-        entry = self.passes.pop(current)
+    def note_read(self, loader: Follower, current: Pass) -> None:
+        """The script asks a pass for a batch."""
+        if self.last_read is not current.visit:
+            self.clock += 1
+            self.last_read = current.visit
+            self._put_last(loader)
+        self.generators.before_batch(current.visit, current.trained > 0, current.handed > current.seen)
+
+    def _put_last(self, loader: Follower) -> None:
+        others = [reference for reference in self._loaders if reference() not in (None, loader)]
+        self._loaders = [*others, weakref.ref(loader)]
+
+    def is_inside_step(self, current: Pass) -> bool:
+        """Whether this pass runs between another one's batch and the update on that batch."""
+        return any(loader.has_waiting_batch(current) for loader in self._followers())
+
+    def end(self, current: Pass, trains: bool) -> None:
+        """A pass has run to its end."""
+        is_inside_step = not trains and self.is_inside_step(current)
+        self.generators.end(current.visit, current.trained > 0, is_inside_step)
+        if current.key is not None:
+            self.script_seed.note_replaced()
+        for loader in self._followers():
+            loader.end_beside(current)
+
+    def after_last_batch(self, action: Callable[[], None]) -> None:
+        """Do this now, unless `accumulate` still has a window of the pass's batches to hand out."""
+        if self.postponed is None:
+            action()
+        else:
+            self.postponed.append(action)
+
+    def catch_up(self) -> None:
+        """A loader has begun again, so the pass before has ended for the script too."""
+        while self.postponed:
+            self.postponed.pop(0)()
+
+    def close(self, current: Pass, ran_out: bool) -> None:
+        """The script has let go of a pass's iterator."""
+        self.passes.remove(current)
         self.tracker.close(current)
-        # `zip` drops its other iterators when one ends. Their epoch is over as well.
-        current.close(ended=ran_out or entry.outlived_at == current.handed)
-        if ran_out and entry.history.trains(current):
-            for other, other_entry in self.passes.copy().items():
-                other_entry.outlived_at = other.handed
-        if self.prologue is not None:
-            self.prologue.last_site = current.site
+        current.close(ran_out)
         self.announce_end(current, ran_out)
 
-    def note_first_batch(self, current: Pass) -> None:
-        if self.prologue is not None:
-            self.prologue.last_site = current.site
+    # Updates
+
+    def note_optimizer(self) -> None:
+        """The script has set up an optimizer. Unless it has just loaded, it is about to train afresh, as in a sweep."""
+        if not self.generators.is_resuming:
+            self.generators.start_afresh()
+        self.generators.has_optimizer = True
 
     def note_update(self) -> None:
         """The script trains, on the batches that were handed out since it last did."""
         self.updates += 1
-        self.last_save = None
-        self.prologue = None
-        for current, entry in self.passes.copy().items():  # a prefetching thread may open a pass meanwhile
-            if current.handed == entry.seen:
-                continue
-            entry.update = self.updates
-            entry.new_batches = current.handed - entry.seen
-            if current.trained:
-                if not current.first_updates:
-                    current.first_updates = [current.trained, current.handed]
-                current.trained = entry.seen = current.handed
-            else:
-                self._choose_training_pass(entry.history)
+        loaders = self._followers()
+        offers = [(loader, current) for loader in loaders if (current := loader.offer()) is not None]
+        if len(offers) == 1 and offers[0][1].trained and not self._on_trial:  # a steady step
+            offers[0][0].train_on(offers[0][1])
+        elif offers:
+            self._train_on(offers)
+        elif loaders and self.last_read is not None:
+            loaders[-1].note_late_update()
+        self.generators.note_update()
 
-    def _choose_training_pass(self, history: History) -> None:
-        """Of one loader's passes with new batches, one trains. The others are peeks whose iterators were kept."""
-        entries = {current: entry for current, entry in self.passes.copy().items() if entry.history is history}
-        rivals = [current for current, entry in entries.items() if current.handed != entry.seen]
-        if not rivals:
+    def _train_on(self, offers: list[tuple[Follower, Pass]]) -> None:
+        # A pass that was over before its first update is a validation, unless updates go on with nothing else to use.
+        is_alone = not any(_is_underway(current) for _, current in offers)
+        used = []
+        for loader, current in offers:
+            use = current.visit.loader
+            assert use is not None
+            if not current.grad_enabled:
+                trains = not (self._has_pass_with_gradients or current.visit.ran_out)
+            else:
+                trains = _is_underway(current) or use.trains
+                if is_alone and not trains:
+                    current.late_updates += 1
+                    if current.late_updates == 1:
+                        continue
+                    trains = True
+            if trains:
+                used.append((loader, current, use.trains))
+            else:
+                current.seen = current.handed
+        if not used:
             return
-        chosen = rivals[0]
-        if len(rivals) > 1:
-            chosen = max(rivals, key=lambda rival: (rival.trained > 0, rival.site.is_for_statement, rival.number))
-        for rival in rivals:
-            entries[rival].seen = rival.handed
-        chosen.trained = chosen.handed
-        history.note_training(chosen)
+        for reference in self._on_trial:
+            if (on_trial := reference()) is not None and all(on_trial is not loader for loader, *_ in used):
+                on_trial.forget_training()
+        self._on_trial = [weakref.ref(loader) for loader, _, has_trained in used[:-1] if not has_trained]
+        self.resumes_training = False
+        for loader, current, _ in used:
+            loader.train_on(current)
 
     # Listeners
 
@@ -188,51 +190,26 @@ class OpenLoops:
         if key is not None:
             self.script_seed.note_replaced()
 
-    # Resuming
+    # Loads
 
-    def after_load(self, device: torch.device | None = None) -> None:
-        """A loader's state has been loaded; with `device`, the global generators have."""
-        self.prologue = Prologue(device)
-        if device is not None:
-            self.script_seed.note_replaced()
+    def note_load(self, use: LoaderUse) -> None:
+        """A loader has been given a state. Its passes that have not trained begin again from there."""
+        for current in self.passes:
+            if current.visit.loader is use and not (current.trained or current.follows_load):
+                current.outdated = True
+                use.passes -= current.grad_enabled
+        self.last_read = None
+        self.generators.note_load()
+        if use.trains:
+            self.resumes_training = self.generators.has_trained = True
+            self.generators.protect(use)
 
-    def end_prologue(self) -> None:
-        self.prologue = None
+    def note_restored(self, training: dict[str, Any] | None, device: torch.device) -> None:
+        """The global generators have been set to a checkpoint's."""
+        self.generators.device = device
+        self.generators.note_restored(training)
+        self.script_seed.note_replaced()
 
-    def before_new_pass(self, site: Site, is_saved_loop: bool) -> None:
-        """If the script enters its loop over epochs here, take back the passes that it made on the way."""
-        prologue = self.prologue
-        if prologue is None:
-            return
-        # An iterator that is still held may be the one that trains, and its draws have to stay.
-        enters_loop = is_saved_loop or (not self._has_new_iterator() and bool(site.loops(prologue.load_site)))
-        if enters_loop and prologue.is_behind(site):
-            prologue.rewind_passes()
-            self._rewind_loaders()
-        if is_saved_loop:
-            self.end_prologue()
 
-    def before_resumed_batch(self, is_saved_loop: bool) -> None:
-        """A pass goes on in mid-epoch, so the generators have to be where they were after its last step."""
-        prologue = self.prologue
-        if prologue is None:
-            return
-        site = Site.here()
-        if site.is_for_statement and not self._is_inside_for():
-            prologue.rewind_all()
-            self._rewind_loaders()
-        elif prologue.is_behind(site) and not self._is_inside_for():
-            prologue.rewind_passes()
-            self._rewind_loaders()
-        if is_saved_loop:
-            self.end_prologue()
-
-    def _rewind_loaders(self) -> None:
-        for loader in list(self.loaded):
-            loader.rewind()
-
-    def _has_new_iterator(self) -> bool:
-        return any(not current.outdated and not entry.history.awaits(current) for current, entry in self.passes.items())
-
-    def _is_inside_for(self) -> bool:
-        return any(current.handed and current.site.is_for_statement for current in self.passes)
+def _is_underway(current: Pass) -> bool:
+    return current.grad_enabled and not current.visit.ran_out

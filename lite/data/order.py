@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lite.seed import borrowed_generators, numpy_state
+from lite.seed import borrowed_generators, generator_state, set_generator_state
 
 _REMAKE: dict[str, Any] = {"array": np.array, "tensor": torch.tensor, "plain": copy.deepcopy}
 _TORCH_MODULES = ("torch.utils.data.sampler", "torch.utils.data.distributed")
@@ -86,6 +86,14 @@ class Order:
                 return switch.pinned
         return self._pinned
 
+    @property
+    def script_epoch(self) -> int | None:
+        """The same, or that of a stream with a `set_epoch`, as far as its `epoch` attribute shows it."""
+        epoch = (
+            getattr(self.source, "epoch", None) if not self._switches and hasattr(self.source, "set_epoch") else None
+        )
+        return epoch if isinstance(epoch, int) else self.pinned
+
     def pin(self, epoch: int) -> None:
         """Act as if the script had called `set_epoch`."""
         self._pinned = epoch
@@ -129,18 +137,12 @@ class Order:
 
     def generators(self) -> dict[str, Any]:
         """The state of the generators that the loader and its samplers own."""
-        return {name: _generator_state(generator) for name, generator in self._own_generators().items()}
+        return {name: generator_state(generator) for name, generator in self.own_generators().items()}
 
     def set_generators(self, states: dict[str, Any]) -> None:
-        for name, generator in self._own_generators().items():
-            if name not in states:
-                continue
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = states[name]
-            elif isinstance(generator, random.Random):
-                generator.setstate(states[name])
-            else:
-                generator.set_state(states[name])
+        for name, generator in self.own_generators().items():
+            if name in states:
+                set_generator_state(generator, states[name])
 
     def snapshot(self) -> dict[str, Any]:
         """With the global generators, this decides the next pass's order."""
@@ -165,7 +167,7 @@ class Order:
         if snapshot["pinned"] is not None:
             self.pin(snapshot["pinned"])
 
-    def _own_generators(self) -> dict[str, Any]:
+    def own_generators(self) -> dict[str, Any]:
         kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
         found = {}
         for position, holder in enumerate(self._holders):
@@ -178,12 +180,6 @@ class Order:
 def _takes_torch_generator(sampler: Any) -> bool:
     attributes = getattr(sampler, "__dict__", {})
     return "generator" in attributes and isinstance(attributes["generator"], (torch.Generator, type(None)))
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.get_state() if isinstance(generator, torch.Generator) else numpy_state(generator)
 
 
 def _plain_attributes(sampler: Any) -> dict[str, tuple[str, Any]]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from lite.data.generators import Visit
 from lite.data.keys import PassKey, mixed, sample_keys
 from lite.data.listeners import BatchIdentity
 from lite.data.rounds import Ending, Place, Reading, Uneven, from_readings
-from lite.data.sites import Site
 from lite.nested import count_samples, map_leaves
 from lite.runtime.job import Job
 
@@ -39,21 +39,10 @@ class Split(Enum):
     UNDECIDED = auto()
 
 
-class Stage(Enum):
-    """How far the loop over a pass has come."""
-
-    OPEN = auto()
-    #: The script dropped the iterator before the end.
-    LEFT = auto()
-    #: The data ran out: this loader's, or that of one zipped with it.
-    ENDED = auto()
-
-
 @dataclass(frozen=True)
 class Request:
     """What the script asks of a new pass."""
 
-    site: Site
     #: The number of samples in each window, for `accumulate(samples=)`.
     samples: int | None = None
     #: With `reproducible=True`, what the pass's random numbers follow from.
@@ -75,15 +64,13 @@ class Pass:
     in_step = True
     #: Whether an incomplete last window of `accumulate(samples=)` is left out.
     drops = False
-    #: Whether each rank loads samples of its own in its main process, and nothing else draws numbers meanwhile.
-    loads_with_global_generators = False
 
     def __init__(self) -> None:
         self.batches: Iterator[Any] = iter(())
-        self.stage = Stage.OPEN
-        #: Which of its loader's passes this is, and where and how the script began it.
+        #: Whether the script still holds its iterator.
+        self.in_loop = True
+        #: Which of its loader's passes this is.
         self.number = 0
-        self.site = Site(())
         self.key: PassKey | None = None
         self.grad_enabled = torch.is_grad_enabled()
         #: How many batches the script has been given.
@@ -93,12 +80,11 @@ class Pass:
         #: The steps that `accumulate` has read ahead, and whether that has hit the end.
         self.window = range(0)
         self.exhausted = False
-        #: Whether it has ended behind another iterable, from which `accumulate` still has a window to hand out.
-        self.in_last_window = False
-        #: What `trained` was after the first two updates. A prefetcher makes the first gap the longer one.
-        self.first_updates: list[int] = []
         #: Whether a load has moved the loader, so that this pass's iterator has to start again.
         self.outdated = False
+        #: Its part in the job's random numbers, and what gives this shard torch generators of its own.
+        self.visit = Visit(None, self.grad_enabled)
+        self.separate: Callable[[], None] = lambda: None
         #: The first step at which this rank has only a filler.
         self.fillers_from: int | None = None
         self.filler_size = 0
@@ -109,17 +95,50 @@ class Pass:
         self._sizes = array("q")
         self._first_size = 0
 
+        # The rest is what `Position` knows about it.
+        #: How many batches it had handed out at the last update, whether that used them or not.
+        self.seen = 0
+        #: Whether it has run to its end, or a pass that it is zipped with has.
+        self.is_over = False
+        #: Its place among the job's passes, the job's clock at its `iter` and first `next`, and the updates before it.
+        self.serial = 0
+        self.opened_at = 0
+        self.first_read_at: int | None = None
+        self.updates_at_open = 0
+        #: Its place among its loader's passes with gradients on, if none of them had trained before it.
+        self.early_index: int | None = None
+        #: How many loads its loader had had, and whether the last made it take the place of an earlier pass.
+        self.loads = 0
+        self.follows_load = False
+        #: Whether it goes on from a loaded position, and after how many steps; or gets a whole epoch instead.
+        self.is_resumed = False
+        self.steps_before = 0
+        self.replaces_rest = False
+        #: Whether an update was taken to use a newer pass over its loader in its place.
+        self.passed_over = False
+        #: For loops that read ahead or replay: how many batches its first update found, whether those were all of
+        #: them, how many updates came after its end, and a weak reference to the script's iterator.
+        self.first_batches = 0
+        self.was_read_whole = False
+        self.late_updates = 0
+        self.iterator: Callable[[], Any] = lambda: None
+
     @property
-    def in_loop(self) -> bool:
-        return self.stage is Stage.OPEN
+    def is_waiting(self) -> bool:
+        """Whether it has handed out a batch that no update has followed."""
+        return not self.is_over and max(self.handed, self.window.stop) > self.seen
 
     def begin(self) -> None:
         """Called at the first `next`, which is when a plain loader draws its order. Makes `batches` ready."""
 
     def close(self, ended: bool) -> None:
         """The loop is over. Letting go of the batches ends the workers, as it does for a plain loader."""
-        self.stage = Stage.ENDED if ended else Stage.LEFT
+        self.in_loop = False
         self.batches = iter(())
+
+    def feed_through(self, feed: Callable[[Iterator[Any]], Iterator[Any]]) -> bool:
+        """Let each batch's indices pass through `feed` just before they load. False unless this process loads them."""
+        return False
 
     def is_filler(self, step: int) -> bool:
         return self.fillers_from is not None and step >= self.fillers_from

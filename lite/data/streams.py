@@ -197,6 +197,10 @@ class StreamPass(Pass):
             self._common = self._common or self._rank_zeros_generators()
             self.batches = self._noting_sizes(self._taking_turns(batches, self._common))
         elif reader.split is Split.BY_SCRIPT:
+            if self.key is None and not reader.loader.num_workers:
+                # It may shuffle as it goes and keep every Nth sample, so it must not see the shard's own generator.
+                self._common = CommonGenerators((self._saved or {}).get("common") or random_state())
+                batches = _read_under(self._common, batches)
             self.batches = self.in_lockstep(self._noting_sizes(batches), reader.job)
         else:
             self.batches = self._noting_sizes(batches)

@@ -318,6 +318,7 @@ class _Cutter:
         current = IterablePass(batches, self.owner.job, self.owner.loops)
         try:
             yield from self.of_loader(current, None)
+            current.finish()
         finally:
             current.close(ended=current.exhausted)
 

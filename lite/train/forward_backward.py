@@ -95,7 +95,7 @@ def forward_backward(window: Any, step: Any, training: Training, model: ModelHan
             f"but got a {type(step).__name__}."
         )
     training.setups.free_dropped_models()  # on all ranks alike, before a strategy goes through the models
-    with closing(_MicroBatches(window, step, training, model)) as batches, training.same_draws.whole_window():
+    with closing(_MicroBatches(window, step, training, model)) as batches:
         own = training.strategy.forward_backward(batches)
     job = training.job
     if job.loop_channel.size == 1:

@@ -21,7 +21,7 @@ from lite.train.lookup import models_in
 from lite.train.observer import Observer
 from lite.train.outside import listen
 from lite.train.replica_check import Moment, ReplicaCheck
-from lite.train.reproducible import Reproducibility, SameDraws
+from lite.train.reproducible import Reproducibility
 from lite.train.rescale import scaled, without_nan
 from lite.train.setups import Setups
 from lite.train.unset_weights import stop_following_loads, unset_error, unset_weights
@@ -40,7 +40,6 @@ class Training:
         self.setups = Setups(job, strategy, self.accumulation)
         self.replicas = ReplicaCheck(job, self.setups, strategy.synchronous)
         self.reproducibility = Reproducibility(job, self.setups, self.accumulation.loops, strategy.synchronous)
-        self.same_draws = SameDraws(job, self.accumulation.loops, strategy.synchronous)
         #: Set under `lite check` only.
         self.observer: Observer | None = None
         #: Whether a wrapped optimizer is stepping. Steps that it causes, as of an inner optimizer, are its own.
@@ -69,7 +68,6 @@ class Training:
     def add_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         with self.reproducibility.setting_up(module), self.accumulation.setting_up(module):
             model = self.setups.add_model(module, move_to_device)
-        self.same_draws.after_setup()
         self.replicas.start_afresh()
         if self.setups.has_engine:
             listen(self.job, self)
@@ -77,6 +75,7 @@ class Training:
 
     def add_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
         self.replicas.start_afresh()
+        self.accumulation.loops.note_optimizer()
         return self.setups.add_optimizer(optimizer)
 
     @contextmanager
@@ -229,8 +228,6 @@ class Training:
             model.accumulating = False
             self.setups.record(model).note_step()
         self.accumulation.after_step()
-        if self.same_draws.watching:
-            self.same_draws.after_step()
         if self.job.in_step:
             self.replicas.after_step(optimizer)
 

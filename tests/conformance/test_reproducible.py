@@ -240,35 +240,10 @@ def test_torch_is_as_before_once_the_job_has_ended():
     assert torch.equal(draw(), before) and F.batch_norm is batch_norm
 
 
-@pytest.mark.parametrize(
-    ("dropout", "own_seeds", "reproducible", "notes"),
-    [(0.5, False, False, 1), (0.0, False, False, 0), (0.5, True, False, 0), (0.5, False, True, 0)],
-)
-def test_equal_masks_on_all_ranks_get_one_note(dropout, own_seeds, reproducible, notes, capfd):
-    def build(lite):
-        lite.seed_everything(lite.global_rank * own_seeds)
-        return nn.Sequential(nn.Linear(8, 8), nn.Dropout(dropout))
-
-    def run(lite):
-        net = build(lite)
-        model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters()))
-        loader = lite.setup_dataloaders(DataLoader(sequences(8), batch_size=2, shuffle=True))
-        for x in (x for _ in range(3) for x in loader):
-            lite.backward(reconstruction(model, x))
-            optimizer.step()
-
-    on_ranks(run, reproducible=reproducible)
-    assert capfd.readouterr().err.count("all ranks draw the same random numbers") == notes
-
-
-def test_building_the_next_folds_model_gets_no_note(capfd):
+def test_without_the_flag_each_shard_still_has_its_own_masks():
     def run(lite):
         lite.seed_everything(0)
-        for _ in range(3):
-            net = nn.Linear(2, 2)
-            model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters()))
-            lite.backward(model(torch.ones(2)).sum())
-            optimizer.step()
+        loader = lite.setup_dataloaders(DataLoader(torch.ones(64, 64), batch_size=4, shuffle=True))
+        return [tuple(mask) for x in loader for mask in F.dropout(x).tolist()]
 
-    on_ranks(run)
-    assert "draw the same random numbers" not in capfd.readouterr().err
+    assert len({mask for masks in on_ranks(run, devices=4) for mask in masks}) == 64

@@ -165,19 +165,3 @@ def test_what_depends_on_the_count_is_named_once(capfd):
     notes = [line for line in capfd.readouterr().err.splitlines() if "despite `reproducible=True`," in line]
     expected = ["collate_fn", "__getitems__", "generator of its own", "workers read", "splits the data", "accumulate"]
     assert len(notes) == len(expected) and all(text in note for text, note in zip(expected, notes, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("dataset", "own_seeds", "notes"), [(Augmented(), 0, 1), (Augmented(), 1, 0), (torch.ones(SIZE, 4), 0, 0)]
-)
-def test_equal_augmentations_on_all_ranks_get_one_note(dataset, own_seeds, notes, capfd):
-    def run(lite):
-        lite.seed_everything(lite.global_rank * own_seeds)
-        net = torch.nn.Linear(4, 1)
-        model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters()))
-        for x in lite.setup_dataloaders(DataLoader(dataset, 2, shuffle=True)):
-            lite.backward(model(x.float()).mean())
-            optimizer.step()
-
-    on_ranks(run)
-    assert capfd.readouterr().err.count("all ranks draw the same random numbers") == notes

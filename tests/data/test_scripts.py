@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
-from lite import LightningLite, seed_everything
+from lite import LightningLite, MisconfigurationException, seed_everything
 from tests.support import on_ranks
 
 EPOCHS = 2
@@ -95,7 +95,7 @@ def peek_after_the_load(run):
 @script
 def peek_only_on_a_resume(run):
     run.load()
-    if run.resume is not None:
+    if run.resume not in (None, 3):  # there the epoch has no batch left, and an empty pass ends it
         next(iter(run.train))
     run.usual_loop()
 
@@ -120,9 +120,22 @@ def peek_inside_the_loop(run):
     run.load()
     for _ in run.epochs():
         for batch in run.train:
-            next(iter(run.train))
+            with torch.no_grad():
+                next(iter(run.train))
             run.step(batch)
             run.save()
+        run.end_epoch()
+
+
+@script
+def peek_with_gradients_inside_the_loop(run):
+    run.load()
+    for _ in run.epochs():
+        for batch in run.train:
+            next(iter(run.train))
+            run.step(batch)
+            if run.state["steps"] > 1:  # only the second step shows which of the two passes trains
+                run.save()
         run.end_epoch()
 
 
@@ -188,7 +201,8 @@ def statistics_of_the_training_data(run):
 @script
 def epochs_that_are_cut_short(run):
     run.load()
-    for _ in run.epochs():
+    for epoch in run.epochs():
+        run.train.sampler.set_epoch(epoch)
         for number, batch in enumerate(run.train):
             if number == 2:
                 break
@@ -199,11 +213,12 @@ def epochs_that_are_cut_short(run):
 @script
 def windows_that_are_cut_short(run):
     run.load()
-    for _ in run.epochs():
+    while run.state["steps"] < 8:
         for window in islice(run.lite.accumulate(run.train, 2), 1):
             for batch in window:
                 run.step(batch)
-        run.end_epoch()
+        if run.state["steps"] > 2:  # by now the run has shown that it cuts its epochs short
+            run.save()
 
 
 @script
@@ -358,9 +373,7 @@ def test_a_resumed_script_goes_on_as_the_uninterrupted_one(name, own_generator, 
     [
         "peek_after_the_load",
         "peek_inside_the_loop",
-        "statistics_of_the_training_data",
         "validation_before_the_loop_and_each_epoch",
-        "short_validation_inside_the_loop",
         "zipped_loaders",
     ],
 )
@@ -451,23 +464,76 @@ def test_an_unknown_pass_that_saw_only_the_rest_is_pointed_out(capfd):
     assert "saw only the rest of the saved epoch" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("prefetches", [False, True])
-def test_a_save_behind_a_prefetcher_is_pointed_out(prefetches, capfd):
-    lite = LightningLite("cpu")
-    loader = lite.setup_dataloaders(DataLoader(range(6)))
-    for batch, _ in itertools.pairwise(loader) if prefetches else zip(loader, range(6), strict=True):
-        train_on(lite, batch)
-        loader.state_dict()
-    assert ("through a prefetcher" in capfd.readouterr().err) == prefetches
+def one_ahead(loader):
+    batches = iter(loader)
+    upcoming = next(batches)
+    for following in batches:
+        yield upcoming
+        upcoming = following
+    yield upcoming
 
 
-def test_a_resume_inside_cycle_is_pointed_out(capfd):
+def peeking(loader):
+    for batch in loader:
+        next(iter(loader))
+        yield batch
+
+
+def kept_and_replayed(loader):
+    kept = []
+    for batch in loader:
+        kept.append(batch)
+        yield batch
+    while True:
+        yield from kept
+
+
+INEXACT = {
+    "prefetcher": (one_ahead, 2, "prefetcher"),
+    "list": (list, 2, "batches that it has kept"),
+    "cycle": (itertools.cycle, 1, "batches that it has kept"),
+    "own cycle": (kept_and_replayed, 12, "batches that it has kept"),
+    "peek with gradients": (peeking, 2, "two of its passes"),
+    "zipped with itself": (lambda loader: (first for first, _ in zip(loader, loader, strict=True)), 2, "two of its"),
+}
+
+
+@pytest.mark.parametrize("kind", INEXACT)
+def test_a_loop_that_cannot_be_exact_is_refused_once_it_is_saved(kind):
+    around, last_step, reason = INEXACT[kind]
+    lite = LightningLite("cpu")
+    unsaved, saved = lite.setup_dataloaders(DataLoader(range(6)), DataLoader(range(6)))
+    assert [train_on(lite, batch) for batch in islice(around(unsaved), 6)] == list(range(6))
+    steps = 0
+    with pytest.raises(MisconfigurationException, match=reason):
+        for batch in around(saved):
+            steps += 1
+            assert steps <= last_step
+            train_on(lite, batch)
+            saved.state_dict()
+    assert steps == last_step
+
+
+def test_a_resumed_script_that_leaves_out_an_early_pass_is_refused():
     lite = LightningLite("cpu")
     loader = lite.setup_dataloaders(DataLoader(range(6)))
-    next(itertools.cycle(loader))
-    assert "cycle" not in capfd.readouterr().err
-    next(itertools.cycle(reloaded(lite, loader)))
-    assert "`itertools.cycle` repeats" in capfd.readouterr().err
+    list(loader)
+    train_on(lite, next(iter(loader)))
+    loader = reloaded(lite, loader)
+    with pytest.raises(MisconfigurationException, match="a resumed run must too"):
+        train_on(lite, next(iter(loader)))
+
+
+def test_an_epoch_that_was_left_goes_on_and_a_run_that_does_not_says_so(capfd):
+    lite = LightningLite("cpu")
+    loader = lite.setup_dataloaders(DataLoader(range(6)))
+    following = []
+    for _ in range(2):
+        for batch in islice(loader, 2):
+            train_on(lite, batch)
+        following.append(loader.state_dict())
+    assert [state["position"] and state["position"]["units"] for state in following] == [2, None]
+    assert capfd.readouterr().err.count("goes on with the epoch that this run has just left") == 1
 
 
 def test_zipped_loaders_shuffle_as_in_plain_pytorch():
@@ -483,35 +549,50 @@ def test_zipped_loaders_shuffle_as_in_plain_pytorch():
     assert [run(LightningLite("cpu")), *on_ranks(run)] == [plain] * 3
 
 
-def test_a_save_with_a_batch_read_ahead_is_pointed_out(capfd):
+def test_rounds_without_training_between_them_draw_different_numbers():
     lite = LightningLite("cpu")
-    loader = lite.setup_dataloaders(DataLoader(range(6)))
-    batches = iter(loader)
-    upcoming = next(batches)
-    for _ in range(3):
-        batch = upcoming
-        upcoming = next(batches)
+    loader, val = lite.setup_dataloaders(DataLoader(range(3)), DataLoader(range(2)))
+
+    @torch.no_grad()
+    def rounds():
+        return [torch.rand(()).item() for _ in range(3) for _ in val]
+
+    for batch in loader:
+        inside_the_step = rounds()
         train_on(lite, batch)
-        loader.state_dict()
-    assert capfd.readouterr().err.count("call `next` ahead") == 1
+        after_the_step = rounds()
+        assert len(set(inside_the_step)) == len(set(after_the_step)) == 6
 
 
-@pytest.mark.parametrize("validates", ["before the save", "in the step", "in the epoch", "after the steps"])
-def test_a_validation_that_a_resume_would_skip_is_pointed_out(validates, capfd):
+def test_what_the_script_draws_between_epochs_does_not_repeat():
     lite = LightningLite("cpu")
-    loader, val = lite.setup_dataloaders(DataLoader(range(2), shuffle=True), DataLoader(range(2)))
-    for _ in range(2):
+    loader, val = lite.setup_dataloaders(DataLoader(range(3)), DataLoader(range(2)))
+    seed_everything(0)
+    drawn = []
+    for epoch in range(5):
+        drawn.append(random.random())
         for batch in loader:
             train_on(lite, batch)
-            if validates == "before the save":
+        if epoch % 2:
+            with torch.no_grad():
                 list(val)
-            loader.state_dict()
-            if validates == "in the step":
+    random.seed(0)
+    assert drawn == [random.random() for _ in range(5)]
+
+
+def test_a_validation_that_seeds_itself_does_not_reseed_training():
+    def orders(prepare, backward):
+        seed_everything(0)
+        loader, val = prepare(DataLoader(range(8), shuffle=True)), prepare(DataLoader(range(2)))
+        found = []
+        for _ in range(3):
+            for batch in loader:
+                backward(torch.ones(1, requires_grad=True).sum())
+                found.append(batch.item())
+            with torch.no_grad(), torch.random.fork_rng():
+                torch.manual_seed(0)
                 list(val)
-        if validates == "after the steps":
-            list(val)
-        loader.state_dict()
-        if validates == "in the epoch":
-            list(val)
-    list(val)
-    assert capfd.readouterr().err.count("follows the save") == validates.startswith("in the")
+        return found
+
+    lite = LightningLite("cpu")
+    assert orders(lite.setup_dataloaders, lite.backward) == orders(lambda loader: loader, torch.Tensor.backward)

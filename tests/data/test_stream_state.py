@@ -129,7 +129,12 @@ def test_a_resumed_stream_gives_the_uninterrupted_samples(kind, capfd):
 
 @pytest.mark.parametrize("kind", ["rows", "shuffled", "counter", "one shot"])
 def test_epochs_that_are_cut_short(kind):
-    check_resumes(LightningLite("cpu"), STREAMS[kind], stops=(3, 7), limit=3)
+    check_resumes(LightningLite("cpu"), STREAMS[kind], stops=(7,), limit=3)  # the first such epoch would go on
+
+
+@pytest.mark.parametrize("kind", ["rows", "shuffled"])
+def test_epochs_that_are_cut_short_and_set(kind):
+    check_resumes(LightningLite("cpu"), STREAMS[kind], stops=(3, 7), limit=3, sets_epoch=True)
 
 
 @pytest.mark.parametrize("kind", ["rows", "shuffled"])

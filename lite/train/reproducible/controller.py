@@ -35,6 +35,10 @@ class Reproducibility:
         self._synchronous = synchronous
         self.draws = Draws(job, self._current_batches, self._is_weight) if job.reproducible else None
         self._batches: dict[int, BatchIdentity] = {}
+        self._with_gradients: set[int] = set()
+        #: The loops that run without gradients inside one that has them, and torch's generator before the first.
+        self._inner: set[int] = set()
+        self._before_inner: Tensor | None = None
         self._statistics = SharedStatistics(job, self._current_batches)
         self._steps = 0
         if job.reproducible:
@@ -82,15 +86,37 @@ class Reproducibility:
 
     def begin_batch(self, source: object, batch: BatchIdentity) -> None:
         self._batches.pop(id(source), None)  # so that the latest comes last
+        is_inner = not torch.is_grad_enabled() and id(source) not in self._with_gradients and bool(self._with_gradients)
+        if is_inner:
+            self._inner.add(id(source))
+        elif torch.is_grad_enabled():
+            self._leave_inner_loops()
+            self._with_gradients.add(id(source))
         self._batches[id(source)] = batch
         if self.draws is None:
             return
         self.draws.take_over()
-        self._seed(batch.step_key)
+        if not is_inner:
+            self._seed(batch.step_key)
+            return
+        if self._before_inner is None:
+            self._before_inner = torch.get_rng_state()
+        torch.default_generator.manual_seed(_low_bits(batch.step_key))
+
+    def _leave_inner_loops(self) -> None:
+        """Gradients are on again, so a validation inside the step is over, even if the script has kept its iterator."""
+        while self._inner:
+            self._batches.pop(self._inner.pop(), None)
+        if self._before_inner is not None:
+            torch.set_rng_state(self._before_inner)
+            self._loops.script_seed.note_replaced()
+            self._before_inner = None
 
     def end_pass(self, source: object, key: int | None) -> None:
         self._batches.pop(id(source), None)
+        self._with_gradients.discard(id(source))
         if self.draws is not None and key is not None:
+            self._before_inner = None
             self._seed(key)  # how many batches there were, and so what was drawn last, depends on the count
 
     def stepping(self, sharded: bool) -> AbstractContextManager[object]:
@@ -115,13 +141,14 @@ class Reproducibility:
                     )
 
     def _current_batches(self) -> list[BatchIdentity]:
+        if self._inner and torch.is_grad_enabled():
+            self._leave_inner_loops()
         return [batch for batch in reversed(self._batches.values()) if len(batch.sample_keys)]
 
     def _seed(self, key: int) -> None:
-        low_bits = (key ^ (key >> 32)) % 2**32
-        torch.default_generator.manual_seed(low_bits)
+        torch.default_generator.manual_seed(_low_bits(key))
         random.seed(key)
-        np.random.seed(low_bits)
+        np.random.seed(_low_bits(key))
 
     def _is_weight(self, tensor: Tensor) -> bool:
         if isinstance(tensor, nn.Parameter):
@@ -133,3 +160,7 @@ class Reproducibility:
                     if any(is_dense(own) and own.data_ptr() == tensor.data_ptr() for own in same_shaped):
                         return True
         return False
+
+
+def _low_bits(key: int) -> int:
+    return (key ^ (key >> 32)) % 2**32
