@@ -54,10 +54,11 @@ _PIN = -1  # counts as a layer that is using the parameter; the engine numbers i
 
 _USED_ATTRIBUTES = {
     "deepspeed.runtime.engine.DeepSpeedEngine": ("allreduce_gradients", "_forward_epilogue", "zero_use_cpu_optimizer"),
+    "deepspeed.utils.z3_leaf_module:set_z3_leaf_module": ("_z3_leaf",),
     "deepspeed.runtime.zero.utils": ("LOCAL_RANK",),
     "deepspeed.runtime.zero.partition_parameters.Init": (
         *("_zero_init_param", "_all_gather", "_partition", "all_gather", "partition", STATUS, "ds_tensor", "ds_shape"),
-        *("ds_numel", "ds_zero_partition_rank", "ds_active_sub_modules", "ds_secondary_tensor"),
+        *("ds_numel", "ds_zero_partition_rank", "ds_active_sub_modules"),
     ),
     f"{_OFFLOAD}.DeepSpeedZeRoOffload": (
         *("ds_inflight_param_registry", "ds_z3_leaf_module", "pre_bwd_fn", "post_bwd_fn", "_external_params"),
@@ -215,11 +216,6 @@ def is_view_of_partition(parameter: Any) -> bool:
     return parameter.data_ptr() == parameter.ds_tensor.data_ptr()  # type: ignore[no-any-return]
 
 
-def partition_changed(parameter: Any) -> None:
-    """With `zero_hpz_partition_size`, a gather would read a second copy."""
-    parameter.ds_secondary_tensor = None
-
-
 def new_partitioner(deepspeed: Any, config: dict[str, Any], before_release: Callable[[Any], None]) -> Any:
     """The object that gathers and releases the parameters that it has partitioned, for the engine or for Lite."""
     partitioner = deepspeed.zero.Init(config_dict_or_path=config)
@@ -284,6 +280,10 @@ def unpin(parameter: Any) -> None:
 def is_in_leaf_module(parameter: Any) -> bool:
     """The engine gathers and reduces all parameters of a leaf module, such as a mixture of experts, used or not."""
     return hasattr(parameter, "ds_z3_leaf_module")
+
+
+def is_leaf_module(layer: nn.Module) -> bool:
+    return getattr(layer, "_z3_leaf", False)
 
 
 def is_parameter_attribute(name: str) -> bool:

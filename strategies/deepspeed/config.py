@@ -77,6 +77,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     f"{ZERO}.offload_optimizer.ratio": (1, _OWN_ENGINE),
     f"{ZERO}.offload_optimizer.super_offload": (False, _OWN_ENGINE),
     f"{ZERO}.reflow": (None, _OWN_ENGINE),
+    f"{ZERO}.zero_hpz_partition_size": (1, _OWN_ENGINE),
     f"{ZERO}.zenflow": (None, _APPROXIMATE),
     f"{ZERO}.zero_quantized_gradients": (False, _APPROXIMATE),
     f"{ZERO}.zero_quantized_nontrainable_weights": (False, _APPROXIMATE),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lite.adapters.optim import is_hook_table
+from lite.adapters.optim import is_hook_table, step_without_hooks
 from lite.errors import MisconfigurationException
 from lite.handles import group_settings
 from lite.pieces import Piece, Stored, take, whole
@@ -86,7 +86,7 @@ class FlatOptimizer:
         optimizer.param_groups = [group]
         try:
             with adapter.without_raw_access():
-                type(optimizer).step(optimizer, **kwargs)
+                step_without_hooks(type(optimizer))(optimizer, **kwargs)
         finally:
             optimizer.param_groups = groups
         self._settings_after[position] = group_settings(group)

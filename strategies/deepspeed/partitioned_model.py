@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,6 +55,9 @@ class PartitionedModel(DeepSpeedModel):
             self._start_engine(optimizer)
             names = {layer: plain_name(path) for path, layer in module.named_modules() if parameter_table(layer)}
             self._order = GatherOrder(names, self.job, _needs_gather)
+            for path, layer in module.named_modules():
+                if optimizer is not None and adapter.is_leaf_module(layer):
+                    layer.register_forward_pre_hook(partial(_require_input_gradient, path or "at the root"))
             return self.engine
 
         self._hooks: adapter.Stage3Hooks = adapter.Stage3Hooks(module, start)
@@ -128,7 +132,6 @@ class PartitionedModel(DeepSpeedModel):
         kept = {index: managed.kept for index, managed in enumerate(self._managed) if managed.kept is not None}
         for managed in self._managed:
             managed.kept = None
-            adapter.partition_changed(managed.parameter)
         yield
         self._unhooked.clear()
         # What the script has a view of must follow, and every rank takes part in the gather.
@@ -249,6 +252,16 @@ def _has_graph(output: Any) -> bool:
 def _needs_gather(layer: nn.Module) -> bool:
     partitioned = filter(adapter.is_partitioned, parameter_table(layer).values())
     return not all(map(adapter.is_gathered, partitioned))
+
+
+def _require_input_gradient(name: str, layer: nn.Module, args: Any) -> None:
+    """The engine takes a leaf module's gradients when its inputs have theirs. Without any, it would lose them."""
+    if torch.is_grad_enabled() and not _has_graph(args) and _has_graph(list(layer.parameters())):
+        raise MisconfigurationException(
+            f"DeepSpeed would lose gradients, since no input of the leaf module {name} requires one. Make one do so, "
+            "as `enable_input_require_grads()` does, evaluate under `torch.no_grad()`, remove the config's "
+            "`leaf_module` or `stage3_module_granularity_threshold`, or use `strategy='fsdp'`."
+        )
 
 
 def _refuse_leaf_modules(parameters: list[nn.Parameter]) -> None:

@@ -120,7 +120,6 @@ class PartitionedParameter(ManagedParameter):
             self.require_fit()
             partition, start = adapter.own_partition(self.parameter)
             partition.copy_(take(values, start, start + len(partition)))
-            adapter.partition_changed(self.parameter)
 
     def load(self, value: Tensor | Stored) -> None:
         """Each rank takes its own part, so `load_state_dict` works on any layer, with no communication."""
@@ -140,10 +139,11 @@ class PartitionedParameter(ManagedParameter):
         operation = operation_name(func)
         if not args or args[0] is not parameter:
             return NotImplemented
-        if operation == "data" or (operation == "copy_" and args[1] is parameter):
-            return parameter
+        if operation == "data":
+            return parameter.detach()
         if operation == "copy_":
-            self.load(args[1].expand(parameter.shape))
+            if args[1] is not parameter:
+                self.load(args[1].expand(parameter.shape))
             return parameter
         # Until there is an engine, `parameter.data = parameter.to(dtype)` works. `setup` needs that for the precision.
         if operation in CONVERSIONS and not adapter.is_in_engine(parameter):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 from lite import LightningLite, MisconfigurationException
@@ -488,6 +489,17 @@ def test_a_step_that_the_script_has_wrapped_or_compiled(strategy):
         return lite.full_state_dict(model)
 
     assert_like_plain(run, strategy)
+
+
+def test_a_global_step_hook_runs_once_per_step_on_the_scripts_optimizer():
+    def run(lite):
+        model, optimizer = prepare(lite, adamw)
+        stepped = []
+        with register_optimizer_step_post_hook(lambda own, *_: stepped.append(own)):
+            one_step(lite, model, optimizer)
+        assert stepped == [optimizer.optimizer]
+
+    LightningLite("cpu", DeepSpeedStrategy(stage=3, sub_group_size=20)).launch(run)
 
 
 def with_a_rotary_buffer(dtype):

@@ -117,6 +117,7 @@ def test_a_file_that_does_not_parse(content, message, tmp_path):
         ({}, {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}}, 32, "scheduler"),
         ({}, {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}}}, 32, "scheduler"),
         ({}, {"data_types": {"buffer_dtype": "bf16"}}, "bf16-true", "buffer_dtype"),
+        ({}, {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}, 32, "zero_hpz_partition_size"),
         ({}, {"zero_optimization": 3}, 32, "must be a section"),
         ({}, {"zero_optimization": {"overlap_com": True}}, 32, "overlap_com"),
         ({}, {"zero_optimisation": {"stage": 3}}, 32, "Did you mean `zero_optimization`"),

@@ -124,6 +124,19 @@ def test_lora_gives_the_same_output_after_a_merge_and_is_not_held_whole_from_the
     assert_like_plain(run, DeepSpeedStrategy(stage=3, **options))
 
 
+def test_a_leaf_module_trains_unless_none_of_its_inputs_needs_a_gradient():
+    def strategy(leaf):
+        zero = {"stage": 3, "reduce_bucket_size": 10}
+        return DeepSpeedStrategy(config={"zero_optimization": zero | {"leaf_module": {"name_suffixes": [leaf]}}})
+
+    def run(lite):
+        return two_steps(lite, *prepare(lite))
+
+    assert_like_plain(run, strategy("blocks.0"))
+    with pytest.raises(MisconfigurationException, match="no input of the leaf module stem"):
+        on_ranks(run, strategy=strategy("stem"))
+
+
 def test_inference_first_and_an_optimizer_later():
     def run(lite):
         torch.manual_seed(0)

@@ -449,6 +449,7 @@ def test_values_that_are_not_there_are_refused_and_training_goes_on():
             weight.norm,
             lambda: weight.data.clamp_(0),
             lambda: setattr(weight, "data", torch.zeros(7, 5)),
+            lambda: setattr(torch.zeros(7, 5), "data", weight.data),
             lambda: copy.deepcopy(model.module),
             lambda: torch.save(model.state_dict(), io.BytesIO()),
             lambda: model.module.half(),
