@@ -119,7 +119,7 @@ def _trains_in_half(parameter: Tensor) -> bool:
 def _convert(tensor: Tensor, dtype: torch.dtype) -> None:
     """In place, since optimizers and tied layers hold the tensor itself."""
     gradient = tensor.grad
-    tensor.data = tensor.data.to(dtype)
+    tensor.data = tensor.to(dtype)
     if gradient is not None:
         tensor.grad = gradient.to(dtype)
 

@@ -64,7 +64,15 @@ def after_any_step(hook: Callable[..., Any]) -> RemovableHandle:
 
 def step_hooks(optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
     """The script's hooks before and after the step, for an engine that steps in the optimizer's place."""
-    return list(optimizer._optimizer_step_pre_hooks.values()), list(optimizer._optimizer_step_post_hooks.values())
+    own = {handle.id for handle in _outside_hooks}
+    before = _global_optimizer_pre_hooks | optimizer._optimizer_step_pre_hooks
+    after = optimizer._optimizer_step_post_hooks | _global_optimizer_post_hooks
+    return [before[key] for key in before if key not in own], [after[key] for key in after if key not in own]
+
+
+def step_without_hooks(kind: Any) -> Any:
+    """An optimizer class's `step`, as it was before torch put the hooks around it."""
+    return kind.step.__wrapped__ if getattr(kind.step, "__code__", None) is _AROUND_STEP else kind.step
 
 
 def is_hook_table(attribute: str) -> bool:

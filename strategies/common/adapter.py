@@ -15,8 +15,6 @@ from lite.tensors.operators import tensors_in, written_by
 
 PRIVATE_NAMES: PrivateNames = (
     "torch.Tensor._backward_hooks",
-    "torch.UntypedStorage._cdata",
-    "torch._C._storage_Use_Count",
     "torch._C._current_autograd_node",
     "torch._C._will_engine_execute_node",
     "torch.autograd.Variable._execution_engine",
@@ -97,11 +95,6 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
-
-
-def users_of(storage: torch.UntypedStorage) -> int:
-    """How many tensors have this memory."""
-    return torch._C._storage_Use_Count(storage._cdata)
 
 
 def observing(observer: Observer) -> AbstractContextManager[Any]:
