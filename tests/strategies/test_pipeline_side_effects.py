@@ -13,6 +13,8 @@ from tests.strategies.test_pipeline import WIDTH, Block, Net, prepare_plainly, t
 from tests.support import Cases, assert_close, on_ranks
 
 PENALTIES = {}
+SCALES = {}
+DEPTH = 0
 HIDDEN = contextvars.ContextVar("hidden")
 
 
@@ -164,6 +166,31 @@ class CountsInItsClass(Block):
         return super().forward(hidden) / self.depth
 
 
+class CountsInAGlobal(Block):
+    def forward(self, hidden):
+        global DEPTH
+        DEPTH += 1
+        return super().forward(hidden) / DEPTH
+
+
+class ScalesByAGlobal(Block):
+    def forward(self, hidden):
+        SCALES.setdefault("first", hidden.detach().std())
+        return super().forward(hidden) / SCALES["first"]
+
+
+def counting_in_a_closure():
+    depth = 0
+
+    class Counts(Block):
+        def forward(self, hidden):
+            nonlocal depth
+            depth += 1
+            return super().forward(hidden) / depth
+
+    return Net(Counts)
+
+
 def with_a_hook_on_a_tied_weight():
     model = Net()
     model.head.weight = model.embedding.weight
@@ -178,6 +205,9 @@ def with_a_write_in_the_second_window(model, batch):
 REFUSED = {
     "rare_write": (Net, with_a_write_in_the_second_window, "writes to the weight embedding.weight"),
     "class_attribute": (functools.partial(Net, CountsInItsClass), loss_of, "class attribute CountsInItsClass.depth"),
+    "global_number": (functools.partial(Net, CountsInAGlobal), loss_of, "changes the variable DEPTH of"),
+    "global_dict": (functools.partial(Net, ScalesByAGlobal), loss_of, "changes the variable SCALES of"),
+    "closure": (counting_in_a_closure, loss_of, "of Counts.forward's closure"),
     "hook_on_a_tied_weight": (with_a_hook_on_a_tied_weight, loss_of, "embedding.weight has a gradient hook"),
     "rare_penalty": (functools.partial(Net, RarePenalty), with_penalties, "blocks.3 computes but does not return"),
     "early_penalty": (with_a_penalty_in_the_first_block, with_penalties, "in or before blocks.0 is kept"),

@@ -19,7 +19,16 @@ from ...common.adapter import next_node_number
 from .absent import AbsentTensor, ValuesNeeded, absent_results, cannot_be_cut, fill_in, without_values
 from .adapter import intercepted, returning
 from .generators import States, set_torch_states, torch_states
-from .side_effects import BlockGraphs, Change, KeptGraphs, Path, Snapshot, attribute_absent, classes_unchanged, nodes_of
+from .side_effects import (
+    BlockGraphs,
+    Change,
+    KeptGraphs,
+    Path,
+    Snapshot,
+    attribute_absent,
+    nodes_of,
+    shared_state_unchanged,
+)
 from .stages import Part
 from .state import digest
 from .weights import StageWeights
@@ -120,7 +129,7 @@ class StageForward:
         view: The models.
         incoming: From the stage before. It is empty on the first stage.
         received: The tensors that came with it.
-        checks: Whether the batch is compared with the stage before's, and the layers' classes are watched.
+        checks: Whether the batch is compared with the stage before's, and the layers' classes and globals are watched.
     """
 
     def __init__(self, view: StageView, incoming: Handover, received: list[Tensor], checks: bool) -> None:
@@ -215,7 +224,7 @@ class StageForward:
         attributes = Snapshot(part.modules)
         inputs = nodes_of(leaves)
         first_node = next_node_number()
-        with classes_unchanged(layer, part.name) if self._checks and not self.is_last else nullcontext():
+        with shared_state_unchanged(layer, part.name) if self._checks and not self.is_last else nullcontext():
             output = self._call(call, args, kwargs)
         numbers = range(first_node, next_node_number())
         results = output, arguments.changes()

@@ -5,12 +5,14 @@ stage that uses it is refused. So is an activation that leaves a block in anothe
 """
 
 import gc
+import inspect
 import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Number
+from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -30,7 +32,7 @@ Path = tuple[Any, ...]
 _NOT_STATE = {*vars(nn.Module()), "forward", CALL_ATTRIBUTE} - {"training"}
 #: Their objects, such as loggers and process groups, are no part of a model.
 _INFRASTRUCTURE = {"torch", "lite", *sys.stdlib_module_names} - {"types", "collections"}
-_ATOMS = (Tensor, nn.Module, type, str, int, float, type(None))
+_ATOMS = (Tensor, nn.Module, FunctionType, type, str, int, float, type(None))
 #: Of a larger container, such as a data set, only the length is compared.
 _LARGEST_CONTAINER = 512
 _RETURN_IT = (
@@ -111,12 +113,41 @@ def attribute_absent(module: nn.Module, name: str, description: str) -> Iterator
 
 
 @contextmanager
-def classes_unchanged(layer: nn.Module, name: str) -> Iterator[None]:
-    """Around a layer's call. What it keeps in a class, the blocks on other stages would look for in vain."""
-    before = Snapshot({kind: kind for module in layer.modules() for kind in type(module).__mro__})
+def shared_state_unchanged(layer: nn.Module, name: str) -> Iterator[None]:
+    """Around a layer's call. What it keeps in a class or a variable, the other stages would look for in vain."""
+    kinds = {kind for module in layer.modules() for kind in type(module).__mro__}
+    classes = Snapshot({kind: kind for kind in kinds})
+    variables = Snapshot(dict(_variables(kinds)), depth=2)
     yield
-    for kind, attribute in before.changed_attributes():
+    for kind, attribute in classes.changed_attributes():
         raise cannot_be_cut(f"{name} changes the class attribute {kind.__name__}.{attribute}", _RETURN_IT)
+    for path, change in variables.changes().items():
+        owner, variable = path[0]
+        for changed in [variable] if variable else [*path[1:], *change.assigned, *change.written]:
+            if not str(changed).startswith("__"):  # Python and the compiler keep notes among a module's globals
+                raise cannot_be_cut(f"{name} changes the variable {changed} of {owner}", _RETURN_IT)
+
+
+def _variables(kinds: set[type]) -> Iterator[tuple[tuple[str, str], Any]]:
+    """The globals of the files that define these classes, and the closures of their `forward`s."""
+    for kind in kinds:
+        forward = inspect.unwrap(vars(kind).get("forward", len))
+        if not inspect.isfunction(forward) or forward.__module__.partition(".")[0] in _INFRASTRUCTURE:
+            continue
+        yield (forward.__module__, ""), _Globals(forward.__globals__)
+        for position, cell in enumerate(forward.__closure__ or ()):
+            yield (f"{kind.__name__}.forward's closure", f"number {position + 1}"), cell
+
+
+class _Globals(NamedTuple):
+    """A module's variables. A library's objects among them are passed over, since its threads may change them."""
+
+    variables: dict[str, Any]
+
+    def entries(self) -> dict[str, Any]:
+        own = (self.variables["__name__"], "builtins", "collections", "types", "torch", "numpy")
+        followed = {name: value for name, value in self.variables.items() if type(value).__module__ in own}
+        return {name: value for name, value in followed.items() if not inspect.ismodule(value)}
 
 
 class BlockGraphs:
@@ -189,12 +220,18 @@ def _entries(holder: Any) -> dict[Any, Any] | None:
     if isinstance(holder, nn.Module):
         attributes = vars(holder)
         return {name: attributes[name] for name in attributes.keys() - _NOT_STATE} | buffer_table(holder)
+    if isinstance(holder, _Globals):
+        return holder.entries()
+    if isinstance(holder, CellType):
+        with suppress(ValueError):  # the variable has no value yet
+            return {"value": holder.cell_contents}
     if isinstance(holder, type):
         return {name: value for name, value in vars(holder).items() if not name.startswith("_")}
     if isinstance(holder, (dict, list, tuple, deque)):
         if len(holder) > _LARGEST_CONTAINER:
             return {"length": len(holder)}
-        return dict(holder) if isinstance(holder, dict) else dict(enumerate(holder))
+        # `items` passes over a subclass's `__getitem__`, which may make a new object in each call.
+        return dict(holder.items()) if isinstance(holder, dict) else dict(enumerate(holder))
     is_infrastructure = type(holder).__module__.partition(".")[0] in _INFRASTRUCTURE
     return dict(vars(holder)) if hasattr(holder, "__dict__") and not is_infrastructure else None
 
