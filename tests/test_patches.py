@@ -16,13 +16,13 @@ def changes(folder, *strategies):
 
 
 def test_the_import_changes_nothing_and_a_job_takes_its_patches_back(tmp_path):
-    found = changes(tmp_path, "single_device")
-    assert "sys.exit" in found.pop("bare-launch") and found.pop("single_device-inside")  # the comparison can fail
+    found = changes(tmp_path, "single_device", "ddp")
+    assert "sys.exit" in found.pop("bare-launch") and found.pop("ddp-inside")  # the comparison can fail
     assert {moment: names for moment, names in found.items() if names and "inside" not in moment} == {}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp", "bmuf", "rpc", "deepspeed_stage_3"])
+@pytest.mark.parametrize("strategy", ["fsdp", "ddp_sharded", "bmuf", "rpc", "deepspeed_stage_3"])
 def test_so_does_a_job_on_an_engine(strategy, tmp_path):
     found = changes(tmp_path, strategy)
     assert found[f"{strategy}-caller"] == found[f"{strategy}-rank"] == []

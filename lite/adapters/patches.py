@@ -70,8 +70,8 @@ def patched(owner: Any, name: str, make: Callable[[Any], Any]) -> Iterator[None]
     try:
         yield
     finally:
-        if getattr(owner, name) is not replacement:
-            pass  # another library has put its own patch on top, which must stay
+        if getattr(owner, name, None) is not replacement:
+            pass  # another library has put its own patch on top, which must stay; or Python is shutting down
         elif is_inherited:
             delattr(owner, name)
         else:

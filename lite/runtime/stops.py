@@ -47,6 +47,8 @@ class UnsavedStopHandler:
 
     @staticmethod
     def uninstall(numbers: Iterable[int]) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
         for number in numbers:
             if isinstance(signal.getsignal(number), UnsavedStopHandler):
                 signal.signal(number, signal.SIG_DFL)
