@@ -1,7 +1,7 @@
 """The patches that let batch normalization use the statistics of all ranks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import patched
 
 PRIVATE_NAMES: PrivateNames = (
     "torch.nn.modules.batchnorm._BatchNorm",
@@ -17,32 +18,22 @@ PRIVATE_NAMES: PrivateNames = (
 )
 
 
-@contextmanager
-def _replaced(owner: Any, name: str, make: Callable[[Any], Any]) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, make(original))
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
 def replaced_batch_norm(make: Callable[[Any], Any]) -> AbstractContextManager[None]:
     """Put `make(original)` in place of `F.batch_norm`, which every layer of this kind calls, subclasses included.
 
     Changing the layers instead would put Lite into the model's copies and pickles.
     """
-    return _replaced(F, "batch_norm", make)
+    return patched(F, "batch_norm", make)
 
 
 def replaced_sync_batch_norm(make: Callable[[Any], Any]) -> AbstractContextManager[None]:
     """The same for `SyncBatchNorm.forward`, whose own kernels exist for GPUs only."""
-    return _replaced(nn.SyncBatchNorm, "forward", make)
+    return patched(nn.SyncBatchNorm, "forward", make)
 
 
 def ddp_accepting_sync_batch_norm() -> AbstractContextManager[None]:
     """All that this method of DDP does is to refuse a SyncBatchNorm on the CPU."""
-    return _replaced(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda _: lambda *args: None)
+    return patched(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda _: lambda *args: None)
 
 
 def plain_batch_norm_forward(layer: nn.SyncBatchNorm, inputs: Tensor) -> Tensor:

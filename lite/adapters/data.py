@@ -71,9 +71,6 @@ def capturing_arguments() -> Iterator[None]:
 
     A subclass has to be built again with another sampler, and nothing else keeps what it was built from.
     """
-    if "__init_subclass__" in vars(DataLoader):  # another job is capturing already
-        yield
-        return
     with ExitStack() as undo:
 
         def patch(cls: Any) -> None:

@@ -141,11 +141,11 @@ def test_a_pickle_in_the_store_is_not_read():
     cluster = Cluster(world_size=2, local_size=2)
     store = dist.HashStore()
     own = RankInfo.of_this_process(cluster, "127.0.0.1", ())
-    roll_call = rendezvous._RollCall(store, own, rendezvous._Clock(cluster, timeout=0), print)
-    store.set(f"{roll_call._token}/here/1", pickle.dumps(own))
-    store.set(f"{roll_call._token}/told/1", "")
+    handshake = rendezvous._Handshake(store, own, rendezvous._Clock(cluster, timeout=0), print)
+    store.set(f"{handshake._token}/here/1", pickle.dumps(own))
+    store.set(f"{handshake._token}/told/1", "")
     with pytest.raises(MisconfigurationException, match="has not written"):
-        roll_call.run()
+        handshake.run()
 
 
 def test_the_elastic_agents_state_holds_only_plain_records():

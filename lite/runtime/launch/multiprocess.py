@@ -26,8 +26,8 @@ from lite.errors import MisconfigurationException, MisconfigurationRuntimeError,
 from lite.runtime.cluster import Cluster
 from lite.runtime.launch.connection import Connection
 from lite.runtime.launch.failures import Failure, after_stop_signal, report_path, write_report
+from lite.runtime.launch.global_settings import GlobalSettings
 from lite.runtime.launch.in_place import Body, Launcher
-from lite.runtime.launch.inheritance import Inheritance
 from lite.runtime.launch.network import listen
 from lite.runtime.launch.script import is_interactive
 from lite.runtime.launch.supervisor import Supervisor, follow_supervisor
@@ -57,7 +57,7 @@ class _Start:
     cluster: Cluster
     listener: socket.socket | None
     threads: int
-    inheritance: Inheritance
+    settings: GlobalSettings
 
     @property
     def report_path(self) -> Path:
@@ -83,13 +83,13 @@ class _ProcessLauncher(Launcher):
             return body(True)
         threads = self._prepare(threads_per_rank(self.job.cluster.local_size))
         first, listener = listen(self.job.cluster)
-        inheritance = Inheritance.capture()
+        settings = GlobalSettings.capture()
         context: Any = multiprocessing.get_context(self.method)
         flush_output()  # or each forked rank would print what is buffered again
         with Supervisor() as supervisor, handling_signals(STOP_SIGNALS, supervisor.forward):
             for cluster in first.ranks_of_this_machine():
                 work = _Work(self, body, supervisor.folder / f"work-{cluster.local_rank}")
-                start = _Start(os.getpid(), supervisor.folder, cluster, listener, threads, inheritance)
+                start = _Start(os.getpid(), supervisor.folder, cluster, listener, threads, settings)
                 process = context.Process(target=_run_rank, args=(work, start))
                 # A forked rank would pass an early signal to the handler above. It unblocks them once that is gone.
                 with blocked_signals(STOP_SIGNALS if self.method == "fork" else ()):
@@ -113,7 +113,7 @@ class _ProcessLauncher(Launcher):
         self._is_started_rank = True
         self._report_path = start.report_path
         self._connect(start.cluster, start.listener, start.threads)
-        start.inheritance.apply()
+        start.settings.apply()
         try:
             result = body(start.cluster.num_nodes > 1)  # each machine's caller is to get rank 0's result
         except SystemExit as stop:

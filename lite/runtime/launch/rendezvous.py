@@ -67,7 +67,7 @@ def find_other_ranks(
     clock = _Clock(cluster, timeout)
     own_address = _await_host(cluster, address, clock)
     store = elastic.open_store(address, cluster.port, timeout, listener)
-    return _RollCall(store, RankInfo.of_this_process(cluster, own_address, gpus), clock, check).run()
+    return _Handshake(store, RankInfo.of_this_process(cluster, own_address, gpus), clock, check).run()
 
 
 def _find_ranks_of_own_group(cluster: Cluster, timeout: float, check: Callable[[Cluster], object]) -> Rendezvous:
@@ -78,7 +78,7 @@ def _find_ranks_of_own_group(cluster: Cluster, timeout: float, check: Callable[[
             f"has {cluster.world_size}. Leave `init_process_group` to Lite."
         )
     arrival = RankInfo.of_this_process(cluster, address_towards(cluster.address) or LOOPBACK, gpus=())
-    return _RollCall(default_store(), arrival, _Clock(cluster, timeout), check).run()
+    return _Handshake(default_store(), arrival, _Clock(cluster, timeout), check).run()
 
 
 class _Clock:
@@ -115,7 +115,7 @@ def _await_host(cluster: Cluster, address: str, clock: _Clock) -> str:
             time.sleep(0.05)
 
 
-class _RollCall:
+class _Handshake:
     """Each rank tells rank 0 about itself, and gets its place or the reason why there is no job.
 
     torchrun's store outlives a restart, and its restart count can differ between machines. So each rank says hello

@@ -10,7 +10,7 @@ from lite.seed import random_state, set_random_state
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class GlobalSettings:
     generators: dict[str, Any]
     default_dtype: torch.dtype
     deterministic: bool
@@ -20,7 +20,7 @@ class Inheritance:
     start_method: str | None
 
     @classmethod
-    def capture(cls) -> "Inheritance":
+    def capture(cls) -> "GlobalSettings":
         return cls(
             generators=random_state(),
             default_dtype=torch.get_default_dtype(),
