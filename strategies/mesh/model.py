@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lite.adapters.tensors import in_backward, never_compiled, without_subclass_overrides
+from lite.adapters.tensors import gradient_hooks, in_backward, never_compiled, without_subclass_overrides
 from lite.handles import ModelHandle, plain_name
 from lite.nested import walk
 from lite.pieces import Piece
@@ -73,6 +73,8 @@ class FSDPModel(ModelHandle):
         self._root = units[-1]
         self._hooks = self._root.hooks
         self._watched: dict[str, int] = {}
+        #: Whether only some ranks have post-accumulate hooks. None until they have compared.
+        self._some_ranks_have_hooks: bool | None = None
         self._always_syncs = always_syncs
         #: Inside `whole_weights` the model is a plain one, and FSDP is not involved.
         self.is_whole = False
@@ -179,11 +181,21 @@ class FSDPModel(ModelHandle):
         self._hooks.compare_once()
         if self.is_whole:
             return
-        reduces = (self._always_syncs or self.syncs) and not self._has_second_order_graphs
+        reduces = (
+            self._always_syncs or self.syncs or self._has_post_accumulate_hooks()
+        ) and not self._has_second_order_graphs
         self._set_reduces(reduces)
         if self._has_second_order_graphs:
             for unit in self._units:
                 unit.gather()
+
+    def _has_post_accumulate_hooks(self) -> bool:
+        """FSDP calls those after it has reduced a gradient, so it must reduce in every backward."""
+        with without_subclass_overrides():
+            has_hooks = any(gradient_hooks(parameter.shard)[1] for parameter in self.parameters)
+        if self._some_ranks_have_hooks is None:
+            self._some_ranks_have_hooks = len(set(self._data_job.channel.meet("backward", has_hooks))) > 1
+        return has_hooks or self._some_ranks_have_hooks
 
     @never_compiled
     def after_backward(self) -> None:

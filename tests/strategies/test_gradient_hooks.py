@@ -173,6 +173,17 @@ def test_the_weights_are_those_of_one_process(strategy, name):
         assert_close(weights, expected, 1e-5 if name.startswith("clipping") else 1e-6)
 
 
+#: FSDP refuses these: a gradient with respect to a shard, and a shard's norm on one rank alone.
+ON_WHOLE_WEIGHTS = ("in_a_gradient_that", "none_but_one_rank", "hook_that_looks")
+sharded_cases = Cases({name: case for name, case in cases.functions.items() if not name.startswith(ON_WHOLE_WEIGHTS)})
+
+
+@pytest.mark.parametrize("name", sharded_cases)
+def test_the_weights_under_fsdp_are_those_of_one_process(name):
+    expected = cases.functions[name](Plain())
+    assert_close(sharded_cases.results(name, "fsdp"), [expected] * 2, 1e-5 if name.startswith("clipping") else 1e-6)
+
+
 def test_ranks_that_use_different_experts_and_sparse_gradients():
     def run(lite):
         experts = lite.setup(nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(3)))
