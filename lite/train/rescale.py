@@ -3,6 +3,7 @@
 Each refusal here comes in a loop's first steps, and only if the loop has such a step or may have one.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -173,7 +174,13 @@ class PlainCalls:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        with around_backward(self._backward), before_collectives(self._note_exchange):
+        training_thread = threading.current_thread()
+
+        def note_exchange(data: Any, is_sum: bool) -> None:
+            if threading.current_thread() is training_thread:  # a save in the background has collectives of its own
+                self._note_exchange(data, is_sum)
+
+        with around_backward(self._backward), before_collectives(note_exchange):
             yield
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:

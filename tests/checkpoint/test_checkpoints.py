@@ -11,11 +11,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lite import CollectiveError, LightningLite, MisconfigurationException
 from lite.checkpoint.storage import Location
 from tests.conformance.plain import Plain
-from tests.conformance.scenarios import Net, adamw, loader, prepare, sgd
+from tests.conformance.scenarios import Net, adamw, dataset, loader, prepare, sgd
 from tests.support import assert_close, forked, on_ranks
 
 both_forms = pytest.mark.parametrize("sharded", [False, True])
@@ -332,6 +333,20 @@ def test_a_newer_format_is_refused(lite, tmp_path):
     torch.save({"_lite": {"version": 99}}, tmp_path / "c")
     with pytest.raises(MisconfigurationException, match="Upgrade Lite"):
         lite.load(tmp_path / "c")
+
+
+def test_a_sharded_save_is_not_taken_for_the_scripts_own_exchange(tmp_path):
+    def run(lite):
+        model, optimizer = prepare(lite)
+        for step, window in enumerate(lite.accumulate(lite.setup_dataloaders(DataLoader(dataset(12), 2)))):
+            for x, y in window:
+                lite.save({"model": model}, tmp_path / str(step), sharded=True, blocking=bool(step))
+                lite._lite_checkpoints.background.wait()
+                lite.backward((model(x) - y).square().mean())
+            optimizer.step()
+        return step
+
+    assert on_ranks(run) == [2, 2]
 
 
 def test_ranks_that_cannot_see_the_file_get_it_from_rank_zero():

@@ -252,9 +252,9 @@ def epochs(lite, folder, layout, signal_at=None):
             return
         with torch.no_grad():
             for position, (x,) in enumerate(validation):
-                model(x)
+                model(F.dropout(x, 0.3))
                 reach(f"evaluation {position}")
-                if position == 1 and layout == "one rank leaves early" and lite.is_global_zero:
+                if layout == "ranks leave at different batches" and position == 1 + 2 * lite.global_rank:
                     break
         with (folder.parent / f"{folder.name}-evaluated-{lite.global_rank}").open("a") as file:
             file.write(f"{saver.steps} ")
@@ -263,23 +263,27 @@ def epochs(lite, folder, layout, signal_at=None):
     model, optimizer = lite.setup(*build())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     data = lite.setup_dataloaders(DataLoader(TensorDataset(INPUTS), 4 // lite.world_size, shuffle=True))
-    validation = DataLoader(TensorDataset(INPUTS), 4 // lite.world_size, generator=torch.Generator())
+    validation = DataLoader(TensorDataset(INPUTS), 4 // lite.world_size)
     validation = lite.setup_dataloaders(validation, replace_sampler=not alone)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data, "epoch": 0, "ends": []}
+    if layout == "both loaders saved":
+        state["validation"] = validation
     saver = lite.autosave(folder, state, every=100)
     while state["epoch"] < 3:
         for window in lite.accumulate(data, 2):
             for (x,) in window:
                 reach("window")
-                lite.backward(F.mse_loss(model(x), x))
+                lite.backward(F.mse_loss(model(F.dropout(x, 0.3)), x))
             reach("before optimizer.step")
             optimizer.step()
             optimizer.zero_grad()
             if layout == "before saver.step":
                 evaluate()
             saver.step()
+            if layout == "after saver.step" and saver.steps % 4 == 0:
+                evaluate()
         scheduler.step()
-        if layout != "before saver.step":
+        if layout not in ("before saver.step", "after saver.step"):
             evaluate()
         state["ends"].append(saver.steps)
         state["epoch"] += 1
@@ -293,10 +297,13 @@ def epochs(lite, folder, layout, signal_at=None):
         ("one process", "after the epoch", "window", [4], [3]),
         ("one process", "after the epoch", "before optimizer.step", [4], [3]),
         ("one process", "before saver.step", "evaluation 1", [4], [0, 1, 2, 3]),
+        ("one process", "after saver.step", "evaluation 1", [4], []),
+        ("ddp", "both loaders saved", "evaluation 1", [3], []),
+        pytest.param("deepspeed_stage_3", "after saver.step", "evaluation 1", [4], [], marks=pytest.mark.slow),
         ("ddp", "after the epoch", "evaluation 5", [3], []),
         ("fsdp", "after the epoch", "evaluation 1", [3], []),
         pytest.param("ddp", "alone", "evaluation 5", [4, 5], [3], marks=pytest.mark.slow),
-        pytest.param("ddp", "one rank leaves early", "evaluation 5", [4, 5], [3], marks=pytest.mark.slow),
+        pytest.param("ddp", "ranks leave at different batches", "evaluation 2", [4, 5], [3], marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
