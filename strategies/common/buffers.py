@@ -59,7 +59,7 @@ class BufferSync:
         self.find_buffers()
 
     def find_buffers(self) -> None:
-        """Call it again when the model has gained or lost layers."""
+        """Called again when the model may have gained or lost some."""
         # Places rather than tensors, since a layer may assign a new tensor to its buffer.
         self._places = {
             plain_name(f"{prefix}.{key}" if prefix else key): (buffer_table(layer), key)
@@ -121,6 +121,7 @@ class BufferSync:
 
     def private_state(self) -> dict[str, Any]:
         """This rank's part of a checkpoint, whose plain weights are rank 0's. All ranks call it."""
+        self.find_buffers()
         if not self._places:
             return {}
         own = unlike_rank_zeros(self._saved(), self._job)
@@ -128,6 +129,7 @@ class BufferSync:
 
     def load_private_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """Called on all ranks, once they have loaded rank 0's buffers. Returns the rest of the state."""
+        self.find_buffers()
         rest = dict(state)
         own = rest.pop("buffers", {})
         load_own(self._saved(), own.get("values", {}))

@@ -1,14 +1,10 @@
-"""What fairscale and FSDP both need around their engines."""
+"""What fairscale and FSDP both need to refuse what sharding cannot do."""
 
-from collections.abc import Sequence
 
 from torch import nn
 from torch.optim import Optimizer
 
-from lite.errors import CollectiveError, MisconfigurationException
-from lite.runtime.job import Job
-
-from .replicas import differences
+from lite.errors import MisconfigurationException
 
 
 def refusal(strategy: str, what: str) -> MisconfigurationException:
@@ -22,15 +18,6 @@ def refuse_sparse(module: nn.Module, strategy: str) -> None:
                 f"{strategy!r} cannot exchange the sparse gradients of {name or 'the model'} (`sparse=True`). Use "
                 "`sparse=False`, or `strategy='ddp'`; on GPUs that needs `process_group_backend='gloo'`."
             )
-
-
-def check_same_use(used: Sequence[str], job: Job, strategy: str) -> None:
-    """The engines pair gradients by position, so different parameters of one size would be averaged together."""
-    if table := differences("a backward that leaves parameters unused", used, job):
-        raise CollectiveError(
-            f"Under {strategy!r} the loss must depend on the same parameters on every rank. They differ in:"
-            f"{table}\nUse `strategy='ddp_find_unused_parameters_true'`."
-        )
 
 
 def is_from_torch(optimizer: Optimizer) -> bool:

@@ -17,7 +17,7 @@ from lite.train.registry import Registry
 
 from ..common.buffers import BufferSync, load_own, unlike_rank_zeros
 from ..common.hooks import GradientHooks, graph_leaves
-from ..common.layout import Layout, renew_autograd_node
+from ..common.parameter_changes import ParameterSnapshot, renew_autograd_node
 from ..common.replicas import (
     average_gradients,
     broadcast_state,
@@ -46,13 +46,16 @@ class DDPModel(ModelHandle):
         job: The run that it belongs to.
         factory: Makes its DDP.
         models: All of the job's models, to which this one adds itself.
+        ignored: The names of the parameters and buffers that stay each rank's own.
     """
 
-    def __init__(self, module: nn.Module, job: Job, factory: DDPFactory, models: "Registry[DDPModel]") -> None:
+    def __init__(
+        self, module: nn.Module, job: Job, factory: DDPFactory, models: "Registry[DDPModel]", ignored: list[str]
+    ) -> None:
         super().__init__(module, job)
         self._factory = factory
         self._models = models
-        self._ignored_names: list[str] = list(getattr(module, adapter.IGNORED, ()))
+        self._ignored_names = ignored
         #: Whether the running backward reaches only a part of the model, for whose rest DDP would wait.
         self._is_partial_backward = False
         self._was_prepared = False
@@ -103,10 +106,10 @@ class DDPModel(ModelHandle):
     def _list_parameters(self) -> None:
         for model in self._models:
             model._find_unbucketed()
-        self._layout = Layout(self.module)
+        self._snapshot = ParameterSnapshot(self.module)
         self.buffers.find_buffers()
         if self._factory.keeps_ranks_alike:
-            named = self._layout.named.items()
+            named = self._snapshot.named.items()
             self.hooks.watch({plain_name(name): tensor for name, tensor in named if id(tensor) not in self.ignored})
 
     def _find_unbucketed(self) -> None:
@@ -121,14 +124,14 @@ class DDPModel(ModelHandle):
         }
 
     def _resized(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self._layout.resized().items() if id(tensor) not in self.ignored}
+        return {name: tensor for name, tensor in self._snapshot.resized().items() if id(tensor) not in self.ignored}
 
     def _follow_resizes(self) -> None:
         resized = self._resized()
         if not resized:
             return
         check_same_model(self.module, self.job, own_buffers=dict(self.module.named_buffers()))
-        known = set(map(id, self._layout.parameters))
+        known = set(map(id, self._snapshot.parameters))
         added = [parameter for parameter in self.module.parameters() if id(parameter) not in known]
         copy_from_rank_zero([*resized.values(), *added], self.job)  # each rank drew its own new rows
         for parameter in resized.values():
@@ -142,8 +145,8 @@ class DDPModel(ModelHandle):
         """Before each backward. In the forward, `functional_call` may have other tensors in the parameters' places."""
         if not self.tracker.is_prepared:
             self._refuse_stale_graph(loss)
-        if self._layout.is_outdated():
-            self._follow_resizes()  # a new layout would hide them
+        if self._snapshot.is_outdated():
+            self._follow_resizes()  # a new snapshot would hide them
             present = set(map(id, self.module.parameters()))
             if all(id(parameter) in present for parameter in self._bucketed) and not self.tracker.is_cut_off():
                 self._list_parameters()
@@ -232,7 +235,7 @@ class DDPModel(ModelHandle):
 
     def before_clipping(self, parameters: list[Tensor]) -> None:
         if self.has_local_gradients and not in_backward():
-            own = set(map(id, self._layout.parameters))
+            own = set(map(id, self._snapshot.parameters))
             if any(id(parameter) in own for parameter in parameters):
                 self.finish_sync()
 
@@ -282,7 +285,7 @@ class DDPModel(ModelHandle):
     def own_parameters(self) -> dict[str, Tensor]:
         """The parameters that the script lets differ between the job's ranks, as post-local SGD does."""
         all_differ = not self._factory.keeps_ranks_alike or self._factory.ranks.channel.size < self.job.mesh.world_size
-        named = self._layout.named.items()
+        named = self._snapshot.named.items()
         return {plain_name(name): tensor for name, tensor in named if all_differ or id(tensor) in self.ignored}
 
     def replicated_weights(self) -> dict[str, Tensor]:

@@ -6,10 +6,11 @@ from datetime import timedelta
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lite.errors import invalid_choice
+from lite.errors import MisconfigurationException, invalid_choice
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.strategy import Strategy
 from lite.train.registry import Registry
@@ -51,6 +52,11 @@ class DDPStrategy(Strategy):
         known = list(inspect.signature(DistributedDataParallel).parameters)[1:]
         for name in kwargs.keys() - known:
             raise invalid_choice("DDPStrategy keyword", name, known)
+        if kwargs.get("static_graph") and isinstance(ddp_comm_state, PowerSGDState):
+            raise MisconfigurationException(
+                "With `static_graph=True` DDP rearranges its buckets after each start, so PowerSGD's state would not "
+                "fit them after a resume. Leave it out, and pass `find_unused_parameters=True` if some are unused."
+            )
         self.comm_hook = ddp_comm_hook
         self.comm_state = ddp_comm_state
         self.ddp_kwargs = kwargs
@@ -66,14 +72,15 @@ class DDPStrategy(Strategy):
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         module = self.place(module, move_to_device)
-        has_own_buffers = self.ddp_kwargs.get("broadcast_buffers") is False or not self.ddp_kwargs.get(
-            "init_sync", True
-        )
-        own_buffers = dict(module.named_buffers()) if has_own_buffers else getattr(module, IGNORED, ())
-        check_same_model(module, self.job, own_buffers)
+        ignored = self._ignored_names(module)
+        sends_buffers = self.ddp_kwargs.get("broadcast_buffers") is not False and self.ddp_kwargs.get("init_sync", True)
+        check_same_model(module, self.job, ignored if sends_buffers else dict(module.named_buffers()))
         if self._factory is None:
             self._factory = DDPFactory(self.job, self.ddp_kwargs, self.comm_hook, self.comm_state)
-        return self._model_class(module, self.job, self._factory, self._ddp_models)
+        return self._model_class(module, self.job, self._factory, self._ddp_models, ignored)
+
+    def _ignored_names(self, module: nn.Module) -> list[str]:
+        return list(getattr(module, IGNORED, ()))
 
     def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
         handle = ReplicatedOptimizer(optimizer, self.job, self._ddp_models)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ..common.layout import has_new_node
+from ..common.parameter_changes import has_new_node
 
 
 class GradientTracker:

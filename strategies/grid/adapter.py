@@ -70,11 +70,11 @@ def ones_like_result(node: Any) -> Tensor:
 
 def is_ddp_sink(node: Any) -> bool:
     """DDP may pass all of a model's outputs through one autograd node that does nothing to them."""
-    return isinstance(node, _DDPSink._backward_cls)  # type: ignore[attr-defined]
+    return isinstance(node, _DDPSink._backward_cls)
 
 
 def is_reentrant_checkpoint(node: Any) -> bool:
-    return isinstance(node, CheckpointFunction._backward_cls)  # type: ignore[attr-defined]
+    return isinstance(node, CheckpointFunction._backward_cls)
 
 
 class Operation(NamedTuple):
@@ -92,7 +92,7 @@ class Operation(NamedTuple):
 def watching_operations(watch: Callable[[Operation, Any], None]) -> Iterator[None]:
     """Call `watch(operation, output)` after each operator. Other modes may begin and end in any order around this."""
     mode = _Watching(watch)
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         _push_mode(mode)
     try:
         yield
@@ -107,7 +107,7 @@ class _Watching(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, watch: Callable[[Operation, Any], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -10,8 +10,7 @@ from lite.collectives.primitives import fetch
 from lite.collectives.routing import spans
 from lite.errors import MisconfigurationException
 
-from .layers import check_layer
-from .mesh import SPATIAL, Grid, as_tile, spatial_axes
+from .mesh import SPATIAL, Grid, as_tile, check_layer, spatial_axes
 
 _DIMS = {"h": -2, "w": -1}
 

@@ -13,8 +13,7 @@ from lite.collectives.routing import spans
 from lite.errors import MisconfigurationException, import_extra
 
 from .adapter import sparse_basis, state_for_a_copy
-from .layers import check_layer
-from .mesh import SPATIAL, Grid, as_tile
+from .mesh import SPATIAL, Grid, as_tile, check_layer
 from .rings import Rings, Taps
 
 

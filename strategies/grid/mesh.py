@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lite.collectives import all_sum, gather, replicate, split
 from lite.errors import MisconfigurationException, invalid_choice
 
+from .adapter import changes_forward
 from .tile_check import TileCheck
 
 AXES = ("data", "h", "w")
@@ -180,3 +181,23 @@ def spatial_axes(argument: str, axes: str | Sequence[str]) -> list[str]:
         if name not in SPATIAL:
             raise invalid_choice(argument, name, SPATIAL)
     return names
+
+
+def check_layer(tiled: nn.Module, layer: object, serial_class: Any, grid: object) -> None:
+    """Refuse a `layer` that `tiled` could not compute from its weight and bias alone."""
+    name = type(tiled).__name__
+    if not isinstance(layer, serial_class) or not isinstance(grid, Grid):
+        raise MisconfigurationException(
+            f"`{name}` takes a {serial_class.__name__} and `lite.strategy.grid`, but got a {type(layer).__name__} and "
+            f"a {type(grid).__name__}."
+        )
+    if not isinstance(layer.weight, nn.Parameter) or nn.parameter.is_lazy(layer.weight):
+        raise MisconfigurationException(
+            f"`{name}` needs a layer whose weight is a plain parameter. Run a lazy layer once first, and apply "
+            "parametrizations such as weight norm to the tiled layer."
+        )
+    if changes_forward(layer, serial_class):
+        raise MisconfigurationException(
+            f"`{name}` computes a plain {serial_class.__name__}, and would drop this {type(layer).__name__}'s own "
+            "forward or hooks. Tile a plain layer, and add the rest around it."
+        )

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lite.adapters.nn import buffer_table, unsaved_buffer_names
+from lite.adapters.nn import unsaved_buffer_names
 from lite.collectives.watchdog import group_timeout
 from lite.errors import CollectiveError, MisconfigurationException, check_count
 from lite.handles import ModelHandle
@@ -19,7 +19,6 @@ from lite.strategy import MicroBatches
 from lite.tensors.checksums import checksums
 
 from ..common.replicas import check_same_model
-from ..ddp.adapter import IGNORED
 from ..ddp.model import DDPModel
 from ..ddp.strategy import DDPStrategy
 from .gradients import GradientDivider
@@ -113,18 +112,21 @@ class GridStrategy(DDPStrategy):
             check.backwards_left = 0
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
-        with _own_buffers_hidden(self.place(module, move_to_device)):
-            if self.job.mesh.size(*SPATIAL) > 1:
-                check_same_model(
-                    module, self.job, own_buffers=dict(module.named_buffers())
-                )  # first, since its error is the better one
-                self._check_same_buffers(module)
-            model = super().setup_model(module, move_to_device=False)
+        if self.h * self.w > 1:
+            self._check_same_buffers(module)
+        model = super().setup_model(module, move_to_device)
         if self._connected is not None and self._connected.divider is not None:
             assert isinstance(model, GridModel)
             model.tile_check = tile_check_of(self.grid)
             self._connected.divider.start_afresh()
         return model
+
+    def _ignored_names(self, module: nn.Module) -> list[str]:
+        """Non-persistent buffers hold what layers work out for their own tile."""
+        names = super()._ignored_names(module)
+        for prefix, layer in module.named_modules(remove_duplicate=False):
+            names += [f"{prefix}.{name}" if prefix else name for name in unsaved_buffer_names(layer)]
+        return names
 
     def backward(
         self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any
@@ -174,9 +176,10 @@ class GridStrategy(DDPStrategy):
 
     def _check_same_buffers(self, module: nn.Module) -> None:
         """DDP would replace every tile's buffer with rank 0's, or abort on their sizes."""
-        ignored = getattr(module, IGNORED)
+        check_same_model(module, self.job, own_buffers=dict(module.named_buffers()))  # its error is the better one
+        ignored = self._ignored_names(module)
         own = checksums({name: buffer.to_dense() for name, buffer in module.named_buffers() if name not in ignored})
-        of_first_tile: dict[int, dict[str, Any]] = {}
+        of_first_tile: dict[int, dict[str, int]] = {}
         differing: set[str] = set()
         for data_index, found in self.job.channel.meet("setup", (self.job.mesh.data_index, own)):
             expected = of_first_tile.setdefault(data_index, found)
@@ -189,20 +192,3 @@ class GridStrategy(DDPStrategy):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_connected": None}  # groups belong to the process that made them
-
-
-@contextmanager
-def _own_buffers_hidden(module: nn.Module) -> Iterator[None]:
-    """Keep DDP from copying rank 0's non-persistent buffers, which hold what layers work out for their own tile."""
-    hidden = []
-    for prefix, layer in module.named_modules(remove_duplicate=False):
-        for name in unsaved_buffer_names(layer) & buffer_table(layer).keys():
-            hidden.append(f"{prefix}.{name}" if prefix else name)
-    attributes = vars(module)
-    before = {IGNORED: attributes[IGNORED]} if IGNORED in attributes else {}
-    attributes[IGNORED] = [*getattr(module, IGNORED, ()), *hidden]
-    try:
-        yield
-    finally:
-        del attributes[IGNORED]
-        attributes.update(before)

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lite.adapters.tensors import in_backward, never_compiled
 from lite.errors import MisconfigurationException
 from lite.handles import graph_nodes
-from lite.nested import walk
+from lite.tensors.operators import tensors_in
 
 from ..common.optimizer_methods import memory_of
 from .adapter import Operation, watching_operations
@@ -24,7 +24,7 @@ _BACKWARDS = 3
 #: A job that only evaluates must come to its full speed too.
 _CALLS_WITHOUT_GRADIENTS = 32
 #: Applied to each tile's share of a sum, these give shares of their result.
-_LINEAR = {"add", "sub", "neg", "mul", "div", "clone", "where", "masked_fill", "nan_to_num"}
+_LINEAR = {"add", "sub", "rsub", "neg", "mul", "div", "clone", "where", "masked_fill", "nan_to_num"}
 _SUMS = {"sum", "nansum", "mm", "bmm", "addmm", "baddbmm", "dot"}
 _REDUCTION_SUM = 2  # torch's number for `reduction="sum"`
 
@@ -81,7 +81,7 @@ class TileCheck:
         """Refuse a wrong loss. Returns the axes along which it is known to be a tile's share."""
         self.stop()
         self.backwards_left = max(self.backwards_left - 1, 0)
-        origin = self._origins.get(loss, _Origin())
+        origin: _Origin = self._origins.get(loss, _Origin())
         self._origins.clear()
         if origin.mistake:
             raise _refusal(origin.mistake)
@@ -114,7 +114,7 @@ class TileCheck:
         return whole
 
     def _follow(self, operation: Operation, output: Any) -> None:
-        tiles = {tensor: self._origins[tensor] for tensor in _tensors(operation.arguments) if tensor in self._origins}
+        tiles = {tensor: self._origins[tensor] for tensor in tensors_in(operation.arguments) if tensor in self._origins}
         name = operation.name
         if operation.is_collective:  # from here on the script, or a primitive, sees to the other tiles
             self._blanks.clear()
@@ -126,7 +126,7 @@ class TileCheck:
         if name.endswith("_like") or name.startswith("new_"):
             self._blanks[output] = None
             return
-        for position, result in enumerate(_tensors(output)):
+        for position, result in enumerate(tensors_in(output)):
             if in_backward() or (position and "norm" in name):  # a norm also returns its statistics
                 self._origins[result] = _Origin()
             else:
@@ -151,7 +151,7 @@ def _origin_of(result: Tensor, operation: Operation, tiles: dict[Tensor, _Origin
     mistake = max(origin.mistake for origin in tiles.values())
     if reduced and not _keeps_shares(operation, tiles):
         statistic = statistic or name
-    if reduced and name in ("add", "sub") and any(_is_whole_term(term, tiles) for term in _tensors(arguments)):
+    if reduced and name in ("add", "sub") and any(_is_whole_term(term, tiles) for term in tensors_in(arguments)):
         mistake = "a term that is added to a tile's share would count once per tile. Add it to `grid.sum(share)`"
     for tile, origin in tiles.items():
         if any(cut.dim in neighbour_dims(name, arguments, tile, result) for cut in origin.cuts):
@@ -168,6 +168,8 @@ def _origin_of(result: Tensor, operation: Operation, tiles: dict[Tensor, _Origin
             statistic = statistic or name
         else:
             mistake = mistake or _needs_neighbours(name)
+    if operation.is_pointwise and _are_cut_differently(tiles):
+        mistake = mistake or _needs_neighbours(name)
     if _spreads_a_reduction(tiles):
         mistake = mistake or (
             f"`{name}` applies `{statistic or 'sum'}` over one tile to that tile, as a norm over space does. For the "
@@ -177,7 +179,7 @@ def _origin_of(result: Tensor, operation: Operation, tiles: dict[Tensor, _Origin
 
 
 def _keeps_shares(operation: Operation, tiles: dict[Tensor, _Origin]) -> bool:
-    shares = [tile for tile, origin in tiles.items() if origin.reduced]
+    shares = [tensor for tensor in tensors_in(operation.arguments) if tensor in tiles and tiles[tensor].reduced]
     if operation.name == "div":
         return all(share is not operation.arguments["other"] for share in shares)
     if operation.name == "mul":
@@ -192,13 +194,16 @@ def _is_whole_term(term: Tensor, tiles: dict[Tensor, _Origin]) -> bool:
     return not any(hasattr(node, "flow") for node in graph_nodes(term))
 
 
+def _are_cut_differently(tiles: dict[Tensor, _Origin]) -> bool:
+    """As a tile and its transpose are."""
+    places = [{(cut.axis, cut.dim) for cut in origin.cuts} for origin in tiles.values()]
+    axes = {axis for axis, _ in set().union(*places)}
+    return len(set().union(*places)) > max(len(axes), *map(len, places))
+
+
 def _spreads_a_reduction(tiles: dict[Tensor, _Origin]) -> bool:
     reduced = {axis for origin in tiles.values() for axis in origin.reduced}
     return any(cut.axis in reduced for origin in tiles.values() for cut in origin.cuts)
-
-
-def _tensors(data: Any) -> list[Tensor]:
-    return [leaf for _, leaf in walk(data) if isinstance(leaf, Tensor)]
 
 
 def _needs_neighbours(name: str) -> str:

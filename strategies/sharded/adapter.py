@@ -1,7 +1,7 @@
-"""fairscale's engine, driven through its private side.
+"""fairscale's OSS and ShardedDataParallel, driven through their private side.
 
-The engine arms itself in its forward and sends each gradient once after that. Its public methods cannot arm one
-parameter, wait for what is on its way, or send the weights without a step of OSS's own optimizer.
+ShardedDataParallel prepares in its forward and sends each gradient once after that. Its public methods cannot
+prepare one parameter, wait for what is on its way, or send the weights without a step of OSS's own optimizer.
 """
 
 from collections.abc import Iterator
@@ -53,8 +53,8 @@ class Owners:
         return [buckets[rank].buffer if rank in buckets else empty for rank in range(self.group.size())]
 
 
-class Engine:
-    """ShardedDataParallel sends the gradients to their owners. It starts unarmed."""
+class FairscaleReducer:
+    """ShardedDataParallel sends the gradients to their owners. It sends only those that are marked ready."""
 
     def __init__(self, owners: Owners) -> None:
         from fairscale.nn.data_parallel import ShardedDataParallel
@@ -62,32 +62,32 @@ class Engine:
         parameters = owners.parameters
         self._oss = owners.oss
         with all_trainable(parameters):
-            self._reducer = ShardedDataParallel(
+            self._sharded_ddp = ShardedDataParallel(
                 nn.ParameterList(parameters),
                 self._oss,
                 process_group=owners.group,
                 sync_models_at_startup=False,
                 reduce_buffer_size=0,  # gradients must stay views of a buffer, which `zero_grad` undoes
             )
-            self._reducer.refresh_trainable()
-        self._reducer._grad_to_be_reduced = [False] * len(parameters)
-        #: In the engine's order, to which every `index` refers.
-        self.parameters: list[Tensor] = self._reducer._trainable_params
+            self._sharded_ddp.refresh_trainable()
+        self._sharded_ddp._grad_to_be_reduced = [False] * len(parameters)
+        #: In fairscale's order, to which every `index` refers.
+        self.parameters: list[Tensor] = self._sharded_ddp._trainable_params
         self.owners = owners.by_parameter
 
     @property
     def nodes(self) -> list[Any]:
-        """The autograd node of each parameter, on which the engine has its hook."""
-        return list(self._reducer._grad_accs)
+        """The autograd node of each parameter, on which fairscale has its hook."""
+        return list(self._sharded_ddp._grad_accs)
 
     @property
     def hooks(self) -> list[Any]:
-        return list(self._reducer._grad_hooks)
+        return list(self._sharded_ddp._grad_hooks)
 
     def hook_present_nodes(self) -> None:
         """`refresh_trainable` would do it too, but also moves the weights to new buffers."""
         with all_trainable(self.parameters):
-            self._reducer._setup_backward_hooks()
+            self._sharded_ddp._setup_backward_hooks()
 
     def safe_to_reduce(self, gradient: Tensor) -> Tensor:
         """fairscale averages `.grad` in place, and autograd may make that a view of a gradient that still flows on.
@@ -96,23 +96,23 @@ class Engine:
         """
         return gradient.clone() if is_view(gradient) else gradient
 
-    def arm(self, index: int) -> None:
-        """Send this parameter's gradient once autograd has added to it, or at `send_armed`."""
-        self._reducer._grad_to_be_reduced[index] = True
+    def mark_ready(self, index: int) -> None:
+        """Send this parameter's gradient once autograd has added to it, or at `send_ready`."""
+        self._sharded_ddp._grad_to_be_reduced[index] = True
 
-    def send_armed(self) -> None:
-        self._reducer.reduce()
+    def send_ready(self) -> None:
+        self._sharded_ddp.reduce()
 
     def put_off_waiting(self) -> None:
         """Do not wait at the end of the next backward."""
-        vars(self._reducer)["_bucket_flush_callback_set"] = True  # a module's `setattr` is slow
+        vars(self._sharded_ddp)["_bucket_flush_callback_set"] = True  # a module's `setattr` is slow
 
     def wait(self) -> None:
         """Until the gradients that were sent have arrived, and are gone from the other ranks."""
-        self._reducer._consume_work_handles()
+        self._sharded_ddp._consume_work_handles()
 
     def resume_waiting(self) -> None:
-        vars(self._reducer)["_bucket_flush_callback_set"] = False
+        vars(self._sharded_ddp)["_bucket_flush_callback_set"] = False
 
     def broadcast_weights(self) -> None:
         self._oss._broadcast_params()
@@ -120,7 +120,7 @@ class Engine:
 
 @contextmanager
 def all_trainable(parameters: list[Tensor]) -> Iterator[None]:
-    """The engine passes over frozen parameters, which the script may thaw later."""
+    """fairscale passes over frozen parameters, which the script may thaw later."""
     frozen = [parameter for parameter in parameters if not parameter.requires_grad]
     with torch.inference_mode(False), torch.enable_grad():
         for parameter in frozen:

@@ -17,8 +17,8 @@ _RULE = "Under 'ddp_sharded' the loss must depend on the same parameters on ever
 _ADVICE = "Let no rank skip a `backward` or a step, or use `strategy='ddp_find_unused_parameters_true'`."
 
 
-class MemoryEngine:
-    """As `Engine`, through shared memory. OSS still picks the owners and lays out their weights.
+class SharedMemoryReducer:
+    """As `FairscaleReducer`, through shared memory. OSS still picks the owners and lays out their weights.
 
     Args:
         owners: The parameters and their owners.
@@ -35,8 +35,8 @@ class MemoryEngine:
         self._names = [names.get(id(weight), f"parameter {index}") for index, weight in enumerate(self.parameters)]
         self._model_name = memory.name_model()
         self._weights_topic = Topic("optimizer.step", f"the weights of {self._model_name}", _RULE, _ADVICE)
-        self._armed: list[int] = []
-        self._armed_bytes = 0
+        self._ready: list[int] = []
+        self._ready_bytes = 0
         self.hook_present_nodes()
 
     def hook_present_nodes(self) -> None:
@@ -47,23 +47,23 @@ class MemoryEngine:
         """Any gradient is, since the average goes into a new tensor."""
         return gradient
 
-    def arm(self, index: int) -> None:
+    def mark_ready(self, index: int) -> None:
         """Send this parameter's gradient after autograd has added to it. The earlier ones are complete by now."""
-        if self._armed_bytes >= _BUCKET_BYTES * self._memory.size:
-            self.send_armed()
-        self._armed.append(index)
-        self._armed_bytes += self.parameters[index].nbytes
+        if self._ready_bytes >= _BUCKET_BYTES * self._memory.size:
+            self.send_ready()
+        self._ready.append(index)
+        self._ready_bytes += self.parameters[index].nbytes
 
-    def send_armed(self) -> None:
+    def send_ready(self) -> None:
         # An exception may have ended the backward before a gradient was there.
-        indices = sorted(index for index in self._armed if self.parameters[index].grad is not None)
-        self._armed = []
-        self._armed_bytes = 0
+        indices = sorted(index for index in self._ready if self.parameters[index].grad is not None)
+        self._ready = []
+        self._ready_bytes = 0
         if indices:
             self._average_on_owners(indices)
 
     def wait(self) -> None:
-        self.send_armed()
+        self.send_ready()
 
     def put_off_waiting(self) -> None:
         """It never waits by itself at the end of a backward."""

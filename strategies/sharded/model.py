@@ -8,20 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lite.errors import MisconfigurationException
+from lite.errors import CollectiveError, MisconfigurationException
 from lite.handles import ModelHandle, plain_name
 from lite.runtime.job import Job
 
 from ..common.buffers import BufferSync
 from ..common.hooks import GradientHooks
-from ..common.layout import Layout, renew_autograd_node
+from ..common.parameter_changes import ParameterSnapshot, renew_autograd_node
 from ..common.replicas import (
     average_gradients,
     by_position,
     check_same_model,
     copy_from_rank_zero,
+    differences,
 )
-from ..common.sharding import check_same_use
 from .gradients import is_elsewhere
 from .partition import NAME, Partition, changed_form, partition_of, without_placeholders
 
@@ -41,24 +41,24 @@ class ShardedModel(ModelHandle):
         self.hooks = GradientHooks(job.collectives())
         self._list_parameters()
         #: The parameters that took rank 0's values at `setup`.
-        self.first_parameters = set(self._layout.parameters)
+        self.first_parameters = set(self._snapshot.parameters)
 
     def _list_parameters(self) -> None:
-        self._layout = Layout(self.module)
+        self._snapshot = ParameterSnapshot(self.module)
         self.buffers.find_buffers()
-        self.hooks.watch({plain_name(name): parameter for name, parameter in self._layout.named.items()})
-        self.names |= {id(parameter): plain_name(name) for name, parameter in self._layout.named.items()}
+        self.hooks.watch({plain_name(name): parameter for name, parameter in self._snapshot.named.items()})
+        self.names |= {id(parameter): plain_name(name) for name, parameter in self._snapshot.named.items()}
 
     def follow_changes(self) -> None:
         """Take note of parameters that the script has resized, added or removed. Every rank calls this."""
-        if resized := list(self._layout.resized().values()):
+        if resized := list(self._snapshot.resized().values()):
             if any(map(partition_of, resized)):
                 raise changed_form()
             check_same_model(self.module, self.job, own_buffers=dict(self.module.named_buffers()))
             copy_from_rank_zero(resized, self.job)  # each rank drew its own new rows
             for parameter in resized:
                 renew_autograd_node(parameter)
-        if resized or self._layout.is_outdated():
+        if resized or self._snapshot.is_outdated():
             self._list_parameters()
             for partition in self.partitions:
                 partition.follow_new_nodes()
@@ -68,14 +68,14 @@ class ShardedModel(ModelHandle):
             return {}  # the usual case: all have an owner
         return {
             name: parameter
-            for name, parameter in self._layout.named.items()
+            for name, parameter in self._snapshot.named.items()
             if parameter.grad is not None and partition_of(parameter) is None
         }
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             self.hooks.expects_backward = True
-            if self._layout.resized():
+            if self._snapshot.resized():
                 self.follow_changes()
         return super().call(self.buffers.before_call(function), args, kwargs)
 
@@ -90,9 +90,15 @@ class ShardedModel(ModelHandle):
         if 0 < len(sent) < sum(partition.trainable() for partition in self.partitions):
             for partition in self.partitions:
                 partition.check_nothing_passed_by()
-            check_same_use([self.names[id(parameter)] for parameter in sent], self.job, NAME)
+            # fairscale pairs gradients by position, so different parameters of one size would be averaged together.
+            used = [self.names[id(parameter)] for parameter in sent]
+            if table := differences("a backward that leaves parameters unused", used, self.job):
+                raise CollectiveError(
+                    f"Under {NAME!r} the loss must depend on the same parameters on every rank. They differ in:"
+                    f"{table}\nUse `strategy='ddp_find_unused_parameters_true'`."
+                )
         for partition in self.partitions:
-            partition.settle()
+            partition.wait_for_sent()
         if self.syncs:
             average_gradients(self._ownerless(), self.job)
 
@@ -123,11 +129,13 @@ class ShardedModel(ModelHandle):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for partition in self.partitions:
-            partition.settle()
+            partition.wait_for_sent()
         super().zero_grad(set_to_none)
 
     def private_state(self) -> dict[str, Any]:
-        elsewhere = [self.names[id(parameter)] for parameter in self._layout.parameters if is_elsewhere(parameter.grad)]
+        elsewhere = [
+            self.names[id(parameter)] for parameter in self._snapshot.parameters if is_elsewhere(parameter.grad)
+        ]
         with without_placeholders(self.partitions):
             state = super().private_state()
         local = [self.names[id(parameter)] for partition in self.partitions for parameter in partition.local()]

@@ -1,8 +1,9 @@
 """Step and state of an optimizer of which each rank runs the part for its own parameters."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,7 +22,6 @@ from ..common.replicas import ExtraParameters, describe, differences
 from ..common.sharding import refusal
 from .model import ShardedModel
 from .partition import NAME, Partition, owner_of, partition_of, without_placeholders
-from .state import explain_missing_state
 
 
 class ShardedOptimizer(OptimizerHandle):
@@ -44,7 +44,7 @@ class ShardedOptimizer(OptimizerHandle):
         """The weights are sent out after the step, so the meeting for that can overlap with it."""
         if any(parameter.requires_grad or parameter.grad is not None for parameter in self._ownerless):
             return True
-        return any(partition.has_exchange_left for partition in self._partitions)
+        return any(partition.has_local_gradients for partition in self._partitions)
 
     def attach(self, model: ModelHandle) -> None:
         assert isinstance(model, ShardedModel)
@@ -153,7 +153,7 @@ class ShardedOptimizer(OptimizerHandle):
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         for partition in self._partitions:
-            partition.settle()
+            partition.wait_for_sent()
         super().zero_grad(*args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
@@ -184,7 +184,7 @@ class ShardedOptimizer(OptimizerHandle):
         kept = (None, self.job.mesh.data_index)
         own = {index: entry for index, entry in state["state"].items() if owners.get(index) in kept}
         super().load_state({**state, "state": own})
-        explain_missing_state(self.optimizer)
+        _explain_missing_state(self.optimizer)
 
     def _sharded_models(self) -> list[ShardedModel]:
         return [model for model in self.models if isinstance(model, ShardedModel)]
@@ -220,7 +220,7 @@ class ShardedOptimizer(OptimizerHandle):
                 self._partitions.append(partition)
             if owner_of(parameter) != self.job.mesh.data_index:
                 self.optimizer.state.pop(parameter, None)
-        explain_missing_state(self.optimizer)
+        _explain_missing_state(self.optimizer)
         assigned = set(map(id, ready))
         self._ownerless = [parameter for parameter in self._ownerless if id(parameter) not in assigned]
 
@@ -250,3 +250,32 @@ def _as_seen_elsewhere(leaf: Any) -> Any:
     if _is_spread(leaf):
         return Piece.none_of(leaf)
     return leaf.cpu() if isinstance(leaf, Tensor) else leaf
+
+
+class _StateElsewhere(MisconfigurationException, KeyError):
+    """Still a KeyError, for code that catches one."""
+
+    __str__ = MisconfigurationException.__str__
+
+
+class _Unowned(dict[str, Any]):
+    def __missing__(self, key: str) -> NoReturn:
+        raise _StateElsewhere(
+            f"Under {NAME!r} this parameter's {key!r} is on another rank. Read only the entries that `optimizer.state` "
+            "has, or use `strategy='ddp'`."
+        )
+
+
+class _State(defaultdict[Tensor, Any]):
+    def __missing__(self, parameter: Tensor) -> Any:
+        partition = partition_of(parameter)
+        is_here = partition is None or partition.owners[parameter] == partition.job.mesh.data_index
+        self[parameter] = {} if is_here else _Unowned()
+        return self[parameter]
+
+
+def _explain_missing_state(optimizer: Optimizer) -> None:
+    """Make `optimizer.state` tell a script that asks for another rank's part why it is not there."""
+    has_inner = any(isinstance(value, Optimizer) for value in vars(optimizer).values())  # they may share the dict
+    if type(optimizer.state) is defaultdict and not has_inner:
+        optimizer.state = _State(dict, optimizer.state)

@@ -15,11 +15,11 @@ from lite.handles import ModelHandle, WindowPosition, plain_name
 from lite.runtime.job import Job
 
 from ..common.adapter import after_this_backward
-from ..common.layout import has_new_node
+from ..common.parameter_changes import has_new_node
 from ..common.transport import shared_memory_of
-from .adapter import Engine, Owners
+from .adapter import FairscaleReducer, Owners
 from .gradients import GRADIENT_ELSEWHERE, GradientElsewhere, gradient_elsewhere, is_elsewhere
-from .memory import MemoryEngine
+from .memory import SharedMemoryReducer
 
 NAME = "ddp_sharded"
 #: An index by the parameter's id. A partition keeps its parameters alive, so an id is not used twice.
@@ -45,7 +45,7 @@ def changed_form() -> MisconfigurationException:
 class Partition:
     """Parameters of one dtype and one model. A gradient is either local to each rank, or averaged and on its owner.
 
-    Each gradient arms the engine as it arrives, so any number of forward and backward passes may come in any order,
+    Each gradient is marked ready as it arrives, so any number of forward and backward passes may come in any order,
     in training or evaluation mode. Once it has gone to its owner, the other ranks have a placeholder in `.grad`.
     """
 
@@ -57,9 +57,9 @@ class Partition:
         self._hooked = hooked
         self._model = None if model is None else weakref.ref(model)
         self._window = window
-        self._engine = _engine_for(parameters, job, model)
-        self.owners = self._engine.owners
-        self.parameters = self._engine.parameters
+        self._reducer = _reducer_for(parameters, job, model)
+        self.owners = self._reducer.owners
+        self.parameters = self._reducer.parameters
         self._views = [parameter.data for parameter in self.parameters]
         # Gradients by their index: those sent in this backward, those not waited for yet, and those not sent at all.
         self._sent: list[int] = []
@@ -73,27 +73,27 @@ class Partition:
             for index, parameter in enumerate(self.parameters)
             if self.owners[parameter] != job.mesh.data_index
         }
-        self._settles_itself = True
+        self._waits_by_itself = True
         self._hook_nodes()
         _BY_PARAMETER.update(dict.fromkeys(map(id, parameters), self))
 
     def _hook_nodes(self) -> None:
         hooks = [
             node.register_prehook(partial(_arriving, weakref.ref(self), index))
-            for index, node in enumerate(self._engine.nodes)
+            for index, node in enumerate(self._reducer.nodes)
         ]
-        self._unhook = weakref.finalize(self, _unhook, hooks + self._engine.hooks)
+        self._unhook = weakref.finalize(self, _unhook, hooks + self._reducer.hooks)
 
     def follow_new_nodes(self) -> None:
-        if any(map(has_new_node, self.parameters, self._engine.nodes)):
+        if any(map(has_new_node, self.parameters, self._reducer.nodes)):
             self._unhook()
-            self._engine.hook_present_nodes()
+            self._reducer.hook_present_nodes()
             self._hook_nodes()
 
     def check_nothing_passed_by(self) -> None:
         """After a backward that sent only some gradients. A cast of a part of the model would look like that."""
         if self._sent:
-            nodes = self._engine.nodes
+            nodes = self._reducer.nodes
             unsent = set(range(len(nodes))) - set(self._sent)
             if any(has_new_node(self.parameters[index], nodes[index]) for index in unsent):
                 raise changed_form()
@@ -112,7 +112,7 @@ class Partition:
         """Called just before autograd adds `new` to a parameter's gradient. Returns what is to be added."""
         self._accounted_for = True
         if index in self._in_flight:
-            self._engine.wait()
+            self._reducer.wait()
         gradient = self.parameters[index].grad
         if gradient is not None:
             if is_elsewhere(gradient):
@@ -120,35 +120,35 @@ class Partition:
             elif index not in self._local:
                 gradient.detach().mul_(self.job.mesh.data_count)  # this average is about to be averaged again
         if self._syncs() and id(self.parameters[index]) not in self._hooked:
-            if self._settles_itself and not self._sent:  # the script has called `loss.backward()`
-                after_this_backward(self.settle)
-            self._engine.arm(index)
+            if self._waits_by_itself and not self._sent:  # the script has called `loss.backward()`
+                after_this_backward(self.wait_for_sent)
+            self._reducer.mark_ready(index)
             self._in_flight.add(index)
             self._sent.append(index)
             self._local.discard(index)
         else:
             self._local.add(index)
-        return self._engine.safe_to_reduce(new)
+        return self._reducer.safe_to_reduce(new)
 
     def _syncs(self) -> bool:
         model = None if self._model is None else self._model()
         return not self._window.continues if model is None else model.syncs
 
     def put_off_waiting(self) -> None:
-        """Leave it to `settle` to wait for the next backward's gradients, so that the ranks can compare notes first."""
-        self._engine.put_off_waiting()
-        self._settles_itself = False
+        """Do not wait at the end of the next backward, so that the ranks can first compare what they have sent."""
+        self._reducer.put_off_waiting()
+        self._waits_by_itself = False
 
     def sent(self) -> list[Tensor]:
         return [self.parameters[index] for index in self._sent]
 
-    def settle(self) -> None:
+    def wait_for_sent(self) -> None:
         """Wait for the gradients that were sent."""
-        if self._sent or not self._settles_itself:
+        if self._sent or not self._waits_by_itself:
             self._wait()
             self.mark_as_elsewhere(self._sent)
             self._sent.clear()
-            self._settles_itself = True
+            self._waits_by_itself = True
 
     def mark_as_elsewhere(self, indices: Iterable[int]) -> None:
         """These gradients have been averaged, and lie on their owners."""
@@ -173,13 +173,13 @@ class Partition:
         self.parameters[index].grad = None
 
     @property
-    def has_exchange_left(self) -> bool:
+    def has_local_gradients(self) -> bool:
         return bool(self._local) or not self._accounted_for
 
     def finish(self) -> None:
         """Leave every gradient averaged and on its owner only."""
-        self.settle()
-        if self.has_exchange_left:
+        self.wait_for_sent()
+        if self.has_local_gradients:
             with without_placeholders([self]):
                 self._send_the_rest()
 
@@ -190,13 +190,13 @@ class Partition:
         self._local.clear()
         if unsent:
             for index in unsent:
-                self._engine.arm(index)
-            self._engine.send_armed()
+                self._reducer.mark_ready(index)
+            self._reducer.send_ready()
             self._wait()
             self.mark_as_elsewhere(unsent)
 
     def _find_assigned_gradients(self) -> None:
-        """No backward has reached the engine. A gradient on another rank than its owner then came another way.
+        """No backward has reached the reducer. A gradient on another rank than its owner then came another way.
 
         The script assigned it, as from `autograd.grad`, or a cast of the model has replaced autograd's nodes.
         """
@@ -215,7 +215,7 @@ class Partition:
     @property
     def checks_broadcast(self) -> bool:
         """Whether `broadcast` finds out by itself that a rank is in another exchange."""
-        return isinstance(self._engine, MemoryEngine)
+        return isinstance(self._reducer, SharedMemoryReducer)
 
     def gradients_used(self) -> None:
         """Called after a step."""
@@ -230,21 +230,23 @@ class Partition:
             if (parameter.dtype, parameter.device, parameter.shape) != (view.dtype, view.device, view.shape):
                 raise changed_form()
             parameter.data = view.copy_(parameter.data)
-        self._engine.broadcast_weights()
+        self._reducer.broadcast_weights()
 
     def _wait(self) -> None:
-        self._engine.wait()
-        self._engine.resume_waiting()
+        self._reducer.wait()
+        self._reducer.resume_waiting()
         self._in_flight.clear()
 
 
-def _engine_for(parameters: list[Tensor], job: Job, model: ModelHandle | None) -> Engine | MemoryEngine:
+def _reducer_for(
+    parameters: list[Tensor], job: Job, model: ModelHandle | None
+) -> FairscaleReducer | SharedMemoryReducer:
     owners = Owners(parameters, job.mesh.group(*job.mesh.data_axes))
     memory = shared_memory_of(job) if all(parameter.is_cpu for parameter in parameters) else None
     if memory is None:
-        return Engine(owners)
+        return FairscaleReducer(owners)
     named = [] if model is None else model.module.named_parameters()
-    return MemoryEngine(owners, memory, {id(parameter): plain_name(name) for name, parameter in named})
+    return SharedMemoryReducer(owners, memory, {id(parameter): plain_name(name) for name, parameter in named})
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from lite import CollectiveError
+from lite import CollectiveError, MisconfigurationException
 from lite.strategies import BMUFStrategy, DDPStrategy
 from tests.support import ROOT, Cases, assert_close, on_ranks
 
@@ -138,6 +138,16 @@ def as_under_torchs_ddp(lite):
 
 
 @following.add
+def a_forward_that_trains_in_a_window_broadcasts_once(lite):
+    model, optimizer = set_up(lite, Router())
+    step(lite, model, optimizer)
+    for _ in range(2):
+        with lite.no_backward_sync(model):
+            lite.backward(model(own_counts(lite)).sum())
+    assert model.read() == [[9, 3], [3, 9]][lite.global_rank]
+
+
+@following.add
 def what_the_script_writes_outlasts_an_evaluation(lite):
     model, optimizer = set_up(lite, Router())
     step(lite, model, optimizer)
@@ -173,6 +183,11 @@ def test_owners_need_the_optimizers_parameters_in_one_order():
 def power_sgd(**options):
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5, **options)
     return DDPStrategy(ddp_comm_hook=powerSGD_hook.powerSGD_hook, ddp_comm_state=state)
+
+
+def test_power_sgd_is_refused_where_its_buckets_change_after_a_resume():
+    with pytest.raises(MisconfigurationException, match="static_graph"):
+        DDPStrategy(ddp_comm_state=powerSGD_hook.PowerSGDState(None), static_graph=True)
 
 
 def post_local_sgd():

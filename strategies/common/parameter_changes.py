@@ -12,7 +12,7 @@ from lite.adapters.nn import TABLES
 _shape_of = attrgetter("shape")
 
 
-class Layout:
+class ParameterSnapshot:
     """A model's parameters and their shapes at one moment. Its checks are cheap enough for every step."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -39,7 +39,7 @@ class Layout:
 
 
 def has_new_node(parameter: Tensor, hooked_node: object) -> bool:
-    """Whether an engine's hook has stayed behind, as after a cast, or the `set_` in torch's `parametrize`."""
+    """Whether a reducer's hook has stayed behind, as after a cast, or the `set_` in torch's `parametrize`."""
     with torch.inference_mode(False), torch.enable_grad():
         return parameter.requires_grad and get_gradient_edge(parameter).node is not hooked_node
 
