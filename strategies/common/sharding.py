@@ -1,6 +1,5 @@
 """What fairscale and FSDP both need to refuse what sharding cannot do."""
 
-
 from torch import nn
 from torch.optim import Optimizer
 
