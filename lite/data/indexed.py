@@ -1,5 +1,6 @@
 """A map-style dataset: the reader that opens passes over it, and one pass."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,9 +12,9 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from lite.adapters.data import replaced_attributes, workers_are_running, workers_owned_by
-from lite.data.augmentation import Findings, has_own_generator, seeded_parts
-from lite.data.batcher import Batcher
+from lite.data.augmentation import Findings, Keyed, has_own_generator, seeded_parts
 from lite.data.dealer import Deal, Dealer
+from lite.data.keys import sample_keys
 from lite.data.order import Order
 from lite.data.passes import END, SPLIT_BY_SCRIPT, STEP, Pass, Request, Split, one_per_share
 from lite.data.rebuild import check_rebuildable, rebuild
@@ -24,6 +25,38 @@ from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 from lite.runtime.processes import guarded_workers
 from lite.seed import borrowed_generators, random_state, set_random_state
+
+
+class Batcher(BatchSampler):
+    """What a loader's iterator takes each batch's indices from. Persistent workers keep it from pass to pass."""
+
+    def __init__(self, dealer: Dealer) -> None:
+        super().__init__(dealer, dealer.per_step, dealer.drops)
+        self._dealer = dealer
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._dealer) / self._dealer.per_step)
+
+    def __iter__(self) -> Iterator[Any]:
+        dealer = self._dealer
+        deal = dealer.next_deal
+        batches: Iterator[Any]
+        if dealer.batches or dealer.unbatched:
+            batches = iter(dealer)
+        elif deal is not None and not deal.empty and (deal.window is not None or dealer.deals):
+            batches = dealer.cut_batches(deal)
+        else:
+            batches = iter(BatchSampler(dealer, dealer.per_step, dealer.drops))
+        if deal is None:
+            return batches
+        if deal.key is not None:
+            return self._with_keys(batches, deal, deal.key)
+        return chain.from_iterable(deal.feed(own) for own in [batches])  # `feed` may be set after `iter`
+
+    def _with_keys(self, batches: Iterator[Any], deal: Deal, key: int) -> Iterator[Keyed]:
+        for step, indices in enumerate(batches):
+            size = 1 if self._dealer.unbatched else len(indices)
+            yield Keyed(indices, sample_keys(key, self._dealer.place(deal, step), size))
 
 
 class IndexedReader:

@@ -20,9 +20,11 @@ from lite.data.shard_generators import ShardGenerators
 from lite.data.streams import StreamReader
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
-from lite.seed import generators_checksum, pl_worker_init_function, random_state, set_random_state
+from lite.seed import changed_generators, generators_checksum, pl_worker_init_function, random_state, set_random_state
 
 HandOut = Callable[[Pass, Mover | None], Iterator[Any]]
+#: For how many batches a loader looks whether loading draws random numbers.
+_WATCHED_BATCHES = 3
 
 
 class LiteDataLoader:
@@ -51,6 +53,8 @@ class LiteDataLoader:
         self._position = Position(self._reader, job, loops, on_all_ranks=replace_sampler)
         #: The pass that `is_filler` and `gather` are about.
         self._pass: Pass | None = None
+        self._watched_batches = 0
+        self._loading_draws = False
         self._seed_workers()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -228,13 +232,41 @@ class LiteDataLoader:
         batches = current.batches
         if shard is not None:
             batches = shard.loaded(batches, loads_here)
-            current.separate = shard.separate
         if self._shares_samples:
             batches = self._loaded_alike(batches)
         if job.reproducible:
             batches = self._naming_limits(current, batches)
-        current.batches = self._position.follow(current, batches)
+        current.batches = self._following(current, batches, shard)
         return shard
+
+    def _following(self, current: Pass, batches: Iterator[Any], shard: ShardGenerators | None) -> Iterator[Any]:
+        """The same batches, each announced to the job before it is read. A steady training step needs no notice."""
+        loops = self._loops
+        generators = loops.generators
+        batch = next(batches, END)
+        generators.after_first_batch(current.visit, loops.is_inside_step(current))
+        while batch is not END:
+            yield batch
+            if not current.trained or loops.last_read is not current.visit or generators.is_watching:
+                loops.note_read(self._position.progress, current)
+                if shard is not None:
+                    shard.separate()  # another pass may have ended meanwhile
+            if current.trained and (self._loading_draws or self._watched_batches < _WATCHED_BATCHES):
+                batch = self._load_watched(batches)
+            else:
+                batch = next(batches, END)
+
+    def _load_watched(self, batches: Iterator[Any]) -> Any:
+        """A batch comes again if a save precedes its update, and must then be augmented alike."""
+        generators = self._loops.generators
+        before = random_state(generators.device)
+        batch = next(batches, END)
+        if not self._loading_draws:
+            self._watched_batches += 1
+            self._loading_draws = bool(changed_generators(before, random_state(generators.device)))
+        if self._loading_draws and batch is not END and generators.before_loading is None:
+            generators.before_loading = before
+        return batch
 
     def _naming_limits(self, current: Pass, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:

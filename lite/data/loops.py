@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -12,18 +12,8 @@ from lite.data.generators import LoaderUse, TrainingGenerators, Visit
 from lite.data.keys import ScriptSeed
 from lite.data.listeners import BatchIdentity, BatchListener
 from lite.data.passes import Pass
+from lite.data.progress import Progress
 from lite.data.uneven import BatchTracker
-
-
-class Follower(Protocol):
-    """A loader's `Position`, as the job sees it."""
-
-    def offer(self) -> Pass | None: ...
-    def train_on(self, current: Pass) -> None: ...
-    def forget_training(self) -> None: ...
-    def note_late_update(self) -> None: ...
-    def end_beside(self, ended: Pass) -> None: ...
-    def has_waiting_batch(self, beside: Pass) -> bool: ...
 
 
 class OpenLoops:
@@ -48,42 +38,46 @@ class OpenLoops:
         #: The batch that each open pass has last told the listeners about.
         self.announced: dict[Pass, BatchIdentity] = {}
         #: The loaders that have begun a pass. The one that was read last comes last.
-        self._loaders: list[weakref.ref[Follower]] = []
+        self._loaders: list[weakref.ref[Progress]] = []
         #: The loaders that the last update has used for the first time, beside another.
-        self._on_trial: list[weakref.ref[Follower]] = []
+        self._on_trial: list[weakref.ref[Progress]] = []
         self._has_pass_with_gradients = False
+        #: The one pass that the updates have been using, until the script does anything else with a loader.
+        self._steady: Pass | None = None
         #: While `accumulate` reads ahead through an iterable, what has to wait until its last window is done.
         self.postponed: list[Callable[[], None]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenLoops, ()
 
-    def _followers(self) -> list[Follower]:
+    def _alive(self) -> list[Progress]:
         return [loader for reference in self._loaders if (loader := reference()) is not None]
 
     # Passes
 
-    def open(self, loader: Follower, use: LoaderUse, is_repeat: bool) -> Visit:
+    def open(self, loader: Progress, use: LoaderUse, is_repeat: bool) -> Visit:
         self._has_pass_with_gradients |= torch.is_grad_enabled()
-        self.last_read = None
+        self.last_read = self._steady = None
         self._put_last(loader)
         return self.generators.open(use, is_repeat)
 
-    def note_read(self, loader: Follower, current: Pass) -> None:
+    def note_read(self, loader: Progress, current: Pass) -> None:
         """The script asks a pass for a batch."""
+        self._steady = None
+        loader.note_read(current)
         if self.last_read is not current.visit:
             self.clock += 1
             self.last_read = current.visit
             self._put_last(loader)
         self.generators.before_batch(current.visit, current.trained > 0, current.handed > current.seen)
 
-    def _put_last(self, loader: Follower) -> None:
+    def _put_last(self, loader: Progress) -> None:
         others = [reference for reference in self._loaders if reference() not in (None, loader)]
         self._loaders = [*others, weakref.ref(loader)]
 
     def is_inside_step(self, current: Pass) -> bool:
         """Whether this pass runs between another one's batch and the update on that batch."""
-        return any(loader.has_waiting_batch(current) for loader in self._followers())
+        return any(loader.has_waiting_batch(current) for loader in self._alive())
 
     def end(self, current: Pass, trains: bool) -> None:
         """A pass has run to its end."""
@@ -91,7 +85,7 @@ class OpenLoops:
         self.generators.end(current.visit, current.trained > 0, is_inside_step)
         if current.key is not None:
             self.script_seed.note_replaced()
-        for loader in self._followers():
+        for loader in self._alive():
             loader.end_beside(current)
 
     def after_last_batch(self, action: Callable[[], None]) -> None:
@@ -109,6 +103,7 @@ class OpenLoops:
     def close(self, current: Pass, ran_out: bool) -> None:
         """The script has let go of a pass's iterator."""
         self.passes.remove(current)
+        self._steady = None
         self.tracker.close(current)
         current.close(ran_out)
         self.announce_end(current, ran_out)
@@ -119,22 +114,36 @@ class OpenLoops:
         """The script has set up an optimizer. Unless it has just loaded, it is about to train afresh, as in a sweep."""
         if not self.generators.is_resuming:
             self.generators.start_afresh()
+            self._steady = None
         self.generators.has_optimizer = True
 
     def note_update(self) -> None:
         """The script trains, on the batches that were handed out since it last did."""
         self.updates += 1
-        loaders = self._followers()
+        steady = self._steady
+        if steady is not None:
+            steady.trained = steady.seen = steady.handed
+            self.generators.before_loading = None
+            return
+        loaders = self._alive()
         offers = [(loader, current) for loader in loaders if (current := loader.offer()) is not None]
-        if len(offers) == 1 and offers[0][1].trained and not self._on_trial:  # a steady step
+        is_steady = len(offers) == 1 and offers[0][1].trained > 0 and not self._on_trial
+        if is_steady:
             offers[0][0].train_on(offers[0][1])
         elif offers:
             self._train_on(offers)
         elif loaders and self.last_read is not None:
             loaders[-1].note_late_update()
         self.generators.note_update()
+        if (
+            is_steady
+            and offers[0][1].in_loop
+            and self.last_read is offers[0][1].visit
+            and not self.generators.is_watching
+        ):
+            self._steady = offers[0][1]
 
-    def _train_on(self, offers: list[tuple[Follower, Pass]]) -> None:
+    def _train_on(self, offers: list[tuple[Progress, Pass]]) -> None:
         # A pass that was over before its first update is a validation, unless updates go on with nothing else to use.
         is_alone = not any(_is_underway(current) for _, current in offers)
         used = []
@@ -198,7 +207,7 @@ class OpenLoops:
             if current.visit.loader is use and not (current.trained or current.follows_load):
                 current.outdated = True
                 use.passes -= current.grad_enabled
-        self.last_read = None
+        self.last_read = self._steady = None
         self.generators.note_load()
         if use.trains:
             self.resumes_training = self.generators.has_trained = True

@@ -82,9 +82,8 @@ class Pass:
         self.exhausted = False
         #: Whether a load has moved the loader, so that this pass's iterator has to start again.
         self.outdated = False
-        #: Its part in the job's random numbers, and what gives this shard torch generators of its own.
+        #: Its part in the job's random numbers.
         self.visit = Visit(None, self.grad_enabled)
-        self.separate: Callable[[], None] = lambda: None
         #: The first step at which this rank has only a filler.
         self.fillers_from: int | None = None
         self.filler_size = 0
@@ -95,7 +94,7 @@ class Pass:
         self._sizes = array("q")
         self._first_size = 0
 
-        # The rest is what `Position` knows about it.
+        # The rest is what `Position` and `Progress` know about it.
         #: How many batches it had handed out at the last update, whether that used them or not.
         self.seen = 0
         #: Whether it has run to its end, or a pass that it is zipped with has.

@@ -107,9 +107,11 @@ class ShardGenerators:
             batch = next(batches, END)
 
 
-def before_own_shuffle(job: Job) -> None:
+def before_shuffle(job: Job) -> None:
     """A sampler or stream that splits the data itself must shuffle alike on all ranks, also inside another pass."""
-    _adopt_rank_zeros(job, set(), with_torch=True)
+    state = job.channel.broadcast(START, torch.get_rng_state().numpy().tobytes() if job.channel.rank == 0 else b"")
+    if shard_of_seed(torch.initial_seed()) is not None:
+        torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def _adopt_rank_zeros(job: Job, names: set[str], with_torch: bool) -> None:

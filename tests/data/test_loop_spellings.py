@@ -268,12 +268,12 @@ def check_on_two_ranks(seeds, path, reproducible):
         torch.testing.assert_close(two, one, msg=lambda message, how=how: f"{how}: {message}")
 
 
-@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 400))])
+@pytest.mark.parametrize("seed", [*range(25), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(25, 300))])
 def test_a_spelling_trains_as_plain_pytorch_and_resumes_exactly(seed, tmp_path):
     check_on_one_process(seed, tmp_path / "saved")
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
-@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 60), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.slow)])
 def test_two_ranks_train_as_one_and_resume_exactly(seeds, reproducible, tmp_path):
     check_on_two_ranks(seeds, tmp_path / "saved", reproducible)

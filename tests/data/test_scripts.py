@@ -596,3 +596,40 @@ def test_a_validation_that_seeds_itself_does_not_reseed_training():
 
     lite = LightningLite("cpu")
     assert orders(lite.setup_dataloaders, lite.backward) == orders(lambda loader: loader, torch.Tensor.backward)
+
+
+SPELLINGS = {
+    "named iterator": """
+batches = enumerate(loader)
+for number, batch in batches:
+    if number == limit:
+        break
+    step(batch)
+""",
+    "baseline": """
+def run_epoch(trains):
+    for batch in islice(loader, limit if trains else None):
+        with torch.set_grad_enabled(trains):
+            step(batch) if trains else baseline.append(batch.item())
+run_epoch(False)
+run_epoch(True)
+""",
+    "next at the bottom": """
+batches = iter(loader)
+batch = next(batches)
+while batch is not None and len(seen) != limit:
+    step(batch)
+    batch = next(batches, None)
+""",
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_script_without_source_goes_on_after_an_edit(name):
+    lite, seen, baseline = LightningLite("cpu"), [], []
+    names = globals() | {"seen": seen, "baseline": baseline, "step": lambda batch: seen.append(train_on(lite, batch))}
+    loader = lite.setup_dataloaders(DataLoader(range(6)))
+    exec(SPELLINGS[name], names | {"loader": loader, "limit": 2})
+    exec("# a comment\n" + SPELLINGS[name], names | {"loader": reloaded(lite, loader), "limit": None})
+    assert seen == list(range(6))
+    assert baseline == (2 * seen if name == "baseline" else [])

@@ -96,6 +96,7 @@ class Reproducibility:
         if self.draws is None:
             return
         self.draws.take_over()
+        self.draws.layouts.begin_batch()
         if not is_inner:
             self._seed(batch.step_key)
             return

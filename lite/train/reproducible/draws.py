@@ -6,23 +6,26 @@ checkpointing and `fork_rng` do, gets the same draws again.
 """
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
+from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lite.adapters import random as operators
+from lite.adapters.patches import patched
 from lite.adapters.tensors import in_backward
 from lite.data.listeners import BatchIdentity
 from lite.runtime.job import Job
 from lite.train.reproducible import counter
-from lite.train.reproducible.layouts import Layout, Layouts, Site
+from lite.train.reproducible.layouts import Layout, Layouts
 
 _SALT_LIMIT = 1 << 62
 
@@ -109,8 +112,8 @@ class Draws:
         if os.getpid() != process or (threading.get_ident() != thread and not in_backward()):
             return False
         if self._thread.drawer is Drawer.SHARDED_OPTIMIZER:
-            self._note(Site.here(0), "is made for a sharded optimizer's own part, so it depends on the process count")
-        ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
+            self._note("is made for a sharded optimizer's own part, so it depends on the process count")
+        ordinary = type(tensor) in (Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
         return self._thread.drawer is Drawer.SCRIPT and ordinary and tensor.numel() > 0
 
     def _with_template(self, template: Tensor, original: operators.Original, arguments: dict[str, Any]) -> Any:
@@ -121,20 +124,19 @@ class Draws:
             self._thread.template = None
 
     def _draw(self, name: str, original: operators.Original, arguments: dict[str, Any], tensor: Tensor) -> Any:
-        site = Site.here(tensor.ndim)
         batches = self._batches()
         if not batches:
             if self._thread.template is not None and self._thread.template.grad_fn is not None:
-                self._note(site, "is made outside a loop over a loader from `setup_dataloaders`, for unknown samples")
+                self._note("is made outside a loop over a loader from `setup_dataloaders`, for unknown samples")
             return original(**arguments)
         batch = _batch_for(tensor, batches)
         samples = len(batch.sample_keys)
-        layout, doubt = self._layout(name, site, tensor, samples)
+        layout, doubt = self._layout(name, tensor, samples)
         if arguments.get("generator") is not None:
             if layout is not Layout.COMMON:
-                self._note(site, "uses a generator of its own, so its numbers do not follow the samples")
+                self._note("uses a generator of its own, so its numbers do not follow the samples")
             return original(**arguments)
-        self._note(site, doubt)
+        self._note(doubt)
         salt = int(torch.empty((), dtype=torch.int64, device="cpu").random_(_SALT_LIMIT))
         if layout is Layout.COMMON:
             return original(**arguments | {"generator": _generator(salt, tensor.device)})
@@ -146,7 +148,7 @@ class Draws:
         view.copy_(values)
         return tensor
 
-    def _layout(self, name: str, site: Site, tensor: Tensor, samples: int) -> tuple[Layout, str]:
+    def _layout(self, name: str, tensor: Tensor, samples: int) -> tuple[Layout, str]:
         if name == operators.PERMUTATION:
             pairs_samples = len(tensor) == samples
             return Layout.COMMON, "permutes this rank's batch, which depends on the count" if pairs_samples else ""
@@ -155,7 +157,7 @@ class Draws:
             return Layout.COMMON, ""
         of_activations = template is not None or name in ("bernoulli_.float", "multinomial")
         shape = tensor.shape[:-1] if name in operators.OVER_LAST_DIMENSION else tensor.shape
-        return self.layouts.choose(site, shape, samples, of_activations)
+        return self.layouts.choose((name, torch.is_grad_enabled()), shape, samples, of_activations)
 
     def _offsets(self, view: Tensor) -> list[int]:
         offsets = [0] * (view.ndim - 1)
@@ -173,10 +175,36 @@ class Draws:
             mask.bernoulli_(keep)
         return (inputs * mask).div_(keep), mask
 
-    def _note(self, site: Site, problem: str) -> None:
-        if problem and self._job.cluster.world_size > 1 and site.line not in self._noted_lines:
-            self._noted_lines.add(site.line)
-            self._job.say_once(f"despite `reproducible=True`, the random draw at {site.line} {problem}.")
+    def _note(self, problem: str) -> None:
+        if not problem or self._job.cluster.world_size == 1:
+            return
+        line = _script_line()
+        if line not in self._noted_lines:
+            self._noted_lines.add(line)
+            self._job.say_once(f"despite `reproducible=True`, the random draw at {line} {problem}.")
+
+
+def _script_line() -> str:
+    """The file and line that a note names: the script's or its library's."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("torch.", "lite.")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _marking_attention(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def attention(*args: Any, **kwargs: Any) -> Any:
+        draws = None if torch.compiler.is_compiling() else _kernels.served
+        if draws is None:
+            return original(*args, **kwargs)
+        draws.layouts.in_attention = True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            draws.layouts.in_attention = False
+
+    return attention
 
 
 class _Kernels:
@@ -193,6 +221,7 @@ class _Kernels:
         self.remove()
         self._draws = weakref.ref(draws)
         self._registration.enter_context(operators.intercepted(self._handle, on_cuda))
+        self._registration.enter_context(patched(nn.functional, "multi_head_attention_forward", _marking_attention))
         return True
 
     @property

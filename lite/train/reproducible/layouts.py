@@ -1,14 +1,12 @@
 """Telling from a draw's shape where its samples lie.
 
-A dimension may have the batch's size by chance. So each place in the code keeps the layouts that have fitted all of
-its draws so far, and a batch of another size rules the wrong ones out.
+A dimension may have the batch's size by chance. So each draw is compared with the one that had its turn in the
+earlier batches, and a batch of another size rules the wrong layouts out.
 """
 
-import sys
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
-from types import FrameType
 
 from torch import Tensor
 
@@ -29,55 +27,46 @@ class Layout(Enum):
         return tensor.unflatten(0, (samples, -1)) if self is Layout.FOLDED else tensor
 
 
-@dataclass(frozen=True)
-class Site:
-    """The place in the code that draws."""
-
-    key: Hashable
-    #: The script's or its library's file and line.
-    line: str
-    in_multi_head_attention: bool
-
-    @classmethod
-    def here(cls, dimensions: int) -> "Site":
-        places = []
-        in_attention = False
-        frame: FrameType = sys._getframe(1)
-        while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("torch.", "lite.")):
-            places.append((frame.f_code, frame.f_lasti))
-            in_attention |= frame.f_code.co_name == "multi_head_attention_forward"
-            frame = frame.f_back
-        key = (dimensions, frame.f_code, frame.f_lasti, *places)
-        return cls(key, f"{frame.f_code.co_filename}:{frame.f_lineno}", in_attention)
-
-
 class Layouts:
+    """Chooses the layout of each of a job's draws."""
+
     def __init__(self) -> None:
         #: Whether a model has layers that put the positions before the samples.
         self.sequence_first = False
-        self._fitted: dict[Hashable, list[Layout]] = {}
+        #: Whether torch's multi-head attention is running, which has layouts of its own.
+        self.in_attention = False
+        #: How many draws of each kind the current batch has had.
+        self._turns: Counter[Hashable] = Counter()
+        #: For each kind and turn, the layouts that have fitted so far, and the last shape.
+        self._fitted: dict[Hashable, tuple[list[Layout], Sequence[int]]] = {}
 
-    def choose(self, site: Site, shape: Sequence[int], samples: int, of_activations: bool) -> tuple[Layout, str]:
+    def begin_batch(self) -> None:
+        self._turns.clear()
+
+    def choose(self, kind: Hashable, shape: Sequence[int], samples: int, of_activations: bool) -> tuple[Layout, str]:
         """The likeliest layout, and what is in doubt about it, if anything.
 
         Args:
-            site: Where the draw is made.
+            kind: What the draw has in common with those that it may be compared with, such as its operator.
             shape: The shape of its result.
             samples: The size of this rank's batch.
             of_activations: Whether it takes its shape from a tensor that is no weight, as dropout does.
         """
-        fitting = self._fitting(site, shape, samples, of_activations)
-        earlier = self._fitted.get(site.key)
-        remaining = [layout for layout in fitting if earlier is None or layout in earlier]
-        if earlier is not None and (earlier[0] is Layout.COMMON or remaining != [Layout.COMMON]):
-            fitting = remaining  # otherwise the place serves draws of both kinds, and its history says nothing
-        if earlier is None or samples > 1:
-            self._fitted[site.key] = fitting
-        return fitting[0], self._doubt(site, fitting, shape, samples, of_activations, is_new=earlier is None)
+        kind = (kind, len(shape), of_activations, self.in_attention)
+        self._turns[kind] += 1
+        key = (kind, self._turns[kind])
+        fitting = self._fitting(shape, samples, of_activations)
+        earlier, earlier_shape = self._fitted.get(key, (fitting, None))
+        remaining = [layout for layout in fitting if layout in earlier]
+        if shape == earlier_shape or remaining != [Layout.COMMON]:
+            fitting = remaining  # otherwise another draw has taken this turn, and the earlier ones say nothing
+        if earlier_shape is None or samples > 1:
+            self._fitted[key] = (fitting, shape)
+        return fitting[0], self._doubt(fitting, shape, samples, of_activations, is_new=earlier_shape is None)
 
-    def _fitting(self, site: Site, shape: Sequence[int], samples: int, of_activations: bool) -> list[Layout]:
+    def _fitting(self, shape: Sequence[int], samples: int, of_activations: bool) -> list[Layout]:
         fitting = [Layout.FIRST] if shape and shape[0] == samples else []
-        if site.in_multi_head_attention:  # its heads are a dimension of their own, or folded into the samples
+        if self.in_attention:  # its heads are a dimension of their own, or folded into the samples
             folded = len(shape) == 3 and shape[0] % samples == 0
             return [Layout.FOLDED, Layout.COMMON] if folded else [*fitting, Layout.COMMON]
         if len(shape) > 1 and shape[1] == samples:
@@ -87,13 +76,13 @@ class Layouts:
         return [*fitting, Layout.COMMON]
 
     def _doubt(
-        self, site: Site, fitting: list[Layout], shape: Sequence[int], samples: int, of_activations: bool, is_new: bool
+        self, fitting: list[Layout], shape: Sequence[int], samples: int, of_activations: bool, is_new: bool
     ) -> str:
         chosen = fitting[0]
         single = all(length == 1 for length in shape)
         if chosen is Layout.COMMON and of_activations and not single:
             return f"has no dimension for the batch's {samples} samples, so it is the same on all ranks"
-        if chosen is Layout.FOLDED and not site.in_multi_head_attention and shape[0] <= _FEW_ROWS * samples:
+        if chosen is Layout.FOLDED and not self.in_attention and shape[0] <= _FEW_ROWS * samples:
             return (
                 "is taken to hold each sample's rows together. If it holds whole batches in turn, pass them one by one"
             )
