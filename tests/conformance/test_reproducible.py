@@ -202,6 +202,18 @@ def test_the_numbers_have_the_right_distributions():
         assert values.min() >= 0 and values.max() < 1 and values.double().mean() == pytest.approx(0.5, abs=0.005)
 
 
+def test_draws_from_one_line_are_told_apart_by_their_turn():
+    def run(lite):
+        def draw(count):
+            return torch.rand(count).tolist()
+
+        lite.seed_everything(0)
+        return [(draw(len(x)), draw(1)) for x in lite.setup_dataloaders(DataLoader(range(8), batch_size=3))][-1]
+
+    (own, common), (other_own, other_common) = on_ranks(run, reproducible=True)
+    assert len(own) == 1 and own != other_own and common == other_common
+
+
 def test_noise_on_weights_is_the_same_on_all_ranks_even_in_the_batchs_shape():
     def run(lite):
         model = lite.setup(nn.Linear(2, 2))
