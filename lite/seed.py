@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from lite.adapters.environment import process_rank
+from lite.adapters.tensors import never_compiled
 from lite.errors import MisconfigurationValueError
 
 _TWISTER_WORDS = 624
@@ -68,6 +69,8 @@ def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
 
 def random_state(device: torch.device | None = None) -> RandomState:
     """The global generators' state, in types that `torch.load(weights_only=True)` accepts."""
+    if torch.compiler.is_compiling():  # a compiled step would trace NumPy's generator, which fails
+        return never_compiled(random_state)(device)
     version, words, gauss = random.getstate()
     numpy: Any = np.random.get_state(legacy=False)
     if numpy["bit_generator"] == "MT19937":  # streams come here for each batch, so the key goes straight to bytes

@@ -182,6 +182,14 @@ class Strategy(StrategyMembers):
         for model in models:
             model.after_backward()
 
+    def closure_loss(self, value: float) -> float:
+        """The loss of this rank's samples.
+
+        Args:
+            value: What an optimizer's closure has returned on this rank.
+        """
+        return value
+
     def torch_clipping(
         self, function: Any, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
     ) -> Any:

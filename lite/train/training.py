@@ -272,7 +272,7 @@ class Training:
         if loss is None or self.job.loop_channel.size == 1:
             return loss
         weight = self.accumulation.closure_weight()
-        value = loss.item() if isinstance(loss, Tensor) else loss
+        value = self.strategy.closure_loss(loss.item() if isinstance(loss, Tensor) else loss)
         channel = self.job.channel
         total = channel.reduce("optimizer.step(closure)", value * weight if weight else 0.0, operator.add)
         mean = total / channel.size

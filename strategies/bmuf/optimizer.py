@@ -14,8 +14,9 @@ from lite.handles import OptimizerHandle
 from lite.runtime.job import Job
 from lite.train.registry import Registry
 
+from ..common.hooks import GradientHooks
 from ..common.optimizer_methods import call_with_reduced_gradients
-from ..common.replicas import average_gradients, copy_from_rank_zero
+from ..common.replicas import average_gradients, by_position, copy_from_rank_zero
 from .merging import BufferMerger, differing
 from .model import BMUFModel
 
@@ -48,6 +49,8 @@ class BMUFOptimizer(OptimizerHandle):
         self._buffers = buffers
         self._optimizers = optimizers
         self._steps = 0
+        self._hooks = GradientHooks(job.collectives())
+        self._hooks.expects_backward = True
         self._restart()
         optimizers.add(self)
 
@@ -80,6 +83,10 @@ class BMUFOptimizer(OptimizerHandle):
     @property
     def _warming_up(self) -> bool:
         return self._steps < self._settings().warmup_steps and not self._position
+
+    def after_linking(self) -> None:
+        """Gradient hooks see the mean only for as long as the gradients are averaged."""
+        self._hooks.watch(by_position(self.parameters()) if self._warming_up else {})
 
     def finish_sync(self) -> None:
         if not self._warming_up or self.job.mesh.world_size == 1:
@@ -131,6 +138,8 @@ class BMUFOptimizer(OptimizerHandle):
             self._position += 1
             self._trained.update(trained)
         self._steps += 1
+        if self._steps == self._settings().warmup_steps:
+            self.after_linking()
         if self._position >= self._settings().steps:
             self.end_block()
         if self._position == 0:
@@ -193,11 +202,12 @@ class BMUFOptimizer(OptimizerHandle):
     def load_private_state(self, state: dict[str, Any]) -> None:
         self._restart()
         self._steps = state.get("steps", 0)
+        self._position = state.get("position", 0)
+        self.after_linking()
         if not state:
             return
         if "optimizer" in state:
             self.load_state(state["optimizer"])
-        self._position = state["position"]
         self._trained = set(state["trained"])
         parameters = self.parameters()
         self._shared = {index: torch.empty_like(parameters[index]) for index in sorted(state["shared"])}

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table, unsaved_buffer_names
-from lite.adapters.tensors import in_backward, write_count
+from lite.adapters.tensors import in_backward, never_compiled, write_count
 from lite.collectives.ops import Collectives
 from lite.collectives.packing import to_bytes
 from lite.errors import CollectiveError
@@ -94,11 +94,14 @@ class BufferSync:
             self._forwards.add(name)
         return output
 
-    @torch.no_grad()
     def after_step(self) -> None:
         """Called on all ranks when an optimizer steps the model. It changes no buffer."""
-        if self._places.keys() <= self._skipped or in_backward():
-            return
+        if self._places and not self._places.keys() <= self._skipped and not in_backward():
+            self._take_snapshots()
+
+    @never_compiled
+    @torch.no_grad()
+    def _take_snapshots(self) -> None:
         self._is_due = True
         self._snapshots = []
         for bucket in buckets(self._matched("optimizer.step")):

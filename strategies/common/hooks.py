@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from lite.adapters.tensors import gradient_hooks
+from lite.adapters.tensors import gradient_hooks, never_compiled
 from lite.collectives.ops import Collectives
 from lite.handles import graph_nodes
 
@@ -79,8 +79,10 @@ class GradientHooks:
         """The mean over the ranks of a gradient that has just arrived, or None if no rank has a hook for it."""
         if self._hooked_by_some is None and self.expects_backward and is_accumulating():
             self.compare_once()
-        if not self.is_hooked(name):
-            return None
+        return self._mean(name, gradient) if self.is_hooked(name) else None
+
+    @never_compiled
+    def _mean(self, name: str, gradient: Tensor) -> Tensor:
         key = id(self._parameters[name])
         if key not in self.averaged:
             self.averaged.add(key)
@@ -93,6 +95,7 @@ class GradientHooks:
         # With `create_graph`, each rank differentiates its own term of the mean.
         return mean + (gradient - gradient.detach()) if gradient.requires_grad else mean  # type: ignore[no-any-return]
 
+    @never_compiled
     def compare_once(self) -> None:
         """Find out which parameters only some ranks have hooked. All ranks call this together."""
         if self._hooked_by_some is None:

@@ -67,10 +67,15 @@ class GradientDivider:
         """How many ranks' values of it add up to the whole loss."""
         if Kind.BOTH in self._last_kinds.values():
             raise MisconfigurationException(
-                "`forward_backward` cannot tell the value of a loss that adds a tile's share to a whole term. Pass the "
+                "Lite cannot tell the value of a loss that adds a tile's share to a whole term. Pass the "
                 "share through `grid.sum`."
             )
         return math.prod(self._grid.size(axis) for axis, kind in self._last_kinds.items() if kind is not Kind.WHOLE)
+
+    def whole_value(self, value: float) -> float:
+        """A closure returns the last loss, or else the sum of its shares, which is the same on all tiles."""
+        values = self._tiles.meet("optimizer.step(closure)", value)
+        return value if len(set(values)) == 1 else sum(values) / len(values) * self.shares_of_last_loss()
 
     @contextmanager
     def dividing(self, loss: Tensor, trained: set[int]) -> Iterator[None]:

@@ -139,6 +139,10 @@ class GridStrategy(DDPStrategy):
             # DDP takes the mean over all ranks, and this makes it a sum over the tiles.
             super().backward(loss * (self.h * self.w), models, chosen, *args, **kwargs)
 
+    def closure_loss(self, value: float) -> float:
+        divider = None if self._connected is None else self._connected.divider
+        return value if divider is None else divider.whole_value(value)
+
     def forward_backward(self, batches: MicroBatches) -> Tensor:
         if self._connected is None or self._connected.divider is None:
             return super().forward_backward(batches)

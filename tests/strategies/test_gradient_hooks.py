@@ -184,6 +184,26 @@ def test_the_weights_under_fsdp_are_those_of_one_process(name):
     assert_close(sharded_cases.results(name, "fsdp"), [expected] * 2, 1e-5 if name.startswith("clipping") else 1e-6)
 
 
+@pytest.mark.slow
+def test_a_compiled_step_with_hooks_buffers_and_clipping():
+    def run(lite, compiled):
+        model, optimizer = prepare(lite, model=lambda: nn.Sequential(nn.Linear(5, 2), nn.BatchNorm1d(2)))
+        clamping(model[0].weight)
+
+        def step(x, y):
+            lite.backward(F.mse_loss(model(x), y))
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step = torch.compile(step, backend="eager") if compiled else step
+        for x, y in loader(lite):
+            step(x, y)
+        return {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    assert_close(on_ranks(run, True), on_ranks(run, False), 1e-6)
+
+
 def test_ranks_that_use_different_experts_and_sparse_gradients():
     def run(lite):
         experts = lite.setup(nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(3)))

@@ -530,6 +530,8 @@ REFUSED = {
 #: BMUF's warm-up equals one process wherever an optimizer that is set up takes the gradients.
 UNDER_BMUF = [
     "layer_removed",
+    "hooks_that_clamp",
+    "hooks_that_log_on_one_rank",
     "schedule_free",
     "methods_of_the_optimizer",
     "torch_clipping_with_thawed_and_loose_parameters",

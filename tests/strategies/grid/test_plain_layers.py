@@ -198,6 +198,21 @@ def test_sync_batch_norm_takes_the_statistics_of_the_whole_field():
     assert_close(on_grid(run, nn.SyncBatchNorm, h=2, w=1), [run(Plain(), nn.BatchNorm2d)] * 2, 1e-5)
 
 
+def test_an_optimizer_sees_the_whole_loss_of_its_closure():
+    def run(lite):
+        grid, model = grid_of(lite), first_layer(lite)
+        optimizer = lite.setup_optimizers(torch.optim.SGD(model.parameters(), 0.0))
+
+        def closure(finish):
+            share = model(grid.split(random(0, *FIELD))).square().sum() / 100
+            lite.backward(share)
+            return finish(share.detach())
+
+        return [optimizer.step(functools.partial(closure, finish)) for finish in (torch.clone, grid.sum)]
+
+    assert_close(on_grid(run, h=2, w=1), [run(Plain())] * 2, 1e-5)
+
+
 def test_only_the_first_steps_are_watched():
     def run(lite):
         grid, model, depths = lite.strategy.grid, first_layer(lite), []
