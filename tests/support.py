@@ -220,6 +220,7 @@ def _act_as_python(command, env, cwd, output):
         exec(compile(Path(command[0]).read_text(), main.__file__, "exec"), vars(main))
         del main.__file__  # as Python does after the last line
     except SystemExit as stop:
+        sys.last_value = stop
         code = stop.code or 0
     except BaseException as error:
         sys.last_value = error

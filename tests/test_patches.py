@@ -17,7 +17,7 @@ def changes(folder, *strategies):
 
 def test_the_import_changes_nothing_and_a_job_takes_its_patches_back(tmp_path):
     found = changes(tmp_path, "single_device", "ddp")
-    assert "sys.exit" in found.pop("bare-launch") and found.pop("ddp-inside")  # the comparison can fail
+    assert "exit handlers" in found.pop("bare-launch") and found.pop("ddp-inside")  # the comparison can fail
     assert {moment: names for moment, names in found.items() if names and "inside" not in moment} == {}
 
 

@@ -29,6 +29,7 @@ def run_in_fork(script: str, arguments: list[str]) -> int:
     try:
         run_as_main(script, arguments)
     except SystemExit as stop:
+        sys.last_value = stop  # for the exit handlers
         if isinstance(stop.code, int):
             code = stop.code
         elif stop.code is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lite.adapters.data import capturing_arguments
 from lite.adapters.distributed import before_groups_are_destroyed, keeping_default_group
-from lite.adapters.exits import Outcome, ScriptEnd, note_exit, noting_exits
+from lite.adapters.exits import Outcome, ScriptEnd
 from lite.collectives.packing import dumps
 from lite.collectives.watchdog import FINISHED
 from lite.errors import CollectiveError, MisconfigurationRuntimeError
@@ -70,7 +70,7 @@ class Runner:
             return
         self.launcher.join()
         self._share_folders()
-        for patch in (capturing_arguments, keeping_default_group, noting_exits):
+        for patch in (capturing_arguments, keeping_default_group):
             self.job.patches.hold(patch)
         self._awaits_first_use = True
 
@@ -78,7 +78,6 @@ class Runner:
         self._awaits_first_use = False
         run = ExitStack()
         run.enter_context(self._running())
-        self.job.patches.hold(noting_exits)
         self.launcher.at_exit(partial(self._close_at_exit, run))
 
     def require_launch(self, action: str) -> None:
@@ -95,10 +94,7 @@ class Runner:
 
     def clean_up_at_the_end(self) -> None:
         """Make sure that the job's cleanup runs, also in a script of one process that never launches."""
-        if self.running:
-            return
-        self.job.patches.hold(noting_exits)
-        if not self._closes_at_exit:
+        if not (self.running or self._closes_at_exit):
             self._closes_at_exit = True
             self.launcher.at_exit(partial(self._close_at_exit, self.job.cleanup))
 
@@ -190,7 +186,6 @@ class Runner:
             try:
                 result = function()
             except SystemExit as stop:
-                note_exit(stop)
                 if stop.code:
                     raise
                 clean_exit = stop  # this rank ends the job with the others, as if it had returned

@@ -27,6 +27,7 @@ SCRIPT = """
         log_metrics = print
 
         def finalize(self, status):
+            time.sleep(float(os.environ.get("UPLOAD_SECONDS", 0)))
             note("status", status)
 
     def work(lite):
@@ -55,7 +56,7 @@ FAILURES = {
     "os._exit(3)": (3, "Rank {} exited with code 3."),
     "os.kill(os.getpid(), signal.SIGKILL)": (137, "SIGKILL"),
 }
-RAISES, EXITS, HIDES_ITS_CODE, DIES, IS_KILLED = FAILURES
+RAISES, EXITS, RAISES_EXIT, DIES, IS_KILLED = FAILURES
 ENDS, MEETS, TRAINS, SLEEPS = "pass", "lite.barrier()", "model(torch.ones(1)).backward()", "time.sleep(600)"
 QUICK = {CLOCK_SCALE: 0.25}
 
@@ -77,8 +78,10 @@ def noted(path):
 @pytest.mark.parametrize(
     ("launcher", "form", "culprit", "ending", "afterwards"),
     [
-        slow("ddp", "bare", 1, HIDES_ITS_CODE, TRAINS),
-        slow("ddp", "bare", 1, HIDES_ITS_CODE, MEETS),
+        slow("ddp", "bare", 1, RAISES_EXIT, TRAINS),
+        slow("ddp", "bare", 1, RAISES_EXIT, MEETS),
+        slow("ddp", "bare", 1, RAISES_EXIT, ENDS),
+        slow("ddp", "bare", 0, RAISES_EXIT, TRAINS),
         slow("ddp", "bare", 1, RAISES, SLEEPS),
         slow("ddp", "bare", 1, RAISES, ENDS),
         slow("ddp", "bare", 1, EXITS, TRAINS),
@@ -86,8 +89,8 @@ def noted(path):
         slow("ddp", "bare", 0, EXITS, MEETS),
         slow("ddp", "bare", 1, DIES, ENDS),
         slow("ddp", "bare", 1, IS_KILLED, SLEEPS),
-        slow("ddp", "function", 1, HIDES_ITS_CODE, ENDS),
-        slow("ddp", "function", 0, HIDES_ITS_CODE, TRAINS),
+        slow("ddp", "function", 1, RAISES_EXIT, ENDS),
+        slow("ddp", "function", 0, RAISES_EXIT, TRAINS),
         slow("ddp", "function", 1, RAISES, ENDS),
         ("ddp_fork", "function", 1, RAISES, ENDS),
         ("ddp_fork", "function", 0, EXITS, MEETS),
@@ -95,7 +98,7 @@ def noted(path):
         slow("ddp_spawn", "function", 1, EXITS, ENDS),
         slow("lite run", "bare", 1, RAISES, SLEEPS),
         slow("lite run", "bare", 1, EXITS, TRAINS),
-        slow("lite run", "bare", 0, HIDES_ITS_CODE, MEETS),
+        slow("lite run", "bare", 0, RAISES_EXIT, MEETS),
         slow("lite run", "function", 1, IS_KILLED, ENDS),
     ],
 )
@@ -114,8 +117,7 @@ def test_a_rank_that_fails(launcher, form, culprit, ending, afterwards, tmp_path
         ("ddp_fork", "function", 1, "sys.exit()", 0, "success"),
         slow("ddp", "function", 0, "sys.exit(0)", 0, "success"),
         slow("ddp", "bare", "all", "sys.exit(0)", 0, "success"),
-        slow("ddp", "bare", 1, "raise SystemExit(0)", 0, "finished"),
-        slow("ddp", "bare", 1, HIDES_ITS_CODE, 3, "finished"),
+        slow("ddp", "bare", 1, "raise SystemExit(0)", 0, "success"),
         slow("lite run", "bare", "all", "dist.init_process_group('gloo'); dist.destroy_process_group()", 0, "success"),
     ],
 )
@@ -125,7 +127,7 @@ def test_ranks_that_all_reach_their_end(launcher, form, culprit, ending, code, s
     assert noted(tmp_path / "status") == [status] and noted(tmp_path / "cleanup") == ["well"]
 
 
-@pytest.mark.parametrize(("ending", "afterwards"), [(EXITS, ENDS), slow(HIDES_ITS_CODE, TRAINS), slow(DIES, MEETS)])
+@pytest.mark.parametrize(("ending", "afterwards"), [(EXITS, ENDS), slow(RAISES_EXIT, TRAINS), slow(DIES, MEETS)])
 def test_ranks_that_a_scheduler_started(ending, afterwards, tmp_path):
     command = [write_script(tmp_path, SCRIPT), "ddp", "bare", 1, ending, afterwards]
     job = QUICK | {"SLURM_NTASKS": 2, "SLURM_STEP_ID": 0, "MASTER_PORT": free_port()}
@@ -168,11 +170,44 @@ def test_a_failure_is_not_buried_by_destroying_the_groups_on_the_way_out(tmp_pat
     assert not list(tmp_path.glob("step-*"))
 
 
+ALONE = """
+    import atexit, os, sys, tempfile, types
+    from lite import LightningLite
+
+    def main():
+        logger = types.SimpleNamespace(log_metrics=print, finalize=print)
+        lite = LightningLite("cpu", loggers=logger)
+        lite.launch()
+        lite.autosave("saves", {"epoch": 0}, every=100).step()
+        return int(sys.argv[1])
+
+    buffered, file, folder = open("buffered", "w"), tempfile.NamedTemporaryFile(), tempfile.TemporaryDirectory()
+    buffered.write("once")
+    atexit.register(buffered.close)
+    atexit.register(lambda: print(os.path.exists(file.name), os.path.exists(folder.name)))
+    exec(sys.argv[2])
+    sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "before", "status", "is_saved"),
+    [(0, "pass", "success", True), (3, "pass", "failed", False), (0, "sys.modules['mpi4py.MPI'] = os", "failed", True)],
+)
+def test_an_exit_code_that_python_hides(code, before, status, is_saved, tmp_path):
+    """Reading it leaves the script's files alone. If it cannot be read, the work is kept but is called no success."""
+    result = run_python("-m", write_script(tmp_path, ALONE).stem, code, before, cwd=tmp_path, check=False)
+    assert (result.returncode, result.stdout) == (code, f"{status}\nTrue True\n")
+    assert bool(list(tmp_path.glob("saves/step-*"))) == is_saved
+    assert (tmp_path / "buffered").read_text() == "once"
+
+
 @pytest.mark.slow
-def test_torchrun_names_the_rank_that_exited(tmp_path):
+@pytest.mark.parametrize(("ending", "afterwards"), [(EXITS, MEETS), (RAISES, SLEEPS)])
+def test_torchrun_names_the_rank_and_leaves_the_loggers_their_time(ending, afterwards, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [*torchrun, write_script(tmp_path, SCRIPT), "ddp", "bare", 1, EXITS, MEETS]
-    result = run_python(*command, cwd=tmp_path, env=QUICK, check=False)
+    command = [*torchrun, write_script(tmp_path, SCRIPT), "ddp", "bare", 1, ending, afterwards]
+    result = run_python(*command, cwd=tmp_path, env=QUICK | {"UPLOAD_SECONDS": 3}, check=False)
     root_cause = result.stdout.partition("Root Cause")[2]
     assert result.returncode != 0 and "rank      : 1" in root_cause, result.stdout
     assert noted(tmp_path / "status") == ["failed"]

@@ -308,10 +308,12 @@ def test_direct_calls_are_flushed_in_a_script_that_never_launches(tmp_path):
 ENDINGS = {
     "main(); sys.exit(1)": "failed",
     "main(); sys.exit('a message')": "failed",
-    "sys.exit(main() or 'a message')": "finished",
-    "main(); raise SystemExit(3)": "finished",
+    "sys.exit(main() or 'a message')": "failed",
+    "main(); raise SystemExit(3)": "failed",
     "main(); exit(2)": "failed",
     "main(); sys.exit(0)": "success",
+    "sys.exit(main())": "success",
+    "main()\nwith contextlib.suppress(SystemExit): sys.exit(0)\nraise SystemExit(3)": "failed",
     "main()\nwith contextlib.suppress(SystemExit): sys.exit(1)": "success",
 }
 

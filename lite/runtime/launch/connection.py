@@ -122,14 +122,19 @@ class Connection:
     @classmethod
     def announce_failure(cls) -> None:
         """For any thread. The training thread may be stuck inside a logger, so this waits only for a while."""
-        if cls.current is not None and cls.current.end_listeners:
-            thread = threading.Thread(target=cls.current._announce, args=[Outcome.FAILED], daemon=True)
-            try:
-                thread.start()
-            except RuntimeError:  # some versions of Python start none in an exit handler
-                thread.run()
-            else:
-                thread.join(_FINALIZE_SECONDS)
+        connection = cls.current
+        if connection is None or not connection.end_listeners:
+            return
+        if connection.cluster.global_rank > 0:  # once this process ends, its launcher may kill rank 0 and the loggers
+            connection._lifelines.cut(_FINALIZE_SECONDS)
+            return
+        thread = threading.Thread(target=connection._announce, args=[Outcome.FAILED], daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # some versions of Python start none in an exit handler
+            thread.run()
+        else:
+            thread.join(_FINALIZE_SECONDS)
 
     def _announce(self, outcome: Outcome) -> None:
         for listener in self.end_listeners:
@@ -227,9 +232,9 @@ class Connection:
 
         def on_loss(name: str) -> None:
             watchdog.note_lost_rank(name)
-            if Connection.current is self:
+            if Connection.current is self and cluster.global_rank == 0:
                 self.announce_failure()  # whatever has started this rank is about to kill it
 
-        lifelines = Lifelines(store, rendezvous.place, elastic.agent_would_restart(), on_loss)
-        self._on_close.callback(lifelines.close)
+        self._lifelines = Lifelines(store, rendezvous.place, elastic.agent_would_restart(), on_loss)
+        self._on_close.callback(self._lifelines.close)
         return Channel(group, watchdog)

@@ -135,6 +135,7 @@ class Launcher:
             self._failed = True
             self._on_uncaught(error)
             print_traceback()
+            Connection.announce_failure()
             # Exit handlers get their turn, but an engine's shutdown may wait for the other ranks.
             timer = threading.Timer(_SHUTDOWN_SECONDS, exit_now, [1])
             timer.daemon = True
@@ -157,9 +158,6 @@ class Launcher:
         """Call `action` when the script ends. Its own errors fail the job. The result cancels the call."""
 
         def run_action(end: ScriptEnd) -> None:
-            stop_signal = self.job.ending.stop_signal
-            if end.outcome is Outcome.FINISHED and stop_signal:  # the exit is Lite's own
-                end = ScriptEnd(Outcome.FAILED, SystemExit(128 + stop_signal))
             is_stop = isinstance(end.error, SystemExit) and end.error.code in STOP_CODES
             connection = Connection.current
             launcher = Launcher._first or self

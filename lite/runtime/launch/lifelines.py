@@ -39,6 +39,7 @@ class Lifelines:
         self._on_loss = on_loss
         self._selector = selectors.DefaultSelector()
         self._closing = threading.Event()
+        self._handled_loss = threading.Event()
         #: Who is at the other end of each connection.
         self._names: dict[socket.socket, str] = {}
         self._listener: socket.socket | None = None
@@ -50,6 +51,13 @@ class Lifelines:
 
     def close(self) -> None:
         self._closing.set()
+
+    def cut(self, seconds: float) -> None:
+        """For a failing rank other than 0: count as gone from now on, and wait until rank 0 has handled that."""
+        for connection in self._names:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)
+                self._handled_loss.wait(seconds)
 
     def _listen(self, store: dist.Store, address: str) -> None:
         self._listener = open_listener(address, 0)
@@ -77,11 +85,12 @@ class Lifelines:
     def _watch(self) -> None:
         lost = self._await_loss()
         if lost is not None:
+            self._on_loss(lost)
             if self._listener is not None:
                 for connection in self._names:
                     with suppress(OSError):
                         connection.send(lost.encode())
-            self._on_loss(lost)
+        self._handled_loss.set()
         self._closing.wait()
         for connection in self._connections():
             connection.close()
