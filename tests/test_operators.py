@@ -80,7 +80,7 @@ def test_elementwise_operations():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.int8])
 def test_the_checksum_sees_what_a_sum_does_not(dtype, monkeypatch):
-    monkeypatch.setattr(checksums, "_CHUNK", 8)
+    monkeypatch.setattr(checksums, "_ROW", 8)
     monkeypatch.setattr(checksums, "_factors", checksums._factors.__wrapped__)
     values = torch.arange(-8, 8).view(4, 4).to(dtype)
     variants = [values, -values, values.T, values.flip(0), values.flip(1), values.roll(2, 0), values * 0]

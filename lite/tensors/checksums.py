@@ -12,11 +12,13 @@ from lite.collectives.packing import to_bytes
 
 Key = TypeVar("Key")
 
-#: A tensor is read in chunks of this many words, which bounds the memory for the products.
-_CHUNK = 1 << 20
+#: A tensor is read as rows of this many words.
+_ROW = 1 << 16
+#: The products of one row fit into a CPU's cache. A GPU wants few and large operations.
+_ROWS_AT_ONCE_ON_A_GPU = 256
 _WORD_OF_SIZE = {1: torch.uint8, 2: torch.int16}
-#: Any large odd number. It makes the order of the chunks count.
-_CHUNK_FACTOR = 0x2545F4914F6CDD1D
+#: Any large odd number. Its powers make the order of the rows count.
+_ROW_FACTOR = 0x2545F4914F6CDD1D
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -25,12 +27,17 @@ def checksum(tensor: Tensor) -> Tensor:
     Each word of the tensor is multiplied by a random factor for its position, and the products wrap around. So any
     change of a value shows, and so do values that have changed places. Strides and the kind of device do not.
     """
-    words = to_bytes(tensor).view(_WORD_OF_SIZE.get(tensor.itemsize, torch.int32)) if tensor.numel() else tensor.long()
     factors = _factors(tensor.device)
-    total = factors.new_zeros(())
-    for chunk in words.flatten().split(_CHUNK):
-        total = total * _CHUNK_FACTOR + (chunk * factors[: len(chunk)]).sum()
-    return total
+    if not tensor.numel():
+        return factors.new_zeros(())
+    words = to_bytes(tensor).view(_WORD_OF_SIZE.get(tensor.itemsize, torch.int32)).flatten()
+    if len(words) <= _ROW:
+        return (words * factors[: len(words)]).sum()
+    rest = len(words) % _ROW
+    blocks = words[rest:].view(-1, _ROW).split(1 if words.is_cpu else _ROWS_AT_ONCE_ON_A_GPU)
+    row_sums = torch.cat([(block * factors).sum(1) for block in blocks])
+    powers = torch.full_like(row_sums, _ROW_FACTOR).cumprod(0)
+    return checksum(words[:rest]) + (row_sums * powers).sum()
 
 
 def checksums(tensors: Mapping[Key, Tensor]) -> dict[Key, int]:
@@ -43,5 +50,5 @@ def checksums(tensors: Mapping[Key, Tensor]) -> dict[Key, int]:
 @cache
 def _factors(device: torch.device) -> Tensor:
     """The same in every process, and odd. They come from a generator of their own, so no random stream moves."""
-    bits = np.random.PCG64(0).random_raw(_CHUNK) | np.uint64(1)
+    bits = np.random.PCG64(0).random_raw(_ROW) | np.uint64(1)
     return torch.from_numpy(bits.view(np.int64)).to(device)

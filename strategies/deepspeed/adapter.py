@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 
 from lite.adapters import PrivateNames
@@ -96,7 +95,6 @@ PRIVATE_NAMES: PrivateNames = (
     "deepspeed.utils.groups._WORLD_GROUP",
     "torch._C._EnableTorchFunction",
     "torch._C._is_torch_function_enabled",
-    "torch.UntypedStorage._new_with_weak_ptr",
 )
 
 
@@ -128,12 +126,12 @@ def without_raw_access() -> AbstractContextManager[Any]:
 
 def weak_view(tensor: Tensor) -> Callable[[], Tensor | None]:
     """A weak reference to a tensor's memory. It gives the tensor back for as long as any other view of it exists."""
-    memory = StorageWeakRef(tensor.untyped_storage())
+    memory = weakref.ref(tensor.untyped_storage())
     empty = tensor.new_empty(0)
     geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
 
     def view() -> Tensor | None:
-        storage = torch.UntypedStorage._new_with_weak_ptr(memory.cdata)
+        storage = memory()
         return None if storage is None else empty.set_(storage, *geometry)
 
     return view

@@ -16,6 +16,7 @@ from lite.errors import MisconfigurationException
 from lite.handles import Entry, ModelHandle, OptimizerHandle, plain_name
 from lite.pieces import take
 from lite.runtime.job import Job
+from lite.tensors.aliases import StaleViews
 from lite.train.registry import Registry
 
 from ..common.buffers import BufferSync
@@ -38,6 +39,7 @@ class DeepSpeedModel(ModelHandle):
         #: The handle of the engine's optimizer, for as long as the script keeps it.
         self.optimizers: Registry[OptimizerHandle] = Registry()
         self.buffers = BufferSync(module, job)
+        self._stale_views = StaleViews()
         self._managed: list[Any] = []
         self._is_whole = False
         self._has_ended = False
@@ -92,10 +94,16 @@ class DeepSpeedModel(ModelHandle):
             self.engine, *_ = initialize(model=entry, optimizer=optimizer, config=config)
         self._undo.callback(_destroy, self.engine)
 
+    def _make_contiguous(self) -> None:
+        """The engine cannot view a channels-last weight flat."""
+        with self._stale_views.watching(self.module, self.job.device):
+            for parameter in self.module.parameters():
+                if not parameter.is_contiguous():
+                    parameter.data = parameter.data.contiguous()
+
     def _restart(self, optimizer: Optimizer) -> None:
         self._manage_parameters()  # some may have been added or thawed
-        for parameter in self.module.parameters():
-            parameter.data = parameter.data.contiguous()  # the engine cannot view a channels-last one flat
+        self._make_contiguous()
         views = {parameter: adapter.weak_view(parameter) for parameter in optimizer_parameters(optimizer)}
         self._start_engine(optimizer)
         self.zero = adapter.GroupedZero(self.engine)
@@ -148,6 +156,8 @@ class DeepSpeedModel(ModelHandle):
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = self.buffers.before_call(function)
+        if not torch.compiler.is_compiling():
+            self._stale_views.check()
         if self.engine is None or self._is_whole or (torch.compiler.is_compiling() and not self.sharded):
             return super().call(function, args, kwargs)
         if self.trained is not None and not in_backward():
@@ -273,6 +283,10 @@ class DeepSpeedModel(ModelHandle):
             managed.require_fit()
 
     # Saving and loading
+
+    def weights(self) -> dict[str, Any]:
+        self._stale_views.check()
+        return super().weights()
 
     def replicated_weights(self) -> dict[str, Tensor]:
         weights = {name: weight.detach() for name, weight in super().replicated_weights().items()}

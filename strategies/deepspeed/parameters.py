@@ -24,9 +24,6 @@ from .gradients import Gradients
 
 #: torch's own descriptor, which goes past the subclass's property.
 _RAW_GRAD: Any = vars(Tensor.__base__)["grad"]
-#: A prime, so that the rows or columns of a usual weight fall on different places.
-_HISTORY_LENGTH = 1021
-_INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
 class GradientGuard:
@@ -181,25 +178,21 @@ def layout_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class WeightHistory:
-    """A trace of all the values that a whole weight had when the rank took its shard of it, for the replica check.
+    """A checksum of all the values that a whole weight had when the rank took its shard of it, for the replica check.
 
-    The shards alone would not show that the ranks wrote different values. To cost no more than one read, the bits are
-    folded onto a short row, and the checksum is taken of that.
+    The shards alone would not show that the ranks wrote different values.
     """
 
     def __init__(self, job: Job) -> None:
         self._is_needed = job.check_replicas and job.cluster.world_size > 1
-        self._row = torch.zeros(_HISTORY_LENGTH, dtype=torch.int32, device=job.device)
+        self._total = torch.zeros((), dtype=torch.int64, device=job.device)
 
     def add(self, values: Tensor) -> None:
         if self._is_needed:
-            words = to_bytes(values).view(_INTEGERS.get(values.itemsize, torch.uint8)).to(self._row.device)
-            rest = len(words) % _HISTORY_LENGTH
-            self._row[:rest].add_(words[:rest])
-            self._row.add_(words[rest:].view(-1, _HISTORY_LENGTH).sum(0, dtype=words.dtype))
+            self._total += checksum(values).to(self._total.device)
 
     def clear(self) -> None:
-        self._row.zero_()
+        self._total.zero_()
 
     def summary(self) -> Tensor:
-        return to_bytes(checksum(self._row)).float()
+        return to_bytes(self._total).float()

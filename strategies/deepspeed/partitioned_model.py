@@ -47,6 +47,7 @@ class PartitionedModel(DeepSpeedModel):
         self._drop_engine()
         refuse_renormalizing(module)
         _refuse_compiled_layers(module)
+        self._make_contiguous()
         self._managed = partition_all(module, self._make_config(module), self.job)
         self._places = _places_of_parameters(module)
         self._unhooked = UnhookedNodes()
@@ -208,6 +209,7 @@ class PartitionedModel(DeepSpeedModel):
         return {name: _piece_of(parameter) for name, parameter in parameters if self._is_spread(parameter)}
 
     def weights(self) -> dict[str, Any]:
+        self._stale_views.check()
         state = self.module.state_dict(keep_vars=True)
         for key, value in state.items():
             if isinstance(value, Tensor):

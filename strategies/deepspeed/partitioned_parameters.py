@@ -104,6 +104,8 @@ class PartitionedParameter(ManagedParameter):
         if self.kept is not None:
             self.parameter.data = self.kept
             self.kept = None
+        elif adapter.is_view_of_partition(self.parameter):  # the engine moves its partitions, and a view would stay
+            self.parameter.data = self.parameter.data.clone()
 
     # Values
 
@@ -164,9 +166,8 @@ def before_release(parameter: Tensor) -> None:
     managed = managed_of(parameter)
     if managed is not None and adapter.is_gathered(parameter):
         managed.require_fit()
-        if not adapter.is_view_of_partition(parameter):
-            managed.kept = parameter.data
-            managed.history.add(managed.kept)
+        managed.kept = parameter.data
+        managed.history.add(managed.kept)
         managed.on_release()
 
 

@@ -15,6 +15,7 @@ from lite.handles import ModelHandle, OptimizerHandle
 from lite.runtime.cluster import Cluster
 from lite.runtime.mesh import Axis, replicate_axis, shard_axis
 from lite.strategy import Strategy
+from lite.tensors.aliases import refuse_tying_by_data
 from lite.train.registry import Registry
 
 from ..common.placeholders import guarded_data_assignment
@@ -131,6 +132,7 @@ class DeepSpeedStrategy(Strategy):
                 "This model shares parameters with one that DeepSpeed runs already. Put both in one module and set "
                 "that up, or use `strategy='ddp'`."
             )
+        refuse_tying_by_data(module, job.device)
         if self.stage < 3 or not parameters:
             if any(map(adapter.is_partitioned, parameters)):
                 raise MisconfigurationException("This model was partitioned by stage 3. Build a new one.")

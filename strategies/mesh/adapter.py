@@ -76,9 +76,6 @@ PRIVATE_NAMES: PrivateNames = (
     ("torch.nn.Module", "_state_dict_pre_hooks"),
     ("torch.nn.Module", "_load_state_dict_pre_hooks"),
     "torch._C._disabled_torch_function_impl",
-    "torch._C._is_cow_tensor",
-    "torch._C._set_throw_on_mutable_data_ptr",
-    "torch._lazy_clone",
     "torch._guards.CompileContext.try_get",
     "torch.optim.optimizer._foreach_supported_types",
     "torch.utils._foreach_utils._foreach_supported_types",
@@ -96,24 +93,6 @@ _HOOK_TABLES = (
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 #: A layer, and the name under which it holds a parameter.
 Holder = tuple[nn.Module, str]
-
-# Memory
-
-
-def copy_on_write(tensor: Tensor) -> Tensor:
-    """A copy that shares the tensor's memory until one of the two is written to."""
-    return torch._lazy_clone(tensor)
-
-
-def is_copy_on_write(tensor: Tensor) -> bool:
-    """True from `copy_on_write` until anything asks for a pointer to write through, even if the copy is gone."""
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined, no-any-return]
-
-
-def refuse_raw_writes(tensor: Tensor) -> None:
-    """Make a native function raise if it asks for a pointer to write through. It asks no `__torch_function__`."""
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-
 
 # DTensor
 

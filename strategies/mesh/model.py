@@ -15,6 +15,7 @@ from lite.handles import ModelHandle, plain_name
 from lite.nested import walk
 from lite.pieces import Piece
 from lite.runtime.job import Job
+from lite.tensors.aliases import StaleViews
 from lite.train.registry import Registry
 
 from ..common.buffers import BufferSync
@@ -45,6 +46,7 @@ class FSDPModel(ModelHandle):
         job: The job.
         units: Its units, the root last.
         changes: Made before the model was sharded.
+        stale_views: Likewise.
         always_syncs: Whether gradients are reduced also in the middle of a window.
         trial: For a model that torch's own styles have split.
     """
@@ -57,8 +59,9 @@ class FSDPModel(ModelHandle):
         job: Job,
         units: list[Unit],
         changes: ModuleChanges,
+        stale_views: StaleViews,
         always_syncs: bool,
-        trial: ModelTrial | None = None,
+        trial: ModelTrial | None,
     ) -> None:
         super().__init__(module, job)
         self.buffers = BufferSync(module, job)
@@ -69,6 +72,7 @@ class FSDPModel(ModelHandle):
         self._data_job = job_along(job, *DATA_AXES)
         self._peers = Peers(job_along(job, "tensor")) if job.mesh.size("tensor") > 1 else None
         self.trial = trial
+        self._stale_views = stale_views
         self._units = units
         self._root = units[-1]
         self._hooks = self._root.hooks
@@ -126,8 +130,10 @@ class FSDPModel(ModelHandle):
             self._peers.before_call(args, kwargs)
             if self.trial is not None:
                 self.trial.run_once(function, args, kwargs)
-        if inspect.ismethod(function) and not torch.compiler.is_compiling():
-            self._root.expect_method()
+        if not torch.compiler.is_compiling():
+            self._stale_views.check()
+            if inspect.ismethod(function):
+                self._root.expect_method()
         try:
             output = self._order.call(self._root.module, called, *args, **kwargs)
         except BaseException:
@@ -164,6 +170,7 @@ class FSDPModel(ModelHandle):
     def reshard(self) -> None:
         for unit in self._units:
             unit.engine.release()
+        self._stale_views.check()
 
     @never_compiled
     def forget_pass(self) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement
 
 from lite.errors import MisconfigurationException
-from lite.handles import Entry, ModelHandle, plain_name, uncompiled
+from lite.handles import Entry, plain_name, uncompiled
 from lite.pieces import Piece
 from lite.runtime.cluster import Cluster
 from lite.runtime.job import Job
@@ -23,14 +23,12 @@ from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
 from .adapter import FSDPUnit, hook_tables
 from .axes import FABRIC_AXES, arrange, check_sizes, fit_sizes
-from .model import FSDPModel
 from .no_shard import NoShardUnit
 from .parameters import Engine
-from .sharding import engines_of, make_units, shard_module
+from .sharding import engines_of, shard_module
 from .strategy import MeshStrategy
 from .subjobs import job_along
 from .tensor import ModelCopy, ModelTrial, TensorAxis
-from .whole_weights import ModuleChanges
 from .wrapping import shardable
 
 
@@ -102,30 +100,22 @@ class ModelParallelStrategy(MeshStrategy):
     def _plan_for(self, module: nn.Module) -> None:
         """The function takes the place of a plan."""
 
-    def _spread_stage(self, module: nn.Module, tensor: object) -> ModelHandle:
+    def _parallelize(self, module: nn.Module, tensor: object) -> tuple[dict[nn.Module, Engine], ModelTrial | None]:
         job = self.job
-        originals = {plain_name(name): parameter for name, parameter in module.named_parameters()}
-        outline = _outline(module)
-        changes = ModuleChanges(module)
+        originals = set(module.parameters())
         _start_alike(module, job)
         whole = ModelCopy(module) if job.mesh.size("tensor") > 1 else None
         own_hooks = _hook_keys(module)
-        self._run_function(module, outline)
-        changes.include_new_layers(module)
+        self._run_function(module)
         trial = None if whole is None else self._trial(module, whole, _hook_keys(module) - own_hooks)
 
         engines = self._engines(Entry(module, job))
-        remaining = set(module.parameters())
-        for original in originals.values():
-            if original not in remaining:
-                drop_values(original)
-        units = make_units(module, engines, originals, job)
-        always_syncs = any(isinstance(engine, NoShardUnit) or engine.converts_dtypes for engine in engines.values())
-        model = FSDPModel(module, job, units, changes, always_syncs, trial)
-        self._models.add(model)
-        return model
+        for original in originals.difference(module.parameters()):
+            drop_values(original)
+        return engines, trial
 
-    def _run_function(self, module: nn.Module, outline: dict[str, torch.Size]) -> None:
+    def _run_function(self, module: nn.Module) -> None:
+        outline = _outline(module)
         result = self.parallelize_fn(module, self.device_mesh)
         if result is not module and uncompiled(result) is module:
             module.compile()

@@ -14,6 +14,7 @@ from lite.adapters.nn import parameter_table
 from lite.adapters.tensors import gradient_hooks, in_backward, without_subclass_overrides
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
+from lite.tensors.aliases import StaleViews
 
 from ..common.placeholders import drop_values, new_placeholder
 from .adapter import FSDPParameter, FSDPUnit, local_tensor, spread_like
@@ -22,7 +23,7 @@ from .no_shard import NoShardParameter, NoShardUnit
 from .operations import HOOK_TABLES, ON_THE_GRADIENT, WITHOUT_VALUES
 from .references import Redirection
 from .sharded_tensor import guard, stand_for
-from .writes import FormerMemory, GatheredWrites
+from .writes import GatheredWrites
 
 Engine = FSDPUnit | NoShardUnit
 
@@ -48,6 +49,7 @@ class ShardedParameter:
         original: The script's parameter.
         engine: That of its unit.
         root: That of the model's outermost unit.
+        stale_views: Those of the model.
         job: The job.
     """
 
@@ -58,12 +60,14 @@ class ShardedParameter:
         original: nn.Parameter,
         engine: Engine,
         root: Engine,
+        stale_views: StaleViews,
         job: Job,
     ) -> None:
         self.name = name
         self.record = record
         self.engine = engine
         self.root = root
+        self.stale_views = stale_views
         self.shard = record.shard
         self.gathered = record.gathered
         self.shape = self.shard.shape
@@ -78,7 +82,6 @@ class ShardedParameter:
         self._job = job
         self._tables = [(parameter_table(layer), key) for layer, key in record.holders]
         self._storage = local_tensor(self.shard).untyped_storage()
-        self._former_memory: list[FormerMemory] = []
         self._relays_later_hooks = False
 
         vars(self.shard).update(vars(original))  # marks such as `no_weight_decay`
@@ -133,16 +136,8 @@ class ShardedParameter:
                 f"{self.name} was moved or converted after `setup`, which its shards cannot follow. Convert the model "
                 "before `setup`, convert a copy made inside `whole_weights`, or use `strategy='ddp'`."
             )
-        if self._former_memory:
-            self._former_memory = [memory for memory in self._former_memory if memory.check()]
 
     # Writes
-
-    def leave_memory(self, reference: "weakref.ref[torch.UntypedStorage]") -> None:
-        """The weight no longer lives there. If the script has kept a view, a write to it is an error from now on."""
-        storage = reference()
-        if storage is not None:
-            self._former_memory.append(FormerMemory(self.name, storage))
 
     def before_free(self) -> None:
         """Keep what has been done to the gathered form."""
@@ -164,7 +159,7 @@ class ShardedParameter:
             self.writes.values = plain_part(self.gathered).detach()
             self.may_have_views = False
             if not is_replaced:  # otherwise a view is a copy in plain PyTorch too
-                self.leave_memory(earlier)
+                self.stale_views.add(self.name, earlier)
 
     def before_write(self) -> None:
         """The script is about to change the shard's values."""

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
+from lite.adapters.storage import refuse_raw_writes
 from lite.adapters.tensors import in_backward, never_compiled, without_subclass_overrides
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
@@ -27,7 +28,6 @@ from .adapter import (
     is_compiler_looking,
     local_tensor,
     redirecting_dtensor_data,
-    refuse_raw_writes,
     replace_layout,
 )
 from .layout import WholeResult, are_alike, fill, gather, is_partial, is_replicated, is_split, split_like
@@ -150,6 +150,7 @@ def stand_for(gathered: Tensor, shard: DTensor) -> None:
     """In a forward, a weight on the tensor axis is a bare DTensor. Make its `data` the shard's, which keeps writes."""
     if isinstance(gathered, DTensor):
         vars(gathered)["_lite_shard"] = weakref.ref(shard)
+        refuse_raw_writes(gathered)  # it has no memory of its own
 
 
 def _stood_for(tensor: DTensor) -> Tensor:

@@ -18,6 +18,7 @@ from lite.errors import MisconfigurationException
 from lite.handles import Entry, plain_name
 from lite.nested import map_leaves
 from lite.runtime.job import Job
+from lite.tensors.aliases import StaleViews, refuse_tying_by_data
 
 from ..common.gathering import refuse_renormalizing
 from ..common.hooks import GradientHooks
@@ -25,7 +26,7 @@ from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
 from ..common.sharding import refusal, refuse_sparse
 from .adapter import FSDPUnit, Holder
-from .axes import DATA_AXES
+from .axes import DATA_AXES, strategy_name
 from .building import release_freed_memory
 from .no_shard import NoShardUnit, holders_of
 from .parameters import Engine, ShardedParameter
@@ -46,7 +47,8 @@ class ShardOptions:
     cpu_offload: bool
 
 
-def check_shardable(module: nn.Module, strategy: str = "fsdp") -> None:
+def check_shardable(module: nn.Module, job: Job) -> None:
+    strategy = strategy_name(job)
     refuse_sparse(module, strategy)
     refuse_renormalizing(module)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
@@ -56,6 +58,7 @@ def check_shardable(module: nn.Module, strategy: str = "fsdp") -> None:
             raise MisconfigurationException(
                 f"{name} is on the meta device and has no values. Leave out `move_to_device=False`."
             )
+    refuse_tying_by_data(module, job.device)
 
 
 def apply_sharding(
@@ -129,7 +132,11 @@ def engines_of(modules: Sequence[nn.Module]) -> dict[nn.Module, Engine]:
 
 
 def make_units(
-    model: nn.Module, engines: dict[nn.Module, Engine], originals: Mapping[str, nn.Parameter], job: Job
+    model: nn.Module,
+    engines: dict[nn.Module, Engine],
+    originals: Mapping[str, nn.Parameter],
+    stale_views: StaleViews,
+    job: Job,
 ) -> list[Unit]:
     """Take charge of a model that has been spread.
 
@@ -137,6 +144,7 @@ def make_units(
         model: The script's model.
         engines: Those of its units, the root's last.
         originals: The parameters that it had before, by their plain names.
+        stale_views: Those of the model.
         job: The job.
     """
     job.patches.hold(shard_patches)
@@ -153,7 +161,7 @@ def make_units(
         for record in engine.parameters:
             name = names[id(record.shard)]
             record.holders = [(layer, key) for layer, key in record.holders if layer in layers]  # not `root.tied`
-            parameters.append(ShardedParameter(name, record, originals[name], engine, root, job))
+            parameters.append(ShardedParameter(name, record, originals[name], engine, root, stale_views, job))
         units.append(Unit(module, engine, parameters, hooks, unused, job))
     _refuse_direct_calls(model, units[-1])
     _refuse_copies(model)

@@ -17,6 +17,7 @@ from lite.runtime.cluster import Cluster
 from lite.runtime.job import Job
 from lite.runtime.mesh import Axis
 from lite.strategy import MicroBatches, Strategy
+from lite.tensors.aliases import StaleViews
 from lite.train.registry import Registry
 
 from ..common.placeholders import guarded_data_assignment
@@ -27,7 +28,9 @@ from .adapter import policy_classes
 from .axes import DATA_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
 from .building import weights_in_files
 from .model import FSDPModel
+from .no_shard import NoShardUnit
 from .optimizer import FSDPOptimizer
+from .parameters import Engine
 from .pipeline import Pipeline, check_block_names
 from .sharding import ShardOptions, apply_sharding, check_shardable, make_units, split_without_fsdp
 from .side_losses import NODE_OWNERS
@@ -203,7 +206,7 @@ class MeshStrategy(Strategy):
         job = self.job
         job.patches.hold(guarded_data_assignment)
         check_same_model(module, job)
-        job.channel.together("setup", lambda: check_shardable(module, strategy_name(job)))
+        job.channel.together("setup", lambda: check_shardable(module, job))
         make_groups(job.mesh)
         spread_stage = partial(self._spread_stage, tensor=self._plan_for(module))
         if job.mesh.size("pipeline") > 1:
@@ -214,9 +217,23 @@ class MeshStrategy(Strategy):
         """Spread the weights that `module` holds over the ranks of this rank's pipeline stage."""
         job = self._stage_job()
         originals = {plain_name(name): parameter for name, parameter in module.named_parameters()}
-        blocks = repeated_blocks(module) if self.auto_wrap_policy is None else self._layers(module, "auto_wrap_policy")
         changes = ModuleChanges(module)
+        stale_views = StaleViews()
+        with stale_views.watching(module, job.device):
+            engines, trial = self._parallelize(module, tensor)
+        changes.include_new_layers(module)
+        units = make_units(module, engines, originals, stale_views, job)
+        cannot_wait = any(isinstance(engine, NoShardUnit) or engine.converts_dtypes for engine in engines.values())
+        model = FSDPModel(module, job, units, changes, stale_views, self.sync_every_backward or cannot_wait, trial)
+        self._models.add(model)
+        return model
 
+    def _parallelize(
+        self, module: nn.Module, tensor: _TensorSetup | None
+    ) -> tuple[dict[nn.Module, Engine], ModelTrial | None]:
+        """Apply the axes in order. Return the engines of the units, the root's last, and the trial, if one is due."""
+        job = self._stage_job()
+        blocks = repeated_blocks(module) if self.auto_wrap_policy is None else self._layers(module, "auto_wrap_policy")
         split = Split({}) if tensor is None else split_layers(module, tensor.plan, tensor.axis)
         trial = None if tensor is None else tensor.trial
         if trial is not None:
@@ -226,15 +243,8 @@ class MeshStrategy(Strategy):
         # Sharding comes last. Its hooks must surround a recomputation, and it splits whatever weights remain.
         root = Entry(module, job)
         if self._needs_fsdp():
-            engines = apply_sharding(root, blocks, self._meshes().data, self._shard_options(), split, job)
-        else:
-            engines = split_without_fsdp(root, split, job)
-
-        units = make_units(module, engines, originals, job)
-        always_syncs = self.sync_every_backward or not self._needs_fsdp()
-        model = FSDPModel(module, job, units, changes, always_syncs, trial)
-        self._models.add(model)
-        return model
+            return apply_sharding(root, blocks, self._meshes().data, self._shard_options(), split, job), trial
+        return split_without_fsdp(root, split, job), trial
 
     def _plan_for(self, module: nn.Module) -> _TensorSetup | None:
         """It takes the model before a pipeline's cut, so that the plan is checked against all layers."""

@@ -192,5 +192,5 @@ def _shard_again(parameter: ShardedParameter, tensor: nn.Parameter | None) -> No
     has_its_memory = tensor.untyped_storage() is parameter.whole_storage()  # any other is the script's own
     parameter.retire(tensor)
     if has_its_memory:
-        parameter.leave_memory(parameter.whole_storage)
+        parameter.stale_views.add(parameter.name, parameter.whole_storage)
     parameter.put_in_model(parameter.shard)

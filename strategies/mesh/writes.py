@@ -5,17 +5,15 @@ in-place operation, on the weight or on any alias such as `.data`, a custom oper
 host learns of a write without looking at values, and never waits for the device.
 """
 
-import weakref
-
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lite.adapters.storage import copy_on_write, is_copy_on_write
 from lite.adapters.tensors import write_count
 from lite.errors import MisconfigurationException
-from lite.tensors.checksums import checksum
 
-from .adapter import copy_on_write, is_copy_on_write, local_tensor
+from .adapter import local_tensor
 from .layout import is_split, own_box, plain_part
 
 
@@ -37,7 +35,8 @@ class GatheredWrites:
         #: By how much all writes have changed the sum of each row. A rank keeps only its own rows, which is right
         #: only if all ranks write the same. So the replica check compares this.
         self.changes = torch.zeros(self.values.shape[:1], dtype=_sum_dtype(gathered), device=gathered.device)
-        self._has_been_written = False
+        #: Whether a gather takes the row sums at once, in place of a snapshot.
+        self._sums_early = False
         #: The values from the gather, or their row sums. None unless the weight is gathered.
         self._before: Tensor | None = None
         self._version = 0
@@ -51,15 +50,16 @@ class GatheredWrites:
         self._version = write_count(self._gathered)
         snapshot = copy_on_write(self.values)
         # A snapshot is free until a write makes torch copy it. Compiled code asks for such a pointer in every pass.
-        self._before = _row_sums(snapshot) if self._has_been_written else snapshot
+        self._sums_early = self._sums_early or not _copies_in_order(snapshot)
+        self._before = _row_sums(snapshot) if self._sums_early else snapshot
 
     def before_free(self) -> None:
         before, self._before = self._before, None
         if before is None:
             return
         if self.is_replaced or not is_copy_on_write(self.values):
-            self._write_back(before if self._has_been_written else _row_sums(before))
-            self._has_been_written = True
+            self._write_back(before if self._sums_early else _row_sums(before))
+            self._sums_early = True
         else:
             del before
             self.values.data_ptr()  # ends copy-on-write, with no copy by now. torch cannot resize such memory
@@ -90,37 +90,9 @@ class GatheredWrites:
         shard.copy_(rows)
 
 
-class FormerMemory:
-    """Memory that a whole weight has left behind. The script may still hold a view of it, such as its `.data`."""
-
-    def __init__(self, name: str, storage: torch.UntypedStorage) -> None:
-        self._name = name
-        self._storage = weakref.ref(storage)
-        self._checksum = checksum(_watched(storage))
-
-    def check(self) -> bool:
-        """Raise if it has been written to. Return whether it still exists."""
-        storage = self._storage()
-        if storage is None:
-            return False
-        if is_copy_on_write(_as_bytes(storage)):
-            return True
-        earlier, self._checksum = self._checksum, checksum(_watched(storage))  # `torch.save` asks for a pointer too
-        if self._checksum != earlier:
-            raise MisconfigurationException(
-                f"The script wrote to a tensor that it had taken from {self._name} while that was whole, such as its "
-                "`.data`. The weight has been sharded since, so the write did not reach the model. Take the tensor "
-                "from the parameter each time, or `clone()` it if you want a copy."
-            )
-        return True
-
-
-def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def _watched(storage: torch.UntypedStorage) -> Tensor:
-    return copy_on_write(_as_bytes(storage))
+def _copies_in_order(values: Tensor) -> bool:
+    """torch makes the copy for a write on CUDA's default stream, which waits for no other."""
+    return not values.is_cuda or torch.cuda.current_stream(values.device) == torch.cuda.default_stream(values.device)
 
 
 def _sum_dtype(values: Tensor) -> torch.dtype:

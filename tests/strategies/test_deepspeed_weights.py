@@ -282,6 +282,32 @@ def the_originals_zero_grad(lite):
     return finish(lite, model, optimizer)
 
 
+@kept.add
+def every_way_to_clear_the_gradients(lite):
+    model, optimizer = prepare(lite)
+
+    def assign_none():
+        for parameter in model.parameters():
+            parameter.grad = None
+
+    def zero_by_hand():
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.data.zero_()
+
+    own = slice(lite.global_rank, None, lite.world_size)
+    clears = model.zero_grad, model.module.zero_grad, partial(model.zero_grad, set_to_none=False), optimizer.zero_grad
+    for clear in (*clears, assign_none, zero_by_hand):
+        loss = F.mse_loss(model(INPUTS[own]), TARGETS[own])
+        clear()
+        lite.backward(loss)
+        optimizer.step()
+        clear()
+        backward(lite, model)
+        optimizer.step()
+    return lite.full_state_dict(model)
+
+
 class Counting(torch.optim.Optimizer):
     """Counts its steps in the groups and on itself, and swaps views of the weights as schedule-free ones do."""
 
@@ -363,6 +389,52 @@ def test_a_write_reaches_the_master_weights_and_leaves_their_other_bits(strategy
 
     weights = LightningLite("cpu", strategy, precision="bf16-true").launch(run)
     assert weights == [[11.0, -4.0, 0.5 - 2**-8, 1 - 2**-8]]
+
+
+def test_a_view_from_a_forward_stays_the_weight_on_one_rank_of_stage_3():
+    def run(lite):
+        model, views = lite.setup(Net()), []
+        model.load_state_dict(initial)
+        with model.head.register_forward_pre_hook(lambda layer, _: views.append(layer.weight.data)), torch.no_grad():
+            model(INPUTS)
+        with lite.whole_weights(model):
+            views[0].mul_(2)
+        return train_through_views(lite, model, lite.setup_optimizers(sgd(model)), views)
+
+    initial = Net().state_dict()
+    assert_close(LightningLite("cpu", stage_3()).launch(run), on_one_device(run), 1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_2", "deepspeed_stage_3"])
+def test_aliases_that_the_engine_cannot_keep_raise(strategy):
+    def run(lite):
+        net = Net()
+        view = net.stem.weight.data = net.stem.weight.data.T.contiguous().T
+        model, optimizer = trained(lite, model=lambda: net)
+        view.zero_()
+        with pytest.raises(MisconfigurationException, match="did not reach the model"):
+            step(lite, model, optimizer)
+        tied = Net()
+        tied.blocks[1].linear.weight.data = tied.blocks[0].linear.weight.data
+        with pytest.raises(MisconfigurationException, match="same memory"):
+            lite.setup(tied, sgd(tied))
+
+    LightningLite("cpu", strategy).launch(run)
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_2", "deepspeed_stage_3"])
+def test_one_ranks_write_that_keeps_all_sums_is_caught(strategy):
+    def run(lite):
+        model, optimizer = prepare(lite, model=lambda: nn.Linear(1021, 2))
+        for count in range(3):
+            if lite.is_global_zero and count == 1:
+                model.weight.data.copy_(model.weight.data.flip(0))
+            lite.backward(model(torch.ones(1021)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with pytest.raises(CollectiveError, match="written to"):
+        on_ranks(run, strategy=strategy)
 
 
 def test_a_write_through_data_that_was_taken_long_before_is_kept_on_stage_2():

@@ -1,6 +1,7 @@
 """A write to a weight is kept or raises, however it is reached, under FSDP and on the tensor axis."""
 
 import ctypes
+import weakref
 from functools import partial
 
 import pytest
@@ -149,6 +150,23 @@ def test_a_write_that_dtensor_would_lose_is_refused():
         on_ranks(partial(with_rare_write, clear_a_view), strategy=STRATEGIES["tensor"][0]())
 
 
+@torch.no_grad()
+def run_a_kernel(layer):
+    ones = torch.ones(layer.weight.shape)
+    torch.ops.lite_writes.descend(ones, layer.weight, ones.clone())
+
+
+def test_a_kernel_that_gets_a_split_weight_itself_raises():
+    def run(lite):
+        for write in (run_a_kernel, clear_by_address):
+            model, _ = prepare(lite)
+            model.blocks[0].linear.register_forward_pre_hook(lambda layer, _, write=write: write(layer))
+            with pytest.raises(RuntimeError, match=r"data pointer|lite_writes.descend"):
+                model(X)
+
+    on_ranks(run, strategy=STRATEGIES["tensor"][0]())
+
+
 def test_one_ranks_rare_write_to_another_ranks_rows_is_caught():
     def run(lite):
         model, optimizer = prepare(lite)
@@ -203,6 +221,64 @@ def a_write_to_memory_that_the_weight_has_left_raises(lite):
     state["stem.weight"][0] = 0
     with pytest.raises(MisconfigurationException, match=r"taken from stem.weight.*did not reach the model"):
         model(X)
+
+
+def view_from_before_setup(lite):
+    net = Net()
+    view = net.stem.weight.data
+    return lite.setup(net), view
+
+
+def view_from_whole_weights(lite):
+    model, _ = prepare(lite)
+    with lite.whole_weights(model):
+        return model, model.stem.weight.data
+
+
+def array_from_whole_weights(lite):
+    model, view = view_from_whole_weights(lite)
+    array = view.numpy()
+    model(X)
+    return model, array
+
+
+def view_from_between_forward_and_backward(lite):
+    model, _ = prepare(lite)
+    loss = model(X).sum()
+    with torch.no_grad():
+        view = model.stem.weight[0].detach()
+    lite.backward(loss)
+    return model, view
+
+
+@checks.add
+def a_write_to_a_stale_view_raises_though_the_script_drops_it(lite):
+    takers = view_from_before_setup, view_from_whole_weights, array_from_whole_weights
+    for take in (*takers, view_from_between_forward_and_backward):
+        for use in (lambda model: model(X), lite.full_state_dict):
+            model, view = take(lite)
+            view *= -1
+            del view
+            with pytest.raises(MisconfigurationException, match=r"taken from stem.weight.*did not reach the model"):
+                use(model)
+
+
+@checks.add
+def memory_that_the_script_has_let_go_of_is_freed(lite):
+    model, view = view_from_whole_weights(lite)
+    memory = weakref.ref(view.untyped_storage())
+    del view
+    model(X)
+    assert memory() is None
+
+
+@checks.add
+def parameters_that_are_tied_through_their_data_are_refused(lite):
+    net = Net()
+    net.blocks[1].linear.weight.data = net.blocks[0].linear.weight.data
+    with pytest.raises(MisconfigurationException, match="same memory"):
+        lite.setup(net)
+    lite.setup(net.requires_grad_(False))
 
 
 @checks.add
