@@ -58,6 +58,13 @@ def logs_a_part_of_the_loss(lite, loader, model, x, y):
     lite.all_reduce(len(x), reduce_op="sum").item()
 
 
+def logs_sums_before_it_divides_by_a_constant(lite, loader, model, x, y):
+    loss = 3 * loss_of(model, x, y)
+    dist.all_reduce(loss.detach().clone())
+    lite.all_reduce({"loss": loss.item() * len(x), "samples": len(x)}, reduce_op="sum").items()
+    lite.backward(loss / 3)
+
+
 def reads_is_filler(lite, loader, model, x, y):
     assert loader.is_filler in (True, False)
     lite.backward(loss_of(model, x, y))
@@ -89,6 +96,7 @@ def weights_its_loss_and_says_so(lite, loader, model, x, y):
 STEPS = [
     logs_the_loss,
     logs_a_part_of_the_loss,
+    logs_sums_before_it_divides_by_a_constant,
     reads_is_filler,
     plain_backward,
     counts_and_says_that_it_is_a_mean,
@@ -163,7 +171,20 @@ def test_two_readings_are_refused_in_the_first_steps():
         assert steps_until_refused(lite, zipped, "several loaders") == 1
         assert steps_until_refused(lite, lambda: (one for one, _ in itertools.pairwise(loader())), "reads ahead") == 0
         assert steps_until_refused(lite, lambda: list(loader()), "list") == 0
-        assert steps_until_refused(lite, lambda: itertools.cycle(loader(5)), "cycle") == 3
+        assert steps_until_refused(lite, lambda: itertools.cycle(loader(5)), "cycle") == 1
+        assert steps_until_refused(lite, lambda: itertools.cycle(one for one in loader(5)), "cycle") == 3
+
+        def by_mean_weight(loss, x):
+            return loss / lite.all_reduce(x.abs().sum()).clamp(min=0.1).item()
+
+        assert steps_until_refused(lite, loader, "rescale=False", by_mean_weight) == 1
+
+        model, optimizer = lite.setup(*make_model())
+        with pytest.raises(MisconfigurationException, match="were assigned"):
+            for x, y in loader():
+                weight = model.module[0].weight
+                (weight.grad,) = torch.autograd.grad(loss_of(model, x, y), weight)
+                optimizer.step()
         assert steps_until_refused(lite, ragged, "first dimension") == 0
 
     on_ranks(run)
@@ -186,6 +207,20 @@ def test_nothing_is_refused_where_all_steps_are_even():
         return [*found, lite.full_state_dict(model)]
 
     assert_close(on_ranks(run), [[one_process(16, 4)] * 2] * 2, 1e-6)
+
+
+def test_training_goes_on_with_other_data_after_an_uneven_epoch():
+    def train(model, optimizer, backward, loader):
+        for x, y in itertools.chain(loader, [dataset(4)[:]] * 3):
+            backward(loss_of(model, x, y))
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    def run(lite):
+        return train(*lite.setup(*make_model()), lite.backward, lite.setup_dataloaders(DataLoader(dataset(21), 5)))
+
+    assert_close(on_ranks(run), [train(*make_model(), torch.Tensor.backward, DataLoader(dataset(21), 10))] * 2, 1e-6)
 
 
 class Summing(nn.Linear):
@@ -213,7 +248,7 @@ def test_a_loss_divided_by_the_windows_count(counts):
 
 
 @pytest.mark.parametrize(("devices", "sizes"), [(2, (35, 34)), (3, (26, 29))])
-def test_batch_norm_never_gets_a_single_sample_where_one_process_would_not(devices, sizes):
+def test_batch_norm_trains_where_a_rank_is_left_with_one_sample(devices, sizes):
     def run(lite):
         for size in sizes:
             model, optimizer = lite.setup(*make_model(nn.BatchNorm1d(4)))
@@ -229,22 +264,27 @@ def test_batch_norm_never_gets_a_single_sample_where_one_process_would_not(devic
     on_ranks(run, devices=devices)
 
 
-def test_a_last_whole_batch_of_one_sample_joins_the_one_before_it_for_batch_norm():
+def test_a_lone_sample_is_normalized_by_the_running_statistics():
     def run(lite):
         data = dataset(25)
-        batch_sampler = BatchSampler(range(25), 8, drop_last=False)
-        for plain in (DataLoader(Stream(data), 8), DataLoader(data, batch_sampler=batch_sampler)):
-            model, optimizer = lite.setup(*make_model(nn.BatchNorm1d(4)))
-            loader = lite.setup_dataloaders(plain, shard=True)
-            seen = []
-            for x, y in loader:
-                optimizer.zero_grad()
+        own = TensorDataset(*data[:16] if lite.is_global_zero else data[16:])
+        for plain, shard in [
+            (DataLoader(Stream(data), 8, num_workers=1), True),
+            (DataLoader(data, batch_sampler=BatchSampler(range(25), 8, drop_last=False)), True),
+            (DataLoader(own, 8), False),
+        ]:
+            layers = nn.BatchNorm1d(4, momentum=0.0), nn.BatchNorm1d(4, track_running_stats=False)
+            model, _ = lite.setup(*make_model(*layers))
+            normalized = []
+            layers[0].register_forward_hook(lambda _, given, result, kept=normalized: kept.append((given[0], result)))
+            for x, y in lite.setup_dataloaders(plain, shard=shard):
                 lite.backward(loss_of(model, x, y))
-                seen.append(y)
-            assert_close(loader.gather(torch.cat(seen)), data[:][1])
-            alone, _ = make_model(nn.BatchNorm1d(4))
-            loss_of(alone, *data[16:]).backward()
-            assert_close(model.module[0].weight.grad, alone[0].weight.grad, 1e-6)
+            assert all(weight.grad.isfinite().all() for weight in model.parameters())
+            if not lite.is_global_zero:
+                assert_close(*normalized[-1], 1e-4)
+        with pytest.raises(ValueError, match="more than 1 value"):  # no step has statistics
+            for x, _ in lite.setup_dataloaders(DataLoader(data, 1)):
+                model.module(x)
 
     on_ranks(run)
 

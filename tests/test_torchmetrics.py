@@ -1,12 +1,15 @@
 """torchmetrics gives one process's result, with no line in the script."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import CatMetric, MeanMetric, Metric, MetricCollection, PearsonCorrCoef, SumMetric
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassPrecision, MulticlassRecall
 
+from lite import MisconfigurationException
 from lite.strategies import GridStrategy
 from tests.support import Cases, assert_close, forked, on_ranks
 
@@ -27,7 +30,7 @@ class Scores(nn.Module):
 
     def add(self, x, y, how="update"):
         getattr(self.classes, how)(x, y)
-        getattr(self.count, how)(len(x))
+        getattr(self.count, how)(torch.ones(len(x)))
         getattr(self.mean, how)(x[:, 0])
         getattr(self.all, how)(y.float())
         self.pearson.update(x[:, 0], x[:, 1])
@@ -91,6 +94,18 @@ def computed_inside_the_last_step(lite):
 
 
 @cases.add
+def behind_a_distributed_sampler(lite):
+    found = []
+    for size in SIZES:
+        scores = Scores()
+        sampler = DistributedSampler(dataset(size), shuffle=False)
+        for x, y in lite.setup_dataloaders(DataLoader(dataset(size), 4, sampler=sampler)):
+            scores.add(x, y, "forward")
+        found.append(scores.results())
+    return found
+
+
+@cases.add
 def inside_a_model_that_trains(lite):
     class Model(nn.Linear):
         def forward(self, x, y):
@@ -112,6 +127,24 @@ def inside_a_model_that_trains(lite):
 @pytest.mark.parametrize("name", cases)
 def test_fillers_do_not_count(name):
     assert_close(cases.results(name, devices=4), [[one_process(size) for size in SIZES]] * 4, 1e-5)
+
+
+def test_an_update_after_the_loop_leaves_the_filler_out_or_is_refused():
+    def run(lite):
+        loader = lite.setup_dataloaders(DataLoader(torch.arange(1.0, 6), 1))
+        late, inside, best = SumMetric(), SumMetric(), MeanMetric()
+        with torch.no_grad():
+            late.update(torch.cat([x for x in loader if inside(x) is not None]))
+            best.update(inside.compute())
+            found = [late.compute().item(), best.compute().item()]
+            try:
+                for x, _ in itertools.pairwise(itertools.chain(loader, [None])):
+                    inside.update(x)
+            except MisconfigurationException as error:
+                found.append("does not read ahead" in str(error))
+        return found
+
+    assert on_ranks(run) == [[15, 15], [15, 15, True]]
 
 
 def blocks():

@@ -1,6 +1,7 @@
 """Seeing what a script does around its loss without Lite: `loss.backward()`, and torch's own collectives."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,11 @@ from lite.adapters import PrivateNames
 from lite.adapters.patches import patched, patched_inside
 from lite.adapters.tensors import in_backward, never_compiled
 
-PRIVATE_NAMES: PrivateNames = ("torch.autograd._get_sequence_nr", "torch.autograd.graph.Node._sequence_nr")
+PRIVATE_NAMES: PrivateNames = (
+    "torch.autograd._get_sequence_nr",
+    "torch.autograd.graph.Node._input_metadata",
+    "torch.autograd.graph.Node._sequence_nr",
+)
 
 
 def autograd_clock() -> int:
@@ -21,9 +26,27 @@ def autograd_clock() -> int:
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
-def computed_since(tensor: Tensor, clock: int) -> bool:
-    """Whether the tensor's last operation ran after `autograd_clock` returned `clock`."""
-    return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= clock
+def operands_since(loss: Tensor, clock: int) -> tuple[list[float], bool]:
+    """The numbers that a loss has been multiplied or divided by since `autograd_clock` returned `clock`.
+
+    With them comes whether that is all: False if more has happened than arithmetic on single numbers.
+    """
+    operands = []
+    is_all = True
+    pending: list[Any] = [loss.grad_fn]
+    for node in pending:
+        if node is None or node._sequence_nr() < clock:
+            continue
+        inputs = [(parent, output) for parent, output in node.next_functions if parent is not None]
+        is_opaque = isinstance(node, torch.autograd.function.BackwardCFunction)
+        if is_opaque or any(math.prod(parent._input_metadata[output].shape) != 1 for parent, output in inputs):
+            is_all = False
+            continue
+        saved = [getattr(node, name, None) for name in ("_saved_self", "_saved_other")]
+        constants = [torch.as_tensor(value) for value in saved if value is not None]
+        operands += [value.real.item() for value in constants if value.numel() == 1 and not value.requires_grad]
+        pending += [parent for parent, _ in inputs if parent not in pending]
+    return operands, is_all
 
 
 def around_backward(wrapper: Callable[..., None]) -> Any:

@@ -24,7 +24,7 @@ from lite.data.drawing import end_shuffle, rank_zeros_chunk, shuffled_order, wei
 from lite.data.keys import mixed
 from lite.data.order import Order
 from lite.data.passes import START
-from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Plan, in_rounds, without_single
+from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Plan, in_rounds
 from lite.data.splits import draws_differ, length_of
 from lite.runtime.job import Job
 
@@ -58,8 +58,6 @@ class Deal:
     #: What the script wishes for: windows of this many samples, and no fillers. `plan` says what it gets.
     window: int | None = None
     avoids_fillers: bool = False
-    #: Tells whether a batch of one sample would fail at this moment, as in BatchNorm.
-    needs_pairs: Callable[[], bool] = bool
     #: With `reproducible=True`, the pass's key.
     key: int | None = None
     #: The rounds, once the deal has started: `ledger` has those of a batch sampler, and `plan` all others.
@@ -170,14 +168,11 @@ class Dealer(DistributedSampler[Any]):
         length = length_of(self.order.source)
         if length is None:
             return Ending() if self.drops else None
-        plan = replace(deal.plan, end=length, least=self._least(deal))
+        plan = replace(deal.plan, end=length)
         rounds = (plan.end - plan.first) / self.round_size
         steps = math.floor(rounds) if self.drops else math.ceil(rounds)
         uneven = plan.uneven(steps - 1)
         return Ending(steps - handed, None if uneven is None else uneven.pattern)
-
-    def _least(self, deal: Deal) -> int:
-        return 2 if self.per_step > 1 and deal.needs_pairs() else 1
 
     def _source_units(self, deal: Deal) -> Iterator[Any]:
         if deal.key is not None:
@@ -244,7 +239,6 @@ class Dealer(DistributedSampler[Any]):
         if self.batches:
             yield from self._whole_batches(deal, chain.from_iterable(chunks))
         else:
-            deal.needs_pairs = bool  # the loader's own batch sampler cuts the batches
             yield from chain.from_iterable(self._by_plan(deal, chunks))
 
     @staticmethod
@@ -258,8 +252,6 @@ class Dealer(DistributedSampler[Any]):
         own_turn = self.own_turn
         window = deal.window if self.deals else None
         for one_round, sizes in in_rounds(batches, self.turns, window, _batch_length):
-            if len(sizes) > 1 and sizes[-2] > sizes[-1] == 1 and deal.needs_pairs():
-                one_round, sizes = without_single(one_round, sizes, one_round[-2] + one_round[-1])
             deal.ledger.add(sizes, own_turn, self.turns)
             yield one_round[min(own_turn, len(one_round) - 1)]
 
@@ -303,8 +295,6 @@ class Dealer(DistributedSampler[Any]):
             is_short = used - start < self.round_size if plan.window is None else plan.end < horizon
             if start == used or (self.drops and is_short):
                 return
-            if used - start < 2 * self.turns and plan.least == 1:
-                plan.least = self._least(deal)
             own = plan.own_batch(step)
             yield _as_list(held[own.start - held_from : own.stop - held_from : own.step])
 

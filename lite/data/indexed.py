@@ -165,7 +165,6 @@ class IndexedReader:
         self._follow_batch_size()
         evaluates = not torch.is_grad_enabled()
         deal = Deal(window=request.samples, avoids_fillers=self.dealer.deals and evaluates)
-        deal.needs_pairs = request.needs_pairs
         deal.compares = self.split is Split.UNDECIDED and self._compare_datasets(position)
         if position is not None:
             position = position | {"generators": self.order.generators()}
@@ -382,6 +381,8 @@ class IndexedPass(Pass):
         if padding is not None:
             skipped = self._deal.skip * (1 if padding is source else source.batch_size)
             self.limit = len(padding.dataset) - skipped * padding.num_replicas  # type: ignore[arg-type]
+            if len(range(padding.rank, self.limit, padding.num_replicas)) < len(padding) - skipped:
+                self.padded_length = len(padding) - skipped
 
     def is_filler(self, step: int) -> bool:
         if not self._reader.dealer.deals:

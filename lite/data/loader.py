@@ -80,7 +80,7 @@ class LiteDataLoader:
         current = self._pass
         if current is None:
             return False
-        self._loops.tracker.unknown_filler = None
+        self._loops.tracker.repeating = None
         return current.in_loop and current.handed > 0 and current.is_filler(current.handed - 1)
 
     def __getattr__(self, name: str) -> Any:
@@ -109,7 +109,7 @@ class LiteDataLoader:
         """
         if self._pass is None:
             raise MisconfigurationException("`loader.gather` joins the results of a pass. Iterate the loader first.")
-        self._loops.tracker.unknown_filler = None
+        self._loops.tracker.repeating = None
         return gather_results(results, self._pass, self._job)
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class LiteDataLoader:
 
         A plain loader draws its workers' seed at `iter`, not at the first `next`. `zip` shows the difference.
         """
-        return self._opened(hand_out, Request(samples, needs_pairs=self._loops.tracker.needs_pairs))
+        return self._opened(hand_out, Request(samples))
 
     def _opened(
         self, hand_out: HandOut, request: Request, reopens: bool = False, after_load: bool = False

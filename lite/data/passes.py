@@ -1,5 +1,7 @@
 """One pass over a loader, and keeping ranks with unequal data in step."""
 
+import gc
+import itertools
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -47,8 +49,6 @@ class Request:
     samples: int | None = None
     #: With `reproducible=True`, what the pass's random numbers follow from.
     key: PassKey | None = None
-    #: Tells whether a batch of one sample would fail at this moment.
-    needs_pairs: Callable[[], bool] = bool
 
 
 class Pass:
@@ -60,6 +60,8 @@ class Pass:
     guessed = True
     #: The number of real samples, where the user's own sampler pads.
     limit: int | None = None
+    #: How many samples this rank gets, if the last of them is such padding.
+    padded_length: int | None = None
     #: Whether all ranks take its steps together.
     in_step = True
     #: Whether an incomplete last window of `accumulate(samples=)` is left out.
@@ -127,6 +129,11 @@ class Pass:
         """Whether it has handed out a batch that no update has followed."""
         return not self.is_over and max(self.handed, self.window.stop) > self.seen
 
+    def is_cycled(self) -> bool:
+        """`itertools.cycle` would show in the counts only after an epoch, so this looks who holds the iterator."""
+        iterator = self.iterator()
+        return iterator is not None and any(type(holder) is itertools.cycle for holder in gc.get_referrers(iterator))
+
     def begin(self) -> None:
         """Called at the first `next`, which is when a plain loader draws its order. Makes `batches` ready."""
 
@@ -141,6 +148,10 @@ class Pass:
 
     def is_filler(self, step: int) -> bool:
         return self.fillers_from is not None and step >= self.fillers_from
+
+    def ends_in_padding(self, step: int) -> bool:
+        """Whether the batch's last sample is a repeat by the script's own DistributedSampler."""
+        return self.padded_length is not None and step * self.size(0) + self.size(step) == self.padded_length
 
     def size(self, step: int) -> int:
         """The number of samples in this rank's batch, a filler's too."""

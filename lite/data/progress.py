@@ -1,6 +1,5 @@
 """Which of a loader's passes the updates train on, and whether the loop is one that can be resumed exactly."""
 
-import gc
 import itertools
 from contextlib import suppress
 
@@ -262,11 +261,9 @@ class Progress:
                 self._refuse(_READS_AHEAD)
 
     def _check_cycle(self) -> None:
-        """`itertools.cycle` would show in the counts only after an epoch, so we look who holds the iterator."""
         if self._is_saved and self.training is not None and not self._is_checked_for_cycle:
             self._is_checked_for_cycle = True
-            iterator = self.training.iterator()
-            if iterator is not None and any(type(holder) is itertools.cycle for holder in gc.get_referrers(iterator)):
+            if self.training.is_cycled():
                 self._refuse(_REPLAYS)
 
     def _refuse(self, problem: str, even_unsaved: bool = False) -> None:

@@ -92,8 +92,6 @@ class Plan:
     window: int | None = None
     #: Whether a last round that is too small for all ranks takes samples from the one before.
     avoids_fillers: bool = False
-    #: The fewest samples that a batch should have. Fewer ranks share a round that is too small for that.
-    least: int = 1
 
     @property
     def round_size(self) -> int:
@@ -119,13 +117,12 @@ class Plan:
     def positions(self, step: int, turn: int) -> range:
         """The positions of one rank's real samples in a round."""
         start, stop = self.bounds(step)
-        takers = max(1, min(self.turns, (stop - start) // self.least))
-        return range(start + turn if turn < takers else stop, stop, takers)
+        return range(start + turn, stop, self.turns)
 
     def own_batch(self, step: int) -> range:
-        """The positions of this rank's batch. A filler repeats the round's last samples."""
+        """The positions of this rank's batch. A filler repeats the round's last sample."""
         own = self.positions(step, self.own_turn)
-        return own or range(*self.bounds(step))[-self.least :]
+        return own or range(*self.bounds(step))[-1:]
 
     def uneven(self, step: int) -> Uneven | None:
         return uneven_step([len(self.positions(step, turn)) for turn in range(self.turns)], self.own_turn)
@@ -145,11 +142,10 @@ class Ledger:
         #: How many batches and samples had gone before each round, and will have after the latest.
         self.batches_before = array("q", [batches])
         self.samples_before = array("q", [samples])
-        #: For each round, the position of this rank's batch and its size, and how many ranks have a real batch.
+        #: For each round, the position of this rank's batch and its size, and whether it is a filler.
         self._own_starts = array("q")
         self._own_sizes = array("q")
-        self._suppliers = array("q")
-        self._own_turn = 0
+        self._is_filler = array("b")
         #: The rounds whose batches are not all alike, until they are asked for.
         self._uneven: dict[int, Uneven | None] = {}
 
@@ -162,11 +158,9 @@ class Ledger:
         if len(sizes) < turns or min(sizes) != max(sizes):
             self._uneven[len(self)] = uneven_step(sizes + [0] * (turns - len(sizes)), own_turn)
         before = self.samples_before[-1]
-        suppliers = len(sizes) if sizes[-1] else len(sizes) - 1
-        self._own_turn = own_turn
         self._own_starts.append(before + sum(sizes[:own_turn]))
-        self._own_sizes.append(sizes[min(own_turn, suppliers - 1)])
-        self._suppliers.append(suppliers)
+        self._own_sizes.append(sizes[min(own_turn, len(sizes) - 1)])
+        self._is_filler.append(own_turn >= len(sizes))
         self.batches_before.append(self.batches_before[-1] + len(sizes))
         self.samples_before.append(before + sum(sizes))
 
@@ -175,7 +169,7 @@ class Ledger:
         return self._uneven.pop(step, None)
 
     def is_filler(self, step: int) -> bool:
-        return self._own_turn >= self._suppliers[step]
+        return bool(self._is_filler[step])
 
     def size(self, step: int) -> int:
         return self._own_sizes[step]
@@ -208,11 +202,6 @@ def in_rounds(
             held = 0
     if one_round:
         yield one_round, sizes
-
-
-def without_single(one_round: list[Any], sizes: list[int], joined: Any) -> tuple[list[Any], list[int]]:
-    """A round whose last batch, of one sample, has joined the batch before it. Its rank gets that as a filler."""
-    return [*one_round[:-2], joined, joined], [*sizes[:-2], sizes[-2] + 1, 0]
 
 
 def overfull_window(window: int, before: int, after: int) -> MisconfigurationException:

@@ -23,6 +23,7 @@ from lite.data.stream_state import (
     state_keeper,
 )
 from lite.errors import MisconfigurationException
+from lite.integrations.datasets import shuffle_states
 from lite.nested import count_samples
 from lite.runtime.job import Job
 from lite.runtime.processes import guarded_workers
@@ -30,6 +31,8 @@ from lite.seed import borrowed_generators, generators_checksum, random_state, se
 
 #: Of so many passes, a checkpoint keeps the lengths.
 _MOST_PASSES = 1000
+#: So many samples show whether streams that differ are parts of the data, or shuffles of all of it.
+COMPARED_SAMPLES = 1024
 
 
 class Collated(NamedTuple):
@@ -39,18 +42,18 @@ class Collated(NamedTuple):
     size: int
     #: For a worker's first batch: whether it has drawn from the global generators, which are the worker's own.
     drew: bool = False
-    #: What it was collated from, if that is at hand and a batch can hold several.
-    samples: Any = None
+    #: The fingerprints of its samples, while the ranks compare those.
+    marks: tuple[bytes | None, ...] = ()
 
 
 class _Counter:
     """Stands in for a loader's `collate_fn` and `worker_init_fn`, to count the samples whatever a batch's class is."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], marks: int) -> None:
+        self._marks_left = marks // max(1, loader.num_workers)
         self._collate_fn = loader.collate_fn
         self._worker_init_fn = loader.worker_init_fn
         self._is_batched = loader.batch_size is not None
-        self._keeps_samples = not loader.num_workers and (loader.batch_size or 1) > 1
         self._generators_at_start: tuple[int, ...] | None = None
 
     def start_worker(self, worker_id: int) -> None:
@@ -60,12 +63,12 @@ class _Counter:
 
     def __call__(self, samples: Any) -> Collated:
         size = len(samples) if self._is_batched else None
+        marks = tuple(map(fingerprint, samples if self._is_batched else [samples])) if self._marks_left > 0 else ()
+        self._marks_left -= len(marks)
         batch = self._collate_fn(samples)
         drew = self._generators_at_start is not None and self._generators_at_start != generators_checksum()
         self._generators_at_start = None
-        return Collated(
-            batch, count_samples(batch) if size is None else size, drew, samples if self._keeps_samples else None
-        )
+        return Collated(batch, count_samples(batch) if size is None else size, drew, marks)
 
 
 class SeekableStream:
@@ -78,6 +81,8 @@ class SeekableStream:
         self.counts = type(loader).__iter__ is DataLoader.__iter__
         #: Of the batch that was read last, all but the batch itself.
         self.latest = Collated(None, 0)
+        #: Of how many samples the next pass takes fingerprints.
+        self.samples_to_mark = 0
         #: How many batches each pass has asked the stream for.
         self.pass_lengths: list[int] = []
         self._first_random: dict[str, Any] | None = None
@@ -91,6 +96,7 @@ class SeekableStream:
         self._loaded: Any = None
         #: To be loaded before the next pass, because the state that the last one resumed from sticks.
         self._antidote: Any = None
+        self._is_known_to_replay = False
 
     def snapshot(self) -> dict[str, Any]:
         """The generators of loader and stream and, for a stream without a `state_dict`, the counters that changed."""
@@ -119,6 +125,13 @@ class SeekableStream:
             self._antidote = None
             self.at_end = state.get("at_end", True)
 
+    def require_repeatable(self) -> None:
+        """Called at a save: a refusal at the resume would come after all of the run's work."""
+        needs_replay = state_keeper(self.loader) is None or shuffle_states(self.loader.dataset)
+        if needs_replay and not self._is_known_to_replay and Trials(self.loader).is_erratic():
+            raise self._other_batches()
+        self._is_known_to_replay = True
+
     def _check_replayable(self, position: dict[str, Any]) -> None:
         before = position["batch_size"]
         now = self.loader.batch_size or 1
@@ -138,7 +151,7 @@ class SeekableStream:
         return state
 
     def iterate(self) -> Iterator[Any]:
-        counter = _Counter(self.loader)
+        counter = _Counter(self.loader, self.samples_to_mark)
         borrowed = {"collate_fn": counter, "worker_init_fn": counter.start_worker} if self.counts else {}
         with guarded_workers(), replaced_attributes(self.loader, borrowed):
             return map(self._note_size, iter(self.loader))
@@ -230,7 +243,9 @@ class SeekableStream:
         recent = trail.recent
         if not trials.are_possible():  # the stream itself shows whether it comes from a landmark to the same batches
             landmark = recent if recent is not None and recent.read <= position["read"] else trail.start
-            return self._on_trust(unchecked) if landmark is None or is_resized else landmark
+            if landmark is not None and not is_resized:
+                return landmark
+            return None if shuffle_states(self.loader.dataset) else self._on_trust(unchecked)
         if unchecked is not None and "trail" not in position:  # the first release saved no batches to compare with
             is_reached = not is_resized and trials.replay_reaches(unchecked, position["random"])
             return None if is_reached else self._on_trust(unchecked)
@@ -244,6 +259,8 @@ class SeekableStream:
             for candidate in (trail.start.state, None):
                 if trials.confirms(trail.start, candidate):
                     return Landmark(0, candidate)
+        if shuffle_states(self.loader.dataset):  # its own state would lose the samples in its buffer
+            raise self._other_batches()
         return self._on_trust(unchecked)
 
     def _on_trust(self, saved: Landmark | None) -> Landmark | None:
@@ -294,10 +311,10 @@ class SeekableStream:
 
     def _other_batches(self) -> MisconfigurationException:
         return MisconfigurationException(
-            f"On rank {self.job.cluster.global_rank}, the stream does not give the batches again that the saved run "
-            "saw, so a resume would repeat some samples and lose others. Use the same data and `num_workers`, and "
+            f"On rank {self.job.cluster.global_rank}, the stream does not give the batches again that it gave before, "
+            "so a resume would repeat some samples and lose others. Use the same data and `num_workers`, and "
             "shuffle with a seeded generator that the stream keeps as an attribute, or give it an exact `state_dict` "
-            "and `load_state_dict`. To start the stream afresh, leave the loader out of the state that is loaded."
+            "and `load_state_dict`. To start the stream afresh at a resume, leave the loader out of the state."
         )
 
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from lite.collectives.packing import to_bytes
 from lite.data.passes import END
+from lite.data.splits import length_of
 from lite.runtime.processes import guarded_workers
 from lite.seed import borrowed_generators, random_state, set_random_state
 
@@ -125,7 +126,15 @@ class Trials:
         self._loader = loader
         if state_keeper(loader) is not loader and loader.batch_size is not None:
             size = batch_size or loader.batch_size
-            self._loader = DataLoader(loader.dataset, size, collate_fn=loader.collate_fn, drop_last=loader.drop_last)
+            self._loader = DataLoader(
+                loader.dataset,
+                size,
+                collate_fn=loader.collate_fn,
+                drop_last=loader.drop_last,
+                num_workers=loader.num_workers,
+                worker_init_fn=loader.worker_init_fn,
+                multiprocessing_context=loader.multiprocessing_context,
+            )
 
     def are_possible(self) -> bool:
         try:
@@ -133,6 +142,16 @@ class Trials:
         except Exception:  # it holds an open file or a connection
             return False
         return True
+
+    def is_erratic(self) -> bool:
+        """Whether two copies give different batches under the same generators. False if that cannot be tried."""
+        held = getattr(self._loader.dataset, "__dict__", {}).values()
+        try:
+            if any((length_of(value) or 0) > _LONGEST_LIST for value in held):
+                return False  # a copy may not fit into memory
+            return _first(self._copy(), 1) != _first(self._copy(), 1)
+        except Exception:
+            return False
 
     def confirms(self, landmark: Landmark, state: Any) -> bool:
         """Whether the stream, with `state` unless that is None, gives the batches that followed the landmark."""

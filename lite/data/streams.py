@@ -1,6 +1,7 @@
 """Passes over an IterableDataset, and how the ranks share them."""
 
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain, count, islice
@@ -10,9 +11,9 @@ from torch.utils.data import DataLoader
 
 from lite.data.keys import mixed
 from lite.data.passes import END, SPLIT_BY_SCRIPT, STEP, Pass, Request, Split
-from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Reading, from_readings, in_rounds, without_single
+from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Reading, from_readings, in_rounds
 from lite.data.splits import unclear_split
-from lite.data.stream_seeking import Collated, SeekableStream
+from lite.data.stream_seeking import COMPARED_SAMPLES, Collated, SeekableStream
 from lite.data.stream_state import Landmark, Trail, fingerprint, own_state, state_keeper
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.integrations.datasets import shuffle_states
@@ -92,6 +93,7 @@ class StreamReader(SeekableStream):
                 self.split = Split.BY_SCRIPT
             elif position["shards"] > 1 and position["read"]:
                 self.split = Split.BY_LITE
+        self.samples_to_mark = COMPARED_SAMPLES if self.split is Split.UNDECIDED else 0
         return StreamPass(self, Trail(start=Landmark(0, self._state_at_start())), position, request)
 
     def decide_split(self, first: list[Collated], own_generators: dict[str, Any]) -> None:
@@ -129,7 +131,6 @@ class StreamPass(Pass):
         self.drops = reader.loader.drop_last
         self.guessed = not reader.counts or reader.loader.batch_size is None
         self._samples = request.samples
-        self._needs_pairs = request.needs_pairs
         #: The rounds of a stream that is dealt out.
         self._ledger = Ledger()
         self._reader = reader
@@ -143,6 +144,8 @@ class StreamPass(Pass):
         self._read = 0
         self._skipped = 0
         self._ended = False
+        #: The fingerprints of this rank's first samples.
+        self._marks: list[bytes | None] = []
         #: For a stream that is dealt out, which has to shuffle alike on all ranks, and with `reproducible=True`.
         self._common: CommonGenerators | None = None
         self._earlier = None if position is None else position.get("earlier")
@@ -183,7 +186,8 @@ class StreamPass(Pass):
                 self._common = PrivateGenerators(self._saved["common"])
             self._common = self._common or self._keyed_generators(self.key.key)
             batches = _read_under(self._common, batches)
-        if reader.split is Split.UNDECIDED:
+        is_guess = reader.split is Split.UNDECIDED
+        if is_guess:
             with self._common.in_use() if self._common is not None and self.key is None else nullcontext():
                 first = list(islice(batches, 1))
             reader.decide_split(first, self._start["generators"])
@@ -202,13 +206,36 @@ class StreamPass(Pass):
                 self._common = CommonGenerators((self._saved or {}).get("common") or random_state())
                 batches = _read_under(self._common, batches)
             self.batches = self.in_lockstep(self._noting_sizes(batches), reader.job)
+            if is_guess:
+                self.batches = self._refusing_overlap(self.batches)
         else:
             self.batches = self._noting_sizes(batches)
 
     def _noting_sizes(self, batches: Iterator[Collated]) -> Iterator[Any]:
         for collated in batches:
             self._sizes.append(collated.size)
+            self._marks += collated.marks
             yield collated.batch
+
+    def _refusing_overlap(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Streams that differ may be shuffles of the same samples, each under its rank's own seed."""
+        step = 0
+        for step, batch in enumerate(batches, 1):
+            if step.bit_count() == 1 and step <= COMPARED_SAMPLES:
+                self._compare_samples()
+            yield batch
+        if step < COMPARED_SAMPLES:
+            self._compare_samples()
+
+    def _compare_samples(self) -> None:
+        job = self._reader.job
+        own = set(self._marks)
+        shared = len(own & job.channel.broadcast(STEP, own))
+        # Data has duplicates, but then each part has some too. A split may also be padded with one sample.
+        duplicates = len(self._marks) - len(own)
+        by_chance = 8 * duplicates + min(8, 1 + len(own) // 2)
+        if job.channel.reduce(STEP, job.mesh.data_index > 0 and shared > by_chance, operator.or_):
+            raise unclear_split("The ranks' streams differ, but have samples in common")
 
     def size(self, step: int) -> int:
         return self.filler_size if super().is_filler(step) else self._sizes[step]
@@ -243,10 +270,6 @@ class StreamPass(Pass):
             self._check_same_round(one_round, step)
             if not one_round or (len(one_round) < mesh.data_count and drops_rounds):
                 return
-            if len(sizes) > 1 and sizes[-1] == 1 and one_round[-1].samples and self._needs_pairs():
-                samples = one_round[-2].samples + one_round[-1].samples
-                joined = Collated(self._reader.loader.collate_fn(samples), len(samples))
-                one_round, sizes = without_single(one_round, sizes, joined)
             self._ledger.add(sizes, mesh.data_index, mesh.data_count)
             if self.guessed:
                 readings: list[Reading | None] = [self.reading(collated.batch, step) for collated in one_round]
@@ -312,6 +335,7 @@ class StreamPass(Pass):
         reader = self._reader
         if self._saved is not None and self._read == self._skipped and not self.handed:
             return self._saved
+        reader.require_repeatable()
         read = min(self._read, self._skipped + self._batches_before(steps))
         now = reader.between_passes()
         if read < self._read or not read:  # the stream's own state is ahead of the script, or from the pass before

@@ -1,13 +1,16 @@
 """Which batches the script is working on, and whether they are fillers or differ in size between the ranks."""
 
 import weakref
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lite.adapters.batch_norm import replaced_batch_norm
 from lite.data.passes import Pass
 from lite.data.rounds import Ending, Uneven
 from lite.errors import MisconfigurationException
@@ -20,8 +23,9 @@ from lite.runtime.job import Job
 class Source:
     """A pass over a loader, as the updates see it. An update is a backward or an optimizer step."""
 
-    #: What was known at its first batch, and how many it has handed out.
+    #: What was known at its first batch, that batch's tensors, and how many batches it has handed out.
     ending: Ending | None
+    first_tensors: list[weakref.ref[Tensor]]
     batches: int = 0
     #: How its latest batch counts, if the ranks' differ, and whether any of its steps has been uneven.
     uneven: Uneven | None = None
@@ -33,6 +37,15 @@ class Source:
     first_batches: int = 0
     #: Whether an optimizer has stepped on one of its batches.
     stepped: bool = False
+
+    @property
+    def may_be_uneven(self) -> bool:
+        return self.was_uneven or self.ending is None or self.ending.pattern is not None
+
+    @property
+    def may_be_kept(self) -> bool:
+        """False once the script has let go of its first batch, which a loop that replays batches never does."""
+        return not self.first_tensors or any(tensor() is not None for tensor in self.first_tensors)
 
 
 class Exchange(NamedTuple):
@@ -54,40 +67,51 @@ class BatchTracker:
         self.previously_in_use: list[Source] = []
         #: The last pass, if it had an uneven step and is over. The script may have kept its batches.
         self.ended: Source | None = None
-        #: The script's collectives since it got its latest batch.
+        #: The script's collectives since it got its latest batch, and how many backwards have run.
         self.exchanges: list[Exchange] = []
-        #: The layers that normalize over this rank's batch alone.
-        self.batch_norms: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        #: For each open pass or window, whether its batch is a filler. The one that has handed out last comes last.
-        self._is_filler: dict[object, bool] = {}
+        self.backwards = 0
+        #: For each open pass or window, the step that the script is in. The one that has handed out last comes last.
+        self._steps: dict[object, tuple[Pass, int]] = {}
+        #: The tensors of fillers, for as long as the script has them.
         self._filler_tensors = WeakIdKeyDictionary()
-        #: The pass that has given this rank a filler, until the script trains, or shows that it knows of fillers.
-        self.unknown_filler: weakref.ref[Pass] | None = None
+        #: The pass that has repeated samples on this rank, until the script shows that it knows of fillers.
+        self.repeating: weakref.ref[Pass] | None = None
+        #: Whether it had a filler, on which the script has neither trained nor updated a metric.
+        self._is_overlooked = False
+        #: What is patched for the sake of the current batch only.
+        self._patches = ExitStack()
+        self._job: Job | None = None
 
     def hand_out(self, current: Pass, batch: Any, job: Job) -> None:
         """A loader gives the script its latest batch."""
         step = current.handed - 1
+        self.enter(current, current, step, job)
         is_filler = current.is_filler(step)
-        self.set_filler(current, is_filler, job)
         if is_filler:
-            self.unknown_filler = weakref.ref(current)
-            self._filler_tensors.update((leaf, True) for _, leaf in walk(batch) if isinstance(leaf, Tensor))
+            self._filler_tensors.update(dict.fromkeys(_tensors(batch)))
+        if is_filler or current.ends_in_padding(step):
+            self.repeating = weakref.ref(current)
+            self._is_overlooked = is_filler
+        elif torch.is_grad_enabled():
+            self.repeating = None
         uneven = current.uneven(step) if job.mesh.data_count > 1 else None
         if not torch.is_grad_enabled():
             return
         if current not in self._sources:
-            self._sources[current] = Source(current.ending())
+            self._sources[current] = Source(current.ending(), list(map(weakref.ref, _tensors(batch))))
         source = self._sources[current]
         source.batches += 1
         source.new_batches += 1
         source.uneven = uneven
         source.was_uneven |= uneven is not None
         self.ended = None
-        self.exchanges.clear()
+        self.forget_exchanges()
 
     def close(self, current: Pass) -> None:
         """The script's loop over a pass is over."""
-        self.forget_filler(current)
+        self.leave(current)
+        if self.repeating == weakref.ref(current):
+            self._watch_late_updates(current)
         source = self._sources.pop(current, None)
         if source is None:
             return
@@ -98,9 +122,10 @@ class BatchTracker:
             source.stepped = False
             self.ended = source
 
-    def note_update(self, is_step: bool = False) -> None:
-        """The script trains, on the batches that were handed out since it last did."""
-        self.unknown_filler = None
+    def note_update(self, is_step: bool = False) -> list[Source]:
+        """The script trains, on the batches that were handed out since it last did. Returns their sources."""
+        self._is_overlooked = False
+        self.backwards += not is_step
         fresh = [source for source in list(self._sources.values()) if source.new_batches]
         if fresh:
             self.previously_in_use = self.in_use
@@ -113,52 +138,107 @@ class BatchTracker:
             self.exchanges.clear()
             for source in self.in_use if self.ended is None else [*self.in_use, self.ended]:
                 source.stepped = True
+        return fresh
 
-    def needs_pairs(self) -> bool:
-        """Whether a batch of one sample would fail: it has no statistics."""
-        return any(layer.training or layer.running_mean is None for layer in self.batch_norms)
+    def forget_exchanges(self) -> None:
+        self.exchanges.clear()
+        self.backwards = 0
 
-    # Fillers
+    def has_cycled_pass(self) -> bool:
+        return any(current.is_cycled() for current in list(self._sources))
 
-    def set_filler(self, owner: object, is_filler: bool, job: Job) -> None:
-        """The script gets a batch from a pass or a window."""
+    # The current batch
+
+    def enter(self, owner: object, current: Pass, step: int, job: Job) -> None:
+        """The script gets a batch from `owner`, a pass or a window."""
+        self._job = job
         torchmetrics.integrate(job)
-        self._is_filler.pop(owner, None)
-        self._is_filler[owner] = is_filler
-        self._tell_metrics(is_filler)
+        job.patches.hold(self._own_patches)
+        self._steps.pop(owner, None)
+        self._steps[owner] = current, step
+        self._follow_batch()
 
-    def forget_filler(self, owner: object) -> None:
+    def leave(self, owner: object) -> None:
         """The script is back at the batch of the loop around this one, if there is one."""
-        if self._is_filler.pop(owner, None) is not None:
-            self._tell_metrics(next(reversed(self._is_filler.values()), False))
+        if self._steps.pop(owner, None) is not None:
+            self._follow_batch()
 
     def forget_read_ahead(self) -> None:
         """`accumulate` has read a window. What loaders have handed out for it is not yet the script's."""
-        self._is_filler.clear()
-        self._tell_metrics(False)
-        self.unknown_filler = None
-        self.exchanges.clear()
+        self._steps.clear()
+        self._follow_batch()
+        self.repeating = None
+        self.forget_exchanges()
 
-    def _tell_metrics(self, is_filler: bool) -> None:
-        if torchmetrics.set_filler(is_filler):
-            self.unknown_filler = None
+    def _own_patches(self) -> ExitStack:
+        return self._patches
+
+    def _follow_batch(self) -> None:
+        self._patches.close()
+        is_repeat = False
+        if self._steps and self._job is not None:
+            current, step = next(reversed(self._steps.values()))
+            size = current.size(step)
+            is_repeat = current.is_filler(step)
+            # Where all batches are single samples, BatchNorm is left to raise. A reproducible one uses all ranks'.
+            if size == 1 and (is_repeat or step == 0 or current.size(step - 1) > 1) and not self._job.reproducible:
+                self._patches.enter_context(replaced_batch_norm(lambda original: partial(_lone_batch_norm, original)))
+            if current.ends_in_padding(step):
+                is_repeat |= size == 1
+                self._patches.enter_context(torchmetrics.Trimming(size, size - 1))
+        if torchmetrics.set_filler(is_repeat):
+            self._is_overlooked = False
+
+    # Repeated samples in the script's results
+
+    def _watch_late_updates(self, current: Pass) -> None:
+        """A metric may get the whole pass's results after the loop, or its last batch from a prefetcher."""
+        steps = range(current.handed)
+        seen = sum(map(current.size, steps))
+        real = sum(current.real_size(step) - current.ends_in_padding(step) for step in steps)
+        repeating = self.repeating
+
+        def check(saw_repeat: bool) -> None:
+            if self.repeating is repeating and (saw_repeat or self._is_overlooked):
+                self.report_filler(refuses=True)
+
+        self._patches.enter_context(torchmetrics.Trimming(seen, real, check))
 
     def holds_filler(self, batch: Any) -> bool:
         """Whether a batch has a filler's tensors, which the script may have kept and brought to `accumulate`."""
-        if not self._filler_tensors:
-            return False
-        return any(isinstance(leaf, Tensor) and leaf in self._filler_tensors for _, leaf in walk(batch))
+        return bool(self._filler_tensors) and any(tensor in self._filler_tensors for tensor in _tensors(batch))
 
-    def check_filler_is_known(self, job: Job, is_reduction: bool) -> None:
-        """Called when the script puts the ranks' results together, other than on the way to a backward."""
-        if self.unknown_filler is None or self.unknown_filler() in self._sources:
-            return
-        self.unknown_filler = None
+    @property
+    def has_overlooked_filler(self) -> bool:
+        """False inside a loop that may yet train on it."""
+        return self.repeating is not None and self._is_overlooked and self.repeating() not in self._sources
+
+    def report_filler(self, refuses: bool) -> None:
+        assert self._job is not None
         message = (
-            f"The last pass over a loader had too few samples left for all ranks, so rank {job.cluster.global_rank} "
-            "got a filler, a repeated sample, and the script's own metrics count it twice. Leave a batch out while "
-            "`loader.is_filler` is true, or collect the results with `loader.gather`, or use torchmetrics."
+            "The last pass over a loader had too few samples left for all ranks, so rank "
+            f"{self._job.cluster.global_rank} got a filler, a repeated sample, and the script's metrics count it "
+            "twice. Leave a batch out while `loader.is_filler` is true, or collect the results with `loader.gather`, "
+            "or update torchmetrics inside a loop that does not read ahead."
         )
-        if is_reduction:
+        if refuses:
+            self.repeating = None
             raise MisconfigurationException(message)
-        job.notes.say_once(message)  # a gather may be of anything
+        self._job.notes.say_once(message)
+
+
+def _tensors(batch: Any) -> list[Tensor]:
+    return [leaf for _, leaf in walk(batch) if isinstance(leaf, Tensor)]
+
+
+def _lone_batch_norm(
+    original: Any, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, *args: Any, **kwargs: Any
+) -> Any:
+    """`F.batch_norm` on a rank that is left with one sample. That has no statistics, so the running ones serve."""
+    if input.numel() != input.size(1):
+        return original(input, running_mean, running_var, *args, **kwargs)
+    if running_mean is None or running_var is None:  # the sample is its own mean
+        return original(torch.cat([input, input]), None, None, *args, **kwargs)[:1]
+    options = dict(zip(("weight", "bias", "training", "momentum", "eps"), args, strict=False)) | kwargs
+    # The backward needs these statistics, and a later forward may change them.
+    return original(input, running_mean.clone(), running_var.clone(), **options | {"training": False})

@@ -4,8 +4,9 @@ A metric runs on a filler as on any batch, so that `forward` has a value to retu
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from lite.adapters import PrivateNames
 from lite.adapters.patches import patched
-from lite.nested import move, walk
+from lite.nested import map_leaves, move, walk
 from lite.runtime.job import Job
 
 PRIVATE_NAMES: PrivateNames = (
@@ -38,6 +39,9 @@ class _Metrics:
         self.had_filler = False
         #: By their id, the metrics that the filler has updated, each with its states from before.
         self.before_filler: dict[int, tuple[Any, States]] = {}
+        #: The ids of the metrics that were updated during the last repeat, and have not been computed or reset since.
+        self.saw_repeat: set[int] = set()
+        self.trimming: Trimming | None = None
 
 
 _metrics = _Metrics()
@@ -57,9 +61,47 @@ def set_filler(is_filler: bool) -> bool:
         return False
     for metric, states in _metrics.before_filler.values():
         vars(metric).update(states)
+    _metrics.saw_repeat = set(_metrics.before_filler)
     _metrics.before_filler.clear()
     _metrics.had_filler = True
     return True
+
+
+class Trimming(ExitStack):
+    """A context in which metrics get only the first `real` rows of arguments that have `seen`.
+
+    For any other update, `check` is told whether that metric has had a repeated sample.
+    """
+
+    def __init__(self, seen: int, real: int, check: Callable[[bool], None] | None = None) -> None:
+        super().__init__()
+        self._seen = seen
+        self._real = real
+        self._check = check
+        self._attached: set[int] = set()
+        self.enter_context(patched(_metrics, "trimming", lambda _: self))
+
+    def attach(self, metric: Any) -> None:
+        """A metric's `update` may be running already. It is a closure, which has yet to call the class's own."""
+        update = vars(metric).get("update")
+        names = getattr(getattr(update, "__code__", None), "co_freevars", ())
+        if "update" in names and id(metric) not in self._attached:
+            self._attached.add(id(metric))
+            cell = getattr(update, "__closure__", ())[names.index("update")]
+            self.enter_context(patched(cell, "cell_contents", lambda own: partial(self._update, id(metric), own)))
+
+    def _has_rows(self, value: Any) -> bool:
+        is_sequence = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
+        return is_sequence and len(value) == self._seen and self._real > 0
+
+    def _update(self, metric_id: int, original: Any, *args: Any, **kwargs: Any) -> Any:
+        given = args, kwargs
+        trimmed = map_leaves(lambda rows: rows[: self._real] if self._has_rows(rows) else rows, given, self._has_rows)
+        if self._check is None:
+            _metrics.saw_repeat.add(metric_id)
+        elif trimmed is given:
+            self._check(metric_id in _metrics.saw_repeat)
+        return original(*trimmed[0], **trimmed[1])
 
 
 @contextmanager
@@ -85,8 +127,11 @@ def _method(wrapper: Any, original: Any) -> Any:
 
 def _set_attribute(metric: Any, original: Any, name: str, value: Any) -> None:
     """Each metric object has an `update` of its own, out of a patch's reach. But each begins by counting the call."""
-    if _metrics.has_filler and name == _COUNT and _COUNT in vars(metric):
-        _remember(metric)
+    if name == _COUNT and _COUNT in vars(metric):
+        if _metrics.has_filler:
+            _remember(metric)
+        if _metrics.trimming is not None:
+            _metrics.trimming.attach(metric)
     original(metric, name, value)
 
 
@@ -121,6 +166,7 @@ def _forward(metric: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
 def _reset(metric: Any, original: Any) -> None:
     original(metric)
     _metrics.before_filler.pop(id(metric), None)
+    _metrics.saw_repeat.discard(id(metric))
 
 
 def _update_called(metric: Any) -> bool:
@@ -133,6 +179,7 @@ def _sync(metric: Any, original: Any, dist_sync_fn: Any, process_group: Any = No
     """Give the metric the states of all ranks. torchmetrics puts its own back after `compute`."""
     job = _metrics.job
     assert job is not None
+    _metrics.saw_repeat.discard(id(metric))
     count = metric.update_count
     if id(metric) in _metrics.before_filler:
         earlier = dict(_metrics.before_filler[id(metric)][1])

@@ -48,8 +48,8 @@ class Accumulation:
         self.loops = OpenLoops()
         self.rescaler = Rescaler(job, self.loops.tracker)
         self.plain_calls = PlainCalls(self._plain_factor, self.rescaler.note_exchange)
-        #: The current batch's share of its window, or None outside a window.
-        self._share: Share | None = None
+        #: The batch that `backward` is about, or None outside a window.
+        self._current: _BatchInUse | None = None
         #: Whether more batches follow in the window.
         self.continues = False
         #: The batch that each window has handed out, the latest last. There are several under `zip`.
@@ -81,18 +81,11 @@ class Accumulation:
     def note_exchange(self, data: Any, op: str = "gather") -> None:
         """The script calls one of Lite's collectives: a gather, or the reduction of that name."""
         if self._is_distributed and op in ("gather", "sum", "mean"):
-            self.loops.tracker.check_filler_is_known(self.job, is_reduction=op != "gather")
-            self.rescaler.note_exchange(data, is_sum=op == "sum")
+            self.rescaler.note_exchange(data, op)
 
     def note_divisor(self, name: str) -> None:
         """The script gives its model the number to divide the loss by."""
         self.rescaler.sign_of_weighting = f"the model was given `{name}`"
-
-    @property
-    def loss_weight(self) -> float | None:
-        """The current batch's share of its window, or None outside a window. It may wait for the other ranks."""
-        share = self._share
-        return share() if callable(share) else share
 
     def count_weight(self, total: float) -> None:
         self.total_weight += total
@@ -115,27 +108,22 @@ class Accumulation:
         if window is self._unweighted:
             self.rescaler.sign_of_weighting = "it has looked at the window's batches beforehand, as if to count tokens"
 
-    def enter_batch(self, window: "Window", share: Share, continues: bool, is_filler: bool = False) -> None:
+    def enter_batch(self, window: "Window", share: Share, current: Pass, step: int, continues: bool) -> None:
         self._batches.pop(window, None)
-        self._batches[window] = _BatchInUse(share, continues)
-        self._share = share
+        self._batches[window] = self._current = _BatchInUse(share, continues)
         self.continues = continues
         if self._is_distributed:
-            self.loops.tracker.set_filler(window, is_filler, self.job)
+            self.loops.tracker.enter(window, current, step, self.job)
             if self._unweighted is None:
-                self.loops.tracker.exchanges.clear()
+                self.loops.tracker.forget_exchanges()
 
     def leave_window(self, window: "Window") -> None:
         """The batch of a window around this one, if there is one, is the current batch again."""
         self._batches.pop(window, None)
-        self.loops.tracker.forget_filler(window)
+        self.loops.tracker.leave(window)
         outer = next(reversed(self._batches.values()), None)
-        if outer is None or outer.used:
-            self._share = None
-            self.continues = False
-        else:
-            self._share = outer.share
-            self.continues = outer.continues
+        self._current = None if outer is None or outer.used else outer
+        self.continues = self._current is not None and self._current.continues
 
     def close_windows(self) -> None:
         self._open_windows -= 1
@@ -147,8 +135,10 @@ class Accumulation:
         self.loops.note_update()
         if self._is_distributed:
             self.loops.tracker.note_update()
-        weight = self.loss_weight
-        if weight is not None:
+        self.rescaler.has_backward = True
+        weight = None
+        if self._current is not None:
+            weight = _settled(self._current.share)
             self._use_batch(loss, weight, rescale)
         elif self._is_distributed and not self._open_windows and rescale is not False:
             weight = self.rescaler.factor(loss, rescale)  # a loss beside a window, such as a penalty, has none
@@ -160,7 +150,10 @@ class Accumulation:
     def _use_batch(self, loss: Tensor, weight: float, rescale: bool | None) -> None:
         window = next(reversed(self._batches))
         if rescale is None and window.has_shares:
-            self.rescaler.refuse_own_weighting(loss, is_early=window.number < FIRST_STEPS)
+            if window.number >= FIRST_STEPS:  # a script that weights its loss has shown so by now
+                self.loops.tracker.forget_exchanges()
+            is_first = window.number == 0 and window is self._unweighted
+            self.rescaler.refuse_own_weighting(loss, is_first, has_share=True)
         if len(self._batches) > 1 and rescale is not False:
             self._check_one_share(weight)
         for batch in self._batches.values():
@@ -169,6 +162,7 @@ class Accumulation:
 
     def _plain_factor(self, loss: Tensor) -> float | None:
         """For `loss.backward()`. In a window it has no weight, and the step is refused unless another backward had."""
+        self.rescaler.has_backward = True
         if self._open_windows or not self.rescaler.is_training:
             return None
         self.loops.tracker.note_update()
@@ -177,7 +171,7 @@ class Accumulation:
 
     def closure_weight(self) -> float:
         """The factor that `backward` has just given a closure's loss, if that is the loss of the current batch."""
-        has_batch = self._share is not None if self._open_windows else self.loops.tracker.in_use
+        has_batch = self._current is not None if self._open_windows else self.loops.tracker.in_use
         return self._last_factor if has_batch and self._last_factor is not None else 1.0
 
     def after_step(self) -> None:
@@ -185,7 +179,7 @@ class Accumulation:
         self.loops.note_update()
         self._last_factor = self.rescaler.sign_of_weighting = None
         if self._is_distributed:
-            self.loops.tracker.note_update(is_step=True)
+            self.rescaler.after_step(is_in_window=self._open_windows > 0)
         if self._unweighted is not None and self._unweighted.number == 0 and self._unweighted.has_shares:
             raise MisconfigurationException(
                 f"On rank {self.job.cluster.global_rank}, a window was stepped on without its weights. `accumulate` "
@@ -237,6 +231,11 @@ class Window:
         """The factor for one batch's mean loss. It may wait for the other ranks."""
         return _settled(self._shares[position])
 
+    def _enter(self, position: int) -> None:
+        """Make one of its batches the current one."""
+        continues = position + 1 < len(self._batches)
+        self._owner.enter_batch(self, self._shares[position], self._pass, self._steps[position], continues)
+
     def __len__(self) -> int:
         return len(self._batches)
 
@@ -249,9 +248,9 @@ class Window:
             self._owner.note_second_loop(self)
         self._was_iterated = True
         try:
-            for step, batch, share in zip(steps, self._batches, self._shares, strict=True):
+            for step, batch in zip(steps, self._batches, strict=True):
                 current.handed = step + 1
-                self._owner.enter_batch(self, share, step + 1 < steps.stop, current.is_filler(step))
+                self._enter(step - steps.start)
                 if loops.listeners:
                     loops.announce(current, current.identity(batch, step, steps.start, self._regrouped))
                 if mover is None:

@@ -76,7 +76,7 @@ class _MicroBatches:
     def _return_to(self, position: int) -> None:
         """A recomputation in the backward must draw for that batch's samples."""
         self._current = position
-        self._accumulation.enter_batch(self._window, self._window.share(position), position + 1 < len(self))
+        self._window._enter(position)
         if self._training.job.reproducible:
             for source, identity in self._identities[position].items():
                 self._accumulation.loops.announce(source, identity)

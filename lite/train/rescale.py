@@ -3,16 +3,18 @@
 Each refusal here comes in a loop's first steps, and only if the loop has such a step or may have one.
 """
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lite.adapters.backward import around_backward, autograd_clock, before_collectives, computed_since
+from lite.adapters.backward import around_backward, autograd_clock, before_collectives, operands_since
 from lite.adapters.tensors import in_backward
 from lite.data.uneven import BatchTracker, Exchange, Source
 from lite.errors import MisconfigurationException
@@ -22,10 +24,12 @@ from lite.runtime.job import Job
 
 #: For so many steps of a loop, the values of the script's collectives are looked at. That may wait for a GPU.
 FIRST_STEPS = 4
+_REPLAYS = "the loop replays a loader's batches, as with `list(loader)` or `itertools.cycle`"
 _USE_WINDOWS = (
     "Loop over `lite.accumulate(...)`, with `weight=` where a loss is no mean over samples, or give the loader "
     "`drop_last=True`. `lite.backward(loss, rescale=False)` leaves a loss as it is."
 )
+_USE_BACKWARD = "Call `lite.backward(loss)`, or give the loader `drop_last=True`."
 
 
 class Rescaler:
@@ -37,13 +41,16 @@ class Rescaler:
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         #: What the script has done since its last step that only makes sense if it weights its own loss.
         self.sign_of_weighting: str | None = None
+        #: By a backward's and a collective's turn in a step: what a loop's first loss was multiplied by in between.
+        self._operands: dict[tuple[int, int], list[float]] = {}
+        #: Whether a backward has run since the last step.
+        self.has_backward = False
+        self._looks_for_cycle = True
 
     def add_model(self, module: nn.Module) -> None:
         self._modules.add(module)
         self._tracker.ended = None
-        if not self._job.reproducible:  # which normalizes over all ranks
-            kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LazyBatchNorm1d, nn.LazyBatchNorm2d)
-            self._tracker.batch_norms.update(layer for layer in module.modules() if isinstance(layer, kinds))
+        self._looks_for_cycle = True
 
     @property
     def is_training(self) -> bool:
@@ -56,23 +63,29 @@ class Rescaler:
         tracker = self._tracker
         sources = tracker.in_use
         if not sources:
-            if tracker.ended is not None and (tracker.ended.stepped or not tracker.ended.updates):
-                raise self._refusal("the loop over the loader is over, as with `list(loader)` or `itertools.cycle`")
+            ended = tracker.ended
+            if ended is not None and (not ended.updates or (ended.stepped and ended.may_be_kept)):
+                raise self._refusal(_REPLAYS)
             return None
         uneven = next((source.uneven for source in sources if source.uneven is not None), None)
         is_early = any(source.updates <= FIRST_STEPS for source in sources)
-        if uneven is None and not (is_early and any(_may_be_uneven(source) for source in sources)):
+        if uneven is None and not (is_early and any(source.may_be_uneven for source in sources)):
             return None
         if any(source.first_batches > 1 for source in sources):
             raise self._refusal("the loop reads ahead, or takes several batches for one `backward`")
+        if self._looks_for_cycle and any(source.updates == 2 and source.may_be_kept for source in sources):
+            self._looks_for_cycle = False  # it takes a search of all objects
+            if tracker.has_cycled_pass():
+                raise self._refusal(_REPLAYS)
         if len(sources) > 1 and self._shares_differ(sources, rescale):
             raise self._refusal("it follows batches of several loaders, whose shares differ")
         if rescale is None:
-            self.refuse_own_weighting(loss, is_early)
+            is_first = any(source.updates == 1 for source in sources)
+            self.refuse_own_weighting(loss, is_first, has_share=uneven is not None)
         if uneven is not None and uneven.doubtful and rescale is None:
             raise self._refusal(
                 "the loader does not collate them, and their first dimension may not count samples",
-                "With `rescale=True` each batch counts equally. ",
+                f"With `rescale=True` each batch counts equally. {_USE_WINDOWS}",
             )
         return None if uneven is None or uneven.factor == 1 else uneven.factor
 
@@ -88,25 +101,68 @@ class Rescaler:
         shortest = min(steps for steps, _ in endings)
         return len({pattern if steps == shortest else None for steps, pattern in endings}) > 1
 
-    def _refusal(self, reason: str, advice: str = "") -> MisconfigurationException:
+    def _refusal(self, reason: str, advice: str = _USE_WINDOWS) -> MisconfigurationException:
         return MisconfigurationException(
             f"The ranks' batches differ in size in some steps, or may do so, but on rank "
             f"{self._job.cluster.global_rank} Lite cannot tell how much this loss counts: {reason}. "
-            f"{advice}{_USE_WINDOWS}"
+            f"{advice}"
         )
 
-    def note_exchange(self, data: Any, is_sum: bool) -> None:
-        """The script calls a collective, perhaps to learn the number that it divides its loss by."""
-        exchanges = self._tracker.exchanges
-        exchanges.append(Exchange(data, is_sum, autograd_clock()))
-        del exchanges[:-16]  # a script without a loader never clears them
+    def after_step(self, is_in_window: bool) -> None:
+        """Gradients that no backward has made, as from `autograd.grad`, have not had their share."""
+        has_backward = self.has_backward
+        self.has_backward = False
+        fresh = self._tracker.note_update(is_step=True)
+        if has_backward or is_in_window or self._job.mesh.data_count == 1:
+            return
+        weights = (weight for module in self._modules for weight in module.parameters())
+        if any(source.may_be_uneven for source in fresh) and any(weight.grad is not None for weight in weights):
+            raise self._refusal("its gradients were assigned, not made by a backward", _USE_BACKWARD)
 
-    def refuse_own_weighting(self, loss: Tensor, is_early: bool) -> None:
-        """A loss that was complete before a collective cannot depend on it, so logging the loss is no sign."""
+    def note_exchange(self, data: Any, op: str) -> None:
+        """The script calls a collective, perhaps to learn the number that it divides its loss by.
+
+        `op` is "sum", "mean" or "gather" for Lite's. For torch's it is "total" or, in a named group, "other".
+        """
+        tracker = self._tracker
+        if op != "other" and tracker.has_overlooked_filler:
+            # A mean of the ranks' mean losses is an estimate with or without a filler, and fit for a log.
+            is_exact = op == "sum" or bool(_counts(_numbers(data))) or (op != "mean" and _has_samples(data))
+            tracker.report_filler(refuses=is_exact)
+        tracker.exchanges.append(Exchange(data, op in ("sum", "total"), autograd_clock()))
+        del tracker.exchanges[:-16]  # a script without a loader never clears them
+
+    def _may_depend_on(self, loss: Tensor, exchange: Exchange, turn: int, has_share: bool) -> bool:
+        """Whether the loss may have been divided by a collective's result, and not by the same `k` in every step."""
+        numbers = _numbers(exchange.data, most=2 if exchange.is_sum else 1)  # a sum may travel with its count
+        if not numbers:
+            return False
+        operands, is_all = operands_since(loss, exchange.clock)
+        if is_all and not operands:
+            return False
+        counts = _counts(numbers)
+        may_be_a_total = exchange.is_sum or bool(counts)
+        if may_be_a_total and not is_all:
+            return True
+        earlier = self._operands.setdefault((self._tracker.backwards, turn), operands)
+        if earlier is not operands:
+            return earlier != operands
+        if has_share:  # there is no even step to compare with
+            return may_be_a_total
+        # In an even step a count, a total and a share are constants too.
+        shards = self._job.mesh.data_count
+        known = [value for count in counts for value in (count, count * shards) if value]
+        known += [1 / value for value in known] + ([1, 1 / shards] if known else [])
+        return any(math.isclose(operand, value, rel_tol=1e-3) for operand in operands for value in known)
+
+    def refuse_own_weighting(self, loss: Tensor, is_first: bool, has_share: bool) -> None:
+        """Raise if the script may have weighted a loss. `has_share` says whether Lite would do so in this step."""
         sign = self.sign_of_weighting
-        for data, is_sum, clock in self._tracker.exchanges:
-            if (is_early or is_sum) and computed_since(loss, clock) and _may_be_a_count(data, is_sum):
-                sign = "the ranks exchanged a count or a sum before it was computed"
+        if is_first and self._tracker.backwards == 1:
+            self._operands.clear()
+        for turn, exchange in enumerate(self._tracker.exchanges):
+            if self._may_depend_on(loss, exchange, turn, has_share):
+                sign = "the ranks exchanged a number that it may have been divided by"
         if sign is not None:
             raise MisconfigurationException(
                 f"On rank {self._job.cluster.global_rank}, the script may have weighted this loss itself: {sign}. "
@@ -116,21 +172,25 @@ class Rescaler:
             )
 
 
-def _may_be_uneven(source: Source) -> bool:
-    return source.was_uneven or source.ending is None or source.ending.pattern is not None
-
-
-def _may_be_a_count(data: Any, is_sum: bool) -> bool:
-    """A single number that is summed, or whole. A mean of losses or accuracies is neither."""
+def _numbers(data: Any, most: int = 1) -> list[Any]:
+    """The numbers in what the ranks exchange, but for those in tensors of more than `most`."""
+    numbers = []
     for _, leaf in walk(data):
-        if not isinstance(leaf, (int, float, Tensor)):
-            continue
-        values = torch.as_tensor(leaf)
-        if values.dtype == torch.bool or values.numel() not in ((1, 2) if is_sum else (1,)):
-            continue
-        if is_sum or not values.is_floating_point() or bool((values > 1) & (values == values.round())):
-            return True
-    return False
+        if isinstance(leaf, Tensor) and leaf.numel() <= most:
+            numbers += leaf.flatten().tolist()
+        else:
+            numbers.append(leaf)
+    return [number for number in numbers if isinstance(number, Real) and not isinstance(number, bool)]
+
+
+def _counts(numbers: list[Any]) -> list[Any]:
+    """Those that may count something. A loss or an accuracy does not."""
+    return [number for number in numbers if isinstance(number, Integral) or (number > 1 and number % 1 == 0)]
+
+
+def _has_samples(data: Any) -> bool:
+    leaves = [leaf for _, leaf in walk(data, lambda value: isinstance(value, list))]
+    return any(isinstance(leaf, list) or getattr(leaf, "ndim", 0) for leaf in leaves)
 
 
 def scaled(loss: Tensor, factor: float) -> Tensor:
@@ -166,7 +226,7 @@ class PlainCalls:
         note_exchange: Is told of a collective.
     """
 
-    def __init__(self, weigh: Callable[[Tensor], float | None], note_exchange: Callable[[Any, bool], None]) -> None:
+    def __init__(self, weigh: Callable[[Tensor], float | None], note_exchange: Callable[[Any, str], None]) -> None:
         self._weigh = weigh
         self._note_exchange = note_exchange
         #: Set while Lite or an engine runs a backward of its own.
@@ -178,7 +238,7 @@ class PlainCalls:
 
         def note_exchange(data: Any, is_sum: bool) -> None:
             if threading.current_thread() is training_thread:  # a save in the background has collectives of its own
-                self._note_exchange(data, is_sum)
+                self._note_exchange(data, "total" if is_sum else "other")
 
         with around_backward(self._backward), before_collectives(note_exchange):
             yield

@@ -240,14 +240,23 @@ def test_torchmetrics_gives_one_processs_value(capfd):
     assert "Lite:" not in capfd.readouterr().err
 
 
-def test_a_filler_that_an_evaluation_overlooks_is_not_summed(capfd):
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda lite, batches: lite.all_reduce(len(batches), reduce_op="sum"),
+        lambda lite, batches: lite.all_concat(torch.cat(batches).float()),
+        lambda lite, batches: lite.all_gather(len(batches)),
+    ],
+)
+def test_a_filler_that_an_evaluation_overlooks_is_not_counted(join, capfd):
     def run(lite):
         loader = lite.setup_dataloaders(DataLoader(range(3)))
         with torch.no_grad():
             assert lite.all_reduce(sum(not loader.is_filler for _ in loader), reduce_op="sum") == 3
             assert lite.all_reduce(len(loader.gather(torch.cat(list(loader))))) == 3
-            lite.all_concat(torch.cat(list(loader)))
-            lite.all_reduce(sum(map(len, loader)), reduce_op="sum")
+            assert lite.all_reduce(sum(0.25 for _ in loader)) == 0.5  # a mean for the log
+            assert lite.all_gather("done") == ["done"] * 2
+            join(lite, list(loader))
 
     with pytest.raises(MisconfigurationException, match=r"rank 1 got a filler.*is_filler"):
         on_ranks(run)

@@ -247,8 +247,20 @@ def test_persistent_workers_are_brought_to_their_epoch():
 
 @pytest.mark.parametrize("batch_size", [2, 1])
 def test_a_replay_that_gives_other_batches_is_refused(batch_size):
-    state, _ = state_after(Stateless("unseeded"), 5)
+    state, _ = state_after(Stateless("counted"), 5)
     loader = LightningLite("cpu").setup_dataloaders(DataLoader(Stateless("unseeded"), batch_size))
     loader.load_state_dict(state)
     with pytest.raises(MisconfigurationException, match=r"rank 0, the stream does not give the batches again"):
         list(loader)
+
+
+def with_noise(row):
+    return {"x": row["x"] + random.SystemRandom().random()}
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Stateless("unseeded"), lambda: rows().shuffle(seed=0, buffer_size=8).map(with_noise)]
+)
+def test_a_stream_that_could_not_be_resumed_is_refused_at_the_first_save(make):
+    with pytest.raises(MisconfigurationException, match="does not give the batches again"):
+        state_after(make(), 5)

@@ -158,6 +158,21 @@ def test_streams_that_may_differ_by_chance_are_refused():
     assert on_ranks(run) == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
+def test_shuffles_of_all_samples_under_each_ranks_own_seed_are_no_split():
+    def run(lite):
+        for size, batch, most_steps in [(6, 2, 3), (20_000, 64, 16)]:
+            items = random.Random(lite.global_rank).sample(range(size), size)
+            steps = 0
+            with pytest.raises(MisconfigurationException, match=r"samples in common.*shard=False"):
+                for _ in lite.setup_dataloaders(DataLoader(Stream(items), batch)):
+                    steps += 1
+            assert steps <= most_steps
+        digits = random.Random(lite.global_rank).choices(range(10), k=200)  # parts with many duplicates
+        return len(torch.cat(list(lite.setup_dataloaders(DataLoader(Stream(digits), 8)))))
+
+    assert on_ranks(run) == [200, 200]
+
+
 class Graphs:
     """Its first dimension counts nodes, and it has no length."""
 
