@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader
 #: What these change when they are imported is not Lite's doing.
 ENGINES = {
     "fsdp": ["torch.distributed.fsdp", "torch.distributed.tensor.parallel"],
+    "tensor": ["torch.distributed.fsdp", "torch.distributed.tensor.parallel"],
+    "pipeline": ["torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch.distributed.pipelining"],
     "ddp_sharded": ["fairscale.optim"],
     "deepspeed_stage_3": ["deepspeed"],
 }
@@ -75,8 +77,8 @@ def train(lite, strategy, before):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
     model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
     saver = lite.autosave(f"saves-{strategy}-{lite.world_size}", {"model": model, "optimizer": optimizer}, every=1)
-    for batch in lite.setup_dataloaders(DataLoader(torch.ones(4, 2), 2)):
-        lite.backward(model(batch).mean())
+    for window in lite.accumulate(lite.setup_dataloaders(DataLoader(torch.ones(8, 2), 2)), 2):
+        lite.forward_backward(window, lambda batch: model(batch).mean())
         optimizer.step()
         optimizer.zero_grad()
         saver.step()
@@ -84,11 +86,22 @@ def train(lite, strategy, before):
         write_changes(f"{strategy}-inside", before)
 
 
+def made(name):
+    """The strategies that need several ranks, and None for any other name."""
+    from lite import strategies
+
+    if name == "tensor":
+        return strategies.MeshStrategy(tensor=2, tensor_plan={"0": "colwise", "1": "rowwise"})
+    if name == "pipeline":
+        return strategies.MeshStrategy(pipeline=2)
+    return strategies.GridStrategy(h=2) if name == "grid" else None
+
+
 def on_a_rank(outer, strategy):
     """A second job on the same ranks returns while they go on."""
     type(outer)("cpu", "ddp", devices=2)  # a process that stays a rank keeps its handler of SIGUSR1
     before = state()
-    type(outer)("cpu", strategy, devices=2).launch(train, strategy, before)
+    type(outer)("cpu", made(strategy) or strategy, devices=2).launch(train, strategy, before)
     if outer.is_global_zero:
         write_changes(f"{strategy}-rank", before)
 
@@ -106,9 +119,10 @@ def main():
 
     write_changes("import", before)
     for strategy in sys.argv[1:]:
-        if strategy != "single_device":
+        if strategy not in ("single_device", "dp"):
             LightningLite("cpu", strategies.DDPStrategy(start_method="fork"), devices=2).launch(on_a_rank, strategy)
-        LightningLite("cpu", strategy, devices=1).launch(train, strategy, before)
+        if made(strategy) is None:
+            LightningLite("cpu", strategy, devices=2 if strategy == "dp" else 1).launch(train, strategy, before)
         write_changes(f"{strategy}-caller", before)
     LightningLite("cpu").launch()
     write_changes("bare-launch", before)

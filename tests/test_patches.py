@@ -9,6 +9,11 @@ from lite.adapters.patches import Patches, patched
 from tests.launch.preloaded import run_python
 from tests.support import ROOT
 
+GROUP_TABLES = {
+    f"torch.distributed.distributed_c10d.{name}"
+    for name in ("_pg_backend_config", "_pg_group_ranks", "_pg_map", "_pg_names", "_pg_to_tag", "_tags_to_pg")
+}
+
 
 def changes(folder, *strategies):
     run_python(ROOT / "tests/global_state.py", *strategies, cwd=folder)
@@ -22,10 +27,13 @@ def test_the_import_changes_nothing_and_a_job_takes_its_patches_back(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp", "ddp_sharded", "bmuf", "rpc", "deepspeed_stage_3"])
+@pytest.mark.parametrize("strategy", ["fsdp", "tensor", "pipeline", "grid", "dp", "ddp_sharded", "bmuf", "rpc", "deepspeed_stage_3"])
 def test_so_does_a_job_on_an_engine(strategy, tmp_path):
     found = changes(tmp_path, strategy)
-    assert found[f"{strategy}-caller"] == found[f"{strategy}-rank"] == []
+    assert found[f"{strategy}-caller"] == []
+    if strategy != "dp":  # which has no ranks
+        # A mesh's groups last as long as the ranks, since its models may still be used.
+        assert set(found[f"{strategy}-rank"]) <= (GROUP_TABLES if strategy in ("tensor", "pipeline", "grid") else set())
 
 
 def test_jobs_share_a_patch_until_the_last_releases_it():
