@@ -27,7 +27,9 @@ def test_the_import_changes_nothing_and_a_job_takes_its_patches_back(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp", "tensor", "pipeline", "grid", "dp", "ddp_sharded", "bmuf", "rpc", "deepspeed_stage_3"])
+@pytest.mark.parametrize(
+    "strategy", ["fsdp", "tensor", "pipeline", "grid", "dp", "ddp_sharded", "bmuf", "rpc", "deepspeed_stage_3"]
+)
 def test_so_does_a_job_on_an_engine(strategy, tmp_path):
     found = changes(tmp_path, strategy)
     assert found[f"{strategy}-caller"] == []

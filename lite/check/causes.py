@@ -141,7 +141,7 @@ def _cause_in_gradients(comparison: Comparison, notes: list[str]) -> str:
             return _SUMMED_LOSS
         return (
             "each rank's gradient covers only its own part of a common loss. Pass `sync_grads=True` to `all_gather` "
-            "or `all_concat`."
+            "or `all_concat`. If the script has neither, it scales or clips the gradients by the process count."
         )
     # A new model has nearly the same loss for every token, so a mean over tokens shows only in the gradients.
     tokens = _unevenly_weighted_tokens(comparison.actual.losses)

@@ -129,6 +129,8 @@ def _check_against_one_process(script: Script, parallel: Run, accept: tuple[str,
     say(f"All {len(comparisons)} steps agree{' in all else' if accepted.used else ''}.")
     if accepted.used:
         say(f"Accepted: a difference in {', '.join(f'`{name}`' for name in accepted.used)}.")
+    if unused := [name for name in accept if name not in (*accepted.used, RESUME)]:
+        say(f"No difference matched {', '.join(f'`--accept {name}`' for name in unused)}.")
     if accepted.not_compared:
         effects = ", ".join(subject for subject in Subject if subject in accepted.not_compared)
         say(f"Not compared from there on, since they follow from it: {effects}.")

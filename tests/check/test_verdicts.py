@@ -52,7 +52,8 @@ def test_an_accepted_difference_passes_and_hides_no_other(check):
     code, output = check(edited(CORRECT, SCALED_RATE), "--accept", "lr", "--accept", "initial_lr", steps=2)
     assert (code, "All 2 steps agree in all else." in output) == (0, True)
     assert "Not compared from there on, since they follow from it: weights." in output
-    code, output = check(edited(CORRECT, LOCAL_STATISTIC), "--accept", "pe*", steps=2)
+    code, output = check(edited(CORRECT, LOCAL_STATISTIC), "--accept", "pe*", "--accept", "lr", steps=2)
+    assert "No difference matched `--accept lr`." in output
     assert (code, "Accepted: a difference in `pe*`." in output, "Not compared" in output) == (0, True, False)
     code, output = check(edited(CORRECT, LOCAL_STATISTIC, SCALED_RATE), "--accept", "peak", steps=2)
     assert (code, "pass `--accept lr`" in output) == (1, True)
