@@ -1,7 +1,10 @@
-"""The private side of torch's memory: learning of a write without looking at values."""
+"""The private side of torch's memory: whether it is still used, and whether it has been written to."""
+
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from lite.adapters import PrivateNames
 
@@ -9,7 +12,17 @@ PRIVATE_NAMES: PrivateNames = (
     "torch._C._is_cow_tensor",
     "torch._C._set_throw_on_mutable_data_ptr",
     "torch._lazy_clone",
+    "torch.UntypedStorage._new_with_weak_ptr",
 )
+
+#: Gives the memory for as long as any tensor uses it.
+WeakStorage = Callable[[], UntypedStorage | None]
+
+
+def weak_storage(storage: UntypedStorage) -> WeakStorage:
+    """In torch 2.9 Python's `weakref` gives a storage that does not keep its memory alive."""
+    reference = StorageWeakRef(storage)
+    return lambda: UntypedStorage._new_with_weak_ptr(reference.cdata)
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def plans_in(model: nn.Module) -> Iterator[tuple[nn.Module, Mapping[str, Any]]]:
     """Each plan that there is for a part of the model, with the layer at which its patterns begin."""
     for owner in pretrained_models(model):
         yield owner, owner.tp_plan or {}
-    for layer in filter(_is_from_transformers, model.modules()):
+    for layer in filter(is_from_transformers, model.modules()):
         if type(layer).__name__ in _PLANS:
             yield layer, _PLANS[type(layer).__name__]
 
@@ -60,13 +60,18 @@ def vocabulary_styles(model: Any) -> dict[nn.Module, str]:
 
 def layers_on_split_features(parent: nn.Module) -> list[nn.Module]:
     """For the attention or MLP around a colwise layer."""
-    children = dict(parent.named_children()) if _is_from_transformers(parent) else {}
+    children = dict(parent.named_children()) if is_from_transformers(parent) else {}
     return [children[name] for name in _ON_SPLIT_FEATURES if name in children]
+
+
+def asks_for_attention_weights(layer: nn.Module, kwargs: Mapping[str, Any]) -> bool:
+    """Whether a call of an attention layer is to show them. Eager attention returns them also when nobody looks."""
+    return bool(kwargs.get("output_attentions", getattr(getattr(layer, "config", None), "output_attentions", False)))
 
 
 def is_conv1d(layer: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is stored transposed."""
-    return type(layer).__name__ == "Conv1D" and _is_from_transformers(layer)
+    return type(layer).__name__ == "Conv1D" and is_from_transformers(layer)
 
 
 def layers_to_split(layer: nn.Module, is_colwise: bool) -> list[nn.Module]:
@@ -79,7 +84,7 @@ def layers_to_split(layer: nn.Module, is_colwise: bool) -> list[nn.Module]:
 
 def without_flash_attention(copy: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Switch a trial's copy to torch's attention, which takes float32. Return the call's keywords for that."""
-    configs = [getattr(layer, "config", None) for layer in filter(_is_from_transformers, copy.modules())]
+    configs = [getattr(layer, "config", None) for layer in filter(is_from_transformers, copy.modules())]
     settings = [vars(config) for config in configs if hasattr(config, "__dict__")]
     flashing = [setting for setting in settings if "flash" in str(setting.get("_attn_implementation_internal"))]
     for setting in flashing:
@@ -88,5 +93,5 @@ def without_flash_attention(copy: nn.Module, kwargs: dict[str, Any]) -> dict[str
     return kwargs | {"attention_mask": None} if flashing and "attention_mask" in kwargs else kwargs
 
 
-def _is_from_transformers(layer: nn.Module) -> bool:
+def is_from_transformers(layer: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in type(layer).__mro__)

@@ -1,6 +1,5 @@
 """Other tensors on a weight's memory, which stay behind when an engine moves the weight."""
 
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from lite.adapters.storage import copy_on_write, is_copy_on_write
+from lite.adapters.storage import WeakStorage, copy_on_write, is_copy_on_write, weak_storage
 from lite.adapters.tensors import has_storage, without_subclass_overrides
 from lite.errors import MisconfigurationException
 from lite.tensors.checksums import checksum
@@ -23,7 +22,7 @@ class StaleViews:
     def __init__(self) -> None:
         self._memories: list[_FormerMemory] = []
 
-    def add(self, name: str, reference: "weakref.ref[UntypedStorage]") -> None:
+    def add(self, name: str, reference: WeakStorage) -> None:
         """The weight of this name no longer lies in that memory."""
         storage = reference()
         if storage is not None:
@@ -32,7 +31,7 @@ class StaleViews:
     @contextmanager
     def watching(self, module: nn.Module, device: torch.device) -> Iterator[None]:
         """Around code that may move the weights. A move to the job's `device` leaves copies in plain PyTorch too."""
-        before = {name: weakref.ref(storage) for name, storage in _storages(module) if storage.device == device}
+        before = {name: weak_storage(storage) for name, storage in _storages(module) if storage.device == device}
         yield
         seen = {storage for _, storage in _storages(module)}
         for name, reference in before.items():
@@ -74,7 +73,7 @@ class _FormerMemory:
         return bool(self._checksum != earlier)
 
     def is_still_viewed(self) -> bool:
-        reference = weakref.ref(self._storage)
+        reference = weak_storage(self._storage)
         del self._storage
         self._storage = reference()
         return self._storage is not None

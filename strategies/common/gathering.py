@@ -1,6 +1,7 @@
-"""Checks for the engines that gather a layer's weights when it is called: FSDP, and DeepSpeed's stage 3."""
+"""What the engines that gather weights share: FSDP and DeepSpeed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -10,9 +11,78 @@ from torch import nn
 
 from lite.adapters.tensors import never_compiled
 from lite.errors import CollectiveError, MisconfigurationException
+from lite.handles import ModelHandle
 from lite.runtime.job import Job
 
 _CALL = "a forward of a sharded model (outside `whole_weights` it needs all ranks)"
+
+
+class GatheringModel(ModelHandle):
+    """A model that its engine hands out as a plain one for `whole_weights`, and takes back afterwards."""
+
+    #: True inside `whole_weights`. The two methods below set it.
+    is_whole = False
+
+    def become_whole(self) -> None:
+        raise NotImplementedError
+
+    def become_sharded(self, together: bool) -> None:
+        """`together` is False after an exception, when the other ranks may be anywhere."""
+        raise NotImplementedError
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        if self.is_whole:
+            yield
+            return
+        self.become_whole()
+        try:
+            yield
+        except BaseException:
+            if self.is_whole:  # unless it has ended `on_shards`
+                self.become_sharded(together=False)
+            raise
+        if self.is_whole:
+            self.become_sharded(together=True)
+
+    @contextmanager
+    def on_shards(self) -> Iterator[None]:
+        """Leave `whole_weights` for a while, for work that all ranks do on the shards, such as a step."""
+        if not self.is_whole:
+            yield
+            return
+        with self.weight_sync.paused():
+            self.become_sharded(together=True)
+            yield
+            self.become_whole()
+
+
+class EngineHooks:
+    """The hooks that an engine adds to some of a model's hook tables, from now until `note_additions`."""
+
+    def __init__(self, tables: Iterable[dict[int, Any]]) -> None:
+        self._tables = list(tables)
+        #: The keys of the hooks that stay on.
+        self.script_keys = self._keys()
+
+    def _keys(self) -> set[int]:
+        return {key for table in self._tables for key in table}
+
+    def note_additions(self) -> None:
+        self._added = self._keys() - self.script_keys
+
+    def take_off(self) -> None:
+        self._full_tables = [dict(table) for table in self._tables]  # the order of the hooks matters
+        for table in self._tables:
+            for key in table.keys() & self._added:
+                del table[key]
+
+    def put_on(self) -> None:
+        for table, full in zip(self._tables, self._full_tables, strict=True):
+            kept = {key: hook for key, hook in full.items() if key in self._added or key in table}
+            merged = kept | table  # the script's new hooks come last
+            table.clear()
+            table.update(merged)
 
 
 def refuse_renormalizing(module: nn.Module) -> None:

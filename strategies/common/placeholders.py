@@ -133,9 +133,7 @@ def seal(tensor: Tensor, message: str, shape: Sequence[int] | None = None, allow
     """
     size = torch.Size(tensor.shape if shape is None else shape)
     unseal(tensor)
-    real_class = type(tensor)
-    vars(tensor)["_absence"] = _Absence(message, size, allowed, real_class)
-    tensor.__class__ = _sealed_class(real_class)
+    Seal(type(tensor), message, size, allowed).put_on(tensor)
 
 
 class Seal:
@@ -144,14 +142,14 @@ class Seal:
     Args:
         real_class: The tensor's class when it is not sealed.
         message: As for `seal`, like `shape` and `allowed`.
-        mixin: A class that comes before the placeholder's own.
+        mixins: Classes that come before the placeholder's own.
     """
 
     def __init__(
-        self, real_class: type[Tensor], message: str, shape: torch.Size, allowed: Collection[str], mixin: type
+        self, real_class: type[Tensor], message: str, shape: torch.Size, allowed: Collection[str], *mixins: type
     ) -> None:
         self._absence = _Absence(message, shape, allowed, real_class)
-        self._class = _sealed_class(real_class, mixin)
+        self._class = _sealed_class(real_class, *mixins)
 
     def put_on(self, tensor: Tensor) -> None:
         vars(tensor)["_absence"] = self._absence
@@ -164,10 +162,10 @@ def unseal(tensor: Tensor) -> None:
         tensor.__class__ = vars(tensor).pop("_absence").real_class
 
 
-def drop_values(tensor: Tensor) -> None:
+def drop_values(tensor: Tensor, device: torch.device | None = None) -> None:
     """Free an unsealed tensor's memory and keep its shape. What gets past a seal then reads NaN, not stale weights."""
     filler = torch.nan if tensor.is_floating_point() or tensor.is_complex() else 0
-    tensor.data = tensor.new_full((), filler).expand(tensor.shape)
+    tensor.data = tensor.new_full((), filler, device=device).expand(tensor.shape)
 
 
 def guarded_data_assignment() -> AbstractContextManager[None]:

@@ -15,9 +15,11 @@ from torch.optim import Optimizer
 
 from lite.adapters import PrivateNames
 from lite.adapters.patches import patched
+from lite.adapters.storage import weak_storage
 from lite.adapters.tensors import never_compiled, without_subclass_overrides
 
 from ..common.adapter import hook_tables
+from ..common.gathering import EngineHooks
 
 _OFFLOAD = "deepspeed.runtime.zero.parameter_offload"
 _REDUCE_STAGE_3_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
@@ -126,7 +128,7 @@ def without_raw_access() -> AbstractContextManager[Any]:
 
 def weak_view(tensor: Tensor) -> Callable[[], Tensor | None]:
     """A weak reference to a tensor's memory. It gives the tensor back for as long as any other view of it exists."""
-    memory = weakref.ref(tensor.untyped_storage())
+    memory = weak_storage(tensor.untyped_storage())
     empty = tensor.new_empty(0)
     geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
 
@@ -307,9 +309,9 @@ class Stage3Hooks:
 
     def __init__(self, module: nn.Module, start: Callable[[], Any]) -> None:
         self._layers = list(module.modules())
-        tables = [(table, set(table)) for layer in self._layers for table in hook_tables(layer)]
+        self._hooks = EngineHooks(table for layer in self._layers for table in hook_tables(layer))
         self._engine = start()
-        self._hook_keys = [(table, table.keys() - earlier) for table, earlier in tables]
+        self._hooks.note_additions()
         self._put_back = ExitStack()
         self._is_off = False
         #: For each parameter that is being gathered ahead of its use, something to `wait()` for.
@@ -351,10 +353,8 @@ class Stage3Hooks:
         if self._is_off:
             return
         self._is_off = True
-        for table, keys in self._hook_keys:
-            for position, key in reversed(list(enumerate(table))):
-                if key in keys:
-                    self._put_back.callback(_insert, table, position, (key, table.pop(key)))
+        self._hooks.take_off()
+        self._put_back.callback(self._hooks.put_on)
         for attributes in map(vars, self._layers):
             taken = {name: attributes.pop(name) for name in _LAYER_ATTRIBUTES if name in attributes}
             self._put_back.callback(attributes.update, taken, _parameters=attributes["_parameters"])
@@ -383,13 +383,6 @@ def _borrowing(get: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
         return parameter
 
     return get_parameter
-
-
-def _insert(table: dict[int, Any], position: int, entry: tuple[int, Any]) -> None:
-    entries = list(table.items())
-    entries.insert(position, entry)
-    table.clear()
-    table.update(entries)
 
 
 # Gradients and master weights

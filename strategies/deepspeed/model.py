@@ -13,13 +13,14 @@ from torch.optim import Optimizer
 
 from lite.adapters.tensors import in_backward
 from lite.errors import MisconfigurationException
-from lite.handles import Entry, ModelHandle, OptimizerHandle, plain_name
+from lite.handles import Entry, OptimizerHandle, plain_name
 from lite.pieces import take
 from lite.runtime.job import Job
 from lite.tensors.aliases import StaleViews
 from lite.train.registry import Registry
 
 from ..common.buffers import BufferSync
+from ..common.gathering import GatheringModel
 from . import adapter
 from .gradients import Gradients
 from .parameters import ManagedParameter, WeightHistory, layout_of, managed_of
@@ -27,7 +28,7 @@ from .runtime import starting
 from .shards import Shard
 
 
-class DeepSpeedModel(ModelHandle):
+class DeepSpeedModel(GatheringModel):
     """Stages 1 and 2: whole weights, which need an engine only once there is an optimizer.
 
     Before each step the master weights take over whatever differs in the model's, so no write is lost.
@@ -41,7 +42,6 @@ class DeepSpeedModel(ModelHandle):
         self.buffers = BufferSync(module, job)
         self._stale_views = StaleViews()
         self._managed: list[Any] = []
-        self._is_whole = False
         self._has_ended = False
         #: What takes the engine off the model again.
         self._undo = ExitStack()
@@ -115,7 +115,7 @@ class DeepSpeedModel(ModelHandle):
 
     def train_with(self, optimizer: Optimizer, expects_unused: bool) -> Gradients:
         """Start an engine that steps this optimizer."""
-        with self.outside_whole_weights():
+        with self.on_shards():
             self._restart(optimizer)
             self.buffers.find_buffers()
             names = {parameter: plain_name(name) for name, parameter in self.module.named_parameters()}
@@ -139,7 +139,7 @@ class DeepSpeedModel(ModelHandle):
         """The parameters refer to the engine, and it to the model. If a layer keeps an output, whose graph refers to
         the parameters, the garbage collector cannot see that cycle.
         """
-        if self.trained is not None and not (self.is_in_training or self._is_whole or self._has_ended):
+        if self.trained is not None and not (self.is_in_training or self.is_whole or self._has_ended):
             self._go_on_without_optimizer()
 
     def _go_on_without_optimizer(self) -> None:
@@ -158,7 +158,7 @@ class DeepSpeedModel(ModelHandle):
         function = self.buffers.before_call(function)
         if not torch.compiler.is_compiling():
             self._stale_views.check()
-        if self.engine is None or self._is_whole or (torch.compiler.is_compiling() and not self.sharded):
+        if self.engine is None or self.is_whole or (torch.compiler.is_compiling() and not self.sharded):
             return super().call(function, args, kwargs)
         if self.trained is not None and not in_backward():
             self.trained.script_hooks.expects_backward |= torch.is_grad_enabled()
@@ -173,7 +173,7 @@ class DeepSpeedModel(ModelHandle):
     def around_backward(self, loss: Tensor, retains_graph: bool) -> Iterator[None]:
         self._require_fit()
         yield
-        if self._is_whole:
+        if self.is_whole:
             self._make_ordinary()
 
     def after_backward(self) -> None:
@@ -225,32 +225,9 @@ class DeepSpeedModel(ModelHandle):
 
     # Whole weights
 
-    @contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        self._open_whole()
-        try:
-            yield
-        except BaseException:
-            self._close_whole(with_peers=False)  # they may be anywhere
-            raise
-        self._close_whole(with_peers=True)
-
-    @contextmanager
-    def outside_whole_weights(self) -> Iterator[None]:
-        """For the engine's own work on the weights, which the script may ask for inside `whole_weights`."""
-        if not self._is_whole:
-            yield
-            return
-        with self.weight_sync.paused():
-            self._close_whole(with_peers=True)
-            try:
-                yield
-            finally:
-                self._open_whole()
-
-    def _open_whole(self) -> None:
+    def become_whole(self) -> None:
         self.after_backward()
-        self._is_whole = True
+        self.is_whole = True
         self._make_ordinary()
 
     def _make_ordinary(self) -> None:
@@ -261,10 +238,10 @@ class DeepSpeedModel(ModelHandle):
             else:
                 managed.unguard()
 
-    def _close_whole(self, with_peers: bool) -> None:
-        self._is_whole = False
+    def become_sharded(self, together: bool) -> None:
+        self.is_whole = False
         fits_engine = self._fits_engine()
-        if with_peers:
+        if together:
             fits_engine = all(self.job.channel.meet("the end of `whole_weights`", fits_engine))
         if fits_engine:
             self._hand_back()

@@ -195,7 +195,7 @@ class DeepSpeedOptimizer(OptimizerHandle):
         if self._max_norm:
             self.clip_norm(self._max_norm, 2.0)
         # `_model` raises if the model has changed inside `whole_weights`.
-        with model.outside_whole_weights(), self._model().changing_masters():
+        with model.on_shards(), self._model().changing_masters():
             self._flat.step(self._gradients.step, set(unused))
         model.buffers.after_step()
 
@@ -211,7 +211,7 @@ class DeepSpeedOptimizer(OptimizerHandle):
         if not self.models or not inspect.ismethod(method):
             return method(*args, **kwargs)
         self._model().refuse_if_ended()
-        with self._model().outside_whole_weights():
+        with self._model().on_shards():
             return MethodCall(method, self._flat, self._model()).run(args, kwargs)
 
     # State

@@ -109,13 +109,13 @@ class PartitionedModel(DeepSpeedModel):
     def around_backward(self, loss: Tensor, retains_graph: bool) -> Iterator[None]:
         parameters = [managed.parameter for managed in self._partitioned]
         with ExitStack() as stack:
-            if not self._is_whole and self._unhooked.lead_to(loss, parameters):
+            if not self.is_whole and self._unhooked.lead_to(loss, parameters):
                 self.job.say_once(
                     "DeepSpeed stage 3 holds the whole model on every rank during a backward through a graph that has "
                     "had one already, or that was built inside `whole_weights`."
                 )
                 stack.enter_context(self.whole_weights())
-            if self._is_whole and parameters:
+            if self.is_whole and parameters:
                 self._refuse_other_parameters()
                 _refuse_leaf_modules(parameters)
                 self._hooks.put_back()  # a forward from before `whole_weights` has left calls of them in the graph
@@ -147,7 +147,7 @@ class PartitionedModel(DeepSpeedModel):
 
     # Whole weights
 
-    def _open_whole(self) -> None:
+    def become_whole(self) -> None:
         self.refuse_if_ended()
         self.after_backward()
         if self.engine is not None:
@@ -161,7 +161,7 @@ class PartitionedModel(DeepSpeedModel):
         adapter.gather(self._gathered)
         for managed in self._partitioned:
             adapter.pin(managed.parameter)
-        super()._open_whole()
+        super().become_whole()
         self._hooks.take_off()
         self._first_whole_node = next_node_number()
 
@@ -218,10 +218,10 @@ class PartitionedModel(DeepSpeedModel):
 
     def _is_spread(self, value: Tensor) -> bool:
         """Inside `whole_weights` the partitions may be out of date, or of another shape."""
-        return not self._is_whole and adapter.is_partitioned(value)
+        return not self.is_whole and adapter.is_partitioned(value)
 
     def standalone(self) -> nn.Module:
-        if not self._is_whole and self.engine is not None:
+        if not self.is_whole and self.engine is not None:
             raise MisconfigurationException(
                 "Under DeepSpeed stage 3 a rank holds only part of the weights, so the model cannot be copied, pickled "
                 "or returned from the job. Copy it inside `with lite.whole_weights(model):`, or load "

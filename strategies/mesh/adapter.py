@@ -52,6 +52,7 @@ PRIVATE_NAMES: PrivateNames = (
     (_GROUP, "reduce_grads"),
     (_PARAMETER, "_module_info"),
     (_PARAMETER, "_post_load_hook_handle"),
+    (_PARAMETER, "_sharded_param_data"),
     (_PARAMETER, "_unsharded_param"),
     (_PARAMETER, "all_gather_outputs"),
     (_PARAMETER, "param_dtype"),
@@ -211,6 +212,11 @@ class FSDPParameter:
         self.holders: list[Holder] = [(info.module, info.param_name), *shared]
         # After a load FSDP would take whatever the layer holds for its new shard, and fail if that is no DTensor.
         record._post_load_hook_handle.remove()
+
+    @property
+    def source(self) -> Tensor:
+        """What a gather reads. In torch 2.9 any `Module.to` moves a padded shard, and this with it."""
+        return self._record._sharded_param_data  # type: ignore[no-any-return]
 
     def renew_buffer(self, shape: torch.Size) -> None:
         """Point the gathered parameter to new memory. FSDP frees by resizing, which would break views of the old."""

@@ -72,6 +72,11 @@ def plain_part(tensor: Tensor) -> Tensor:
     return local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
+def whole_of(tensor: Tensor) -> Tensor:
+    """All values of an activation that one of torch's styles may have made a DTensor, with their history."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def own_box(tensor: Tensor) -> Box:
     """Each axis splits a dimension as `torch.chunk` does, so the last ranks may hold less, or nothing."""
     if not isinstance(tensor, DTensor):

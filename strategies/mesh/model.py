@@ -1,8 +1,7 @@
 """Forward, gradient reduction and weights of a model that is spread over the shard and tensor axes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lite.adapters.tensors import gradient_hooks, in_backward, never_compiled, without_subclass_overrides
-from lite.handles import ModelHandle, plain_name
+from lite.handles import plain_name
 from lite.nested import walk
 from lite.pieces import Piece
 from lite.runtime.job import Job
@@ -19,7 +18,7 @@ from lite.tensors.aliases import StaleViews
 from lite.train.registry import Registry
 
 from ..common.buffers import BufferSync
-from ..common.gathering import GatherOrder
+from ..common.gathering import GatheringModel, GatherOrder
 from ..common.probe import StepScope, step_scope
 from ..common.replicas import average_gradients
 from ..common.sharding import refusal
@@ -38,7 +37,7 @@ from .whole_weights import ModuleChanges, make_sharded, make_whole
 _WRITES_COMPARED = 1000
 
 
-class FSDPModel(ModelHandle):
+class FSDPModel(GatheringModel):
     """The root unit stays gathered from a forward to its backward, and goes stale if its shards change meanwhile.
 
     Args:
@@ -80,8 +79,6 @@ class FSDPModel(ModelHandle):
         #: Whether only some ranks have post-accumulate hooks. None until they have compared.
         self._some_ranks_have_hooks: bool | None = None
         self._always_syncs = always_syncs
-        #: Inside `whole_weights` the model is a plain one, and FSDP is not involved.
-        self.is_whole = False
         #: Whether FSDP reduces a unit's gradients when its backward ends. Otherwise they stay whole on this rank.
         self._reduces = True
         self._has_second_order_graphs = False
@@ -288,31 +285,7 @@ class FSDPModel(ModelHandle):
 
     # Whole weights
 
-    @contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        if self.is_whole:
-            yield
-            return
-        self._become_whole()
-        try:
-            yield
-        except BaseException:
-            self._become_sharded(together=False)
-            raise
-        self._become_sharded(together=True)
-
-    @contextmanager
-    def on_shards(self) -> Iterator[None]:
-        """Leave `whole_weights` for a while, for work that all ranks do on the shards, such as a step."""
-        if not self.is_whole:
-            yield
-            return
-        with self.weight_sync.paused():
-            self._become_sharded(together=True)
-            yield
-            self._become_whole()
-
-    def _become_whole(self) -> None:
+    def become_whole(self) -> None:
         if self._root.engine.is_in_forward:
             what = "enter `whole_weights` inside a method of the model. Enter it around that call"
             raise refusal(strategy_name(self.job), what)
@@ -323,9 +296,7 @@ class FSDPModel(ModelHandle):
             layer.take_off()
         self.is_whole = True
 
-    def _become_sharded(self, together: bool) -> None:
-        if not self.is_whole:  # an exception has ended `on_shards`
-            return
+    def become_sharded(self, together: bool) -> None:
         self.is_whole = False
         for layer in self._layer_changes:
             layer.put_on()

@@ -29,7 +29,8 @@ class NoShardParameter:
     def __init__(self, shard: Any, holders: list[Holder]) -> None:
         self.shard = shard
         self.holders = holders
-        self.gathered = nn.Parameter(spread_like(shard, local_tensor(shard).detach()))
+        self.source = local_tensor(shard).detach()
+        self.gathered = nn.Parameter(spread_like(shard, self.source))
 
 
 def _hand_over(reference: "weakref.ref[Any]", position: int, shard: Any, gathered: Tensor) -> None:

@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from lite.adapters.nn import parameter_table
+from lite.adapters.storage import weak_storage
 from lite.adapters.tensors import gradient_hooks, in_backward, without_subclass_overrides
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
@@ -81,7 +82,6 @@ class ShardedParameter:
         self.may_have_views = False
         self._job = job
         self._tables = [(parameter_table(layer), key) for layer, key in record.holders]
-        self._storage = local_tensor(self.shard).untyped_storage()
         self._relays_later_hooks = False
 
         vars(self.shard).update(vars(original))  # marks such as `no_weight_decay`
@@ -112,7 +112,7 @@ class ShardedParameter:
         """Put the original back into the model, with whole values."""
         self._original_redirection.stop()
         self.original.data = values
-        self.whole_storage = weakref.ref(values.untyped_storage())
+        self.whole_storage = weak_storage(values.untyped_storage())
         self.original.requires_grad_(self.shard.requires_grad)
         self.original.grad = gradient
         self.is_whole = True
@@ -131,7 +131,8 @@ class ShardedParameter:
                     "values, replace it inside `with lite.whole_weights(model):`. Make other changes before `setup`. "
                     "For `functional_call`, use `strategy='ddp'`."
                 )
-        if local_tensor(self.shard).untyped_storage() is not self._storage:
+        rows = local_tensor(self.shard)
+        if rows.untyped_storage() is not self.record.source.untyped_storage() or rows.dtype != self.dtype:
             raise MisconfigurationException(
                 f"{self.name} was moved or converted after `setup`, which its shards cannot follow. Convert the model "
                 "before `setup`, convert a copy made inside `whole_weights`, or use `strategy='ddp'`."
@@ -154,7 +155,7 @@ class ShardedParameter:
         """FSDP frees memory by resizing it. That would break the script's views, and NumPy forbids it."""
         is_replaced = self.writes.is_replaced
         if is_replaced or self.may_have_views or not self.writes.values.untyped_storage().resizable():
-            earlier = weakref.ref(self.writes.values.untyped_storage())
+            earlier = weak_storage(self.writes.values.untyped_storage())
             record.renew_buffer(self.writes.values.shape)
             self.writes.values = plain_part(self.gathered).detach()
             self.may_have_views = False

@@ -13,6 +13,7 @@ from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 from lite.tensors.checksums import checksums
 
+from ..common.gathering import EngineHooks
 from .adapter import hook_tables, without_fsdp_state
 from .layout import fill, gather
 from .parameters import ShardedParameter
@@ -35,7 +36,7 @@ class ModuleChanges:
             if isinstance(layer, FSDPModule):
                 changes.plain_class = next(base for base in type(layer).__mro__ if not issubclass(base, FSDPModule))
                 changes.plain_attributes = without_fsdp_state(changes.plain_attributes)
-                changes.hook_keys = set()
+                changes.hooks.script_keys.clear()
 
 
 class _LayerChanges:
@@ -45,8 +46,7 @@ class _LayerChanges:
         self._layer = layer
         self.plain_class: type = type(layer)
         self.plain_attributes = dict(vars(layer))
-        #: Those of the script's hooks until `note_additions`, and then those of the hooks that sharding has added.
-        self.hook_keys = {key for table in hook_tables(layer) for key in table}
+        self.hooks = EngineHooks(hook_tables(layer))
 
     def note_additions(self) -> None:
         layer = self._layer
@@ -54,7 +54,7 @@ class _LayerChanges:
         self._sharded_class = type(layer)
         self._attributes = {name: value for name, value in vars(layer).items() if plain.get(name) is not value}
         self.plain_attributes = {name: plain[name] for name in self._attributes if name in plain}
-        self.hook_keys = {key for table in hook_tables(layer) for key in table} - self.hook_keys
+        self.hooks.note_additions()
 
     def take_off(self) -> None:
         if type(self._layer) is self._sharded_class:
@@ -65,10 +65,7 @@ class _LayerChanges:
                 del own[name]
                 if name in self.plain_attributes:
                     own[name] = self.plain_attributes[name]
-        self._full_tables = [dict(table) for table in hook_tables(self._layer)]  # the order of the hooks matters
-        for table in hook_tables(self._layer):
-            for key in self.hook_keys:
-                table.pop(key, None)
+        self.hooks.take_off()
 
     def put_on(self) -> None:
         if type(self._layer) is self.plain_class:
@@ -77,11 +74,7 @@ class _LayerChanges:
         for name, value in self._attributes.items():
             if own.get(name) is self.plain_attributes.get(name):  # unless the script has set its own
                 own[name] = value
-        for table, full in zip(hook_tables(self._layer), self._full_tables, strict=True):
-            kept = {key: hook for key, hook in full.items() if key in self.hook_keys or key in table}
-            merged = kept | table  # the script's new hooks come last
-            table.clear()
-            table.update(merged)
+        self.hooks.put_on()
 
 
 def make_whole(parameters: Sequence[ShardedParameter], job: Job) -> None:

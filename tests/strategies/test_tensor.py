@@ -31,6 +31,7 @@ from tests.conformance.mesh_models import (
     slow_but,
     tokens,
 )
+from tests.conformance.plain import Plain
 from tests.strategies.test_pipeline import gpt2
 from tests.support import Cases, assert_close, on_ranks
 
@@ -432,6 +433,40 @@ def test_the_trial_is_in_float32_whatever_the_precision(precision):
 
     for message in on_ranks(run, strategy="mesh:tensor=2", precision=precision):
         assert "its output is another" in message
+
+
+class ShowingAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, hidden):
+        q, k, v = (layer(hidden).unflatten(-1, (-1, 4)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        weights = (q @ k.mT).softmax(-1)
+        return self.out((weights @ v).transpose(1, 2).flatten(2)), weights
+
+
+def test_attention_weights_cover_all_heads():
+    def run(lite):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
+        config = transformers.BertConfig(vocab_size=VOCABULARY, attn_implementation="eager", **sizes)
+        models = llama(attn_implementation="eager", num_hidden_layers=1), transformers.BertModel(config)
+        return [lite.setup(model.eval())(tokens(2), output_attentions=True).attentions for model in models]
+
+    def run_own(lite):
+        torch.manual_seed(0)
+        net = ShowingAttention()
+        model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), 1.0))
+        output, weights = model(torch.randn(2, 3, 8))
+        lite.backward(output.sum() + weights.square().sum())
+        optimizer.step()
+        return weights.detach(), lite.full_state_dict(model)
+
+    own_plan = {"[qkv]": "colwise", "out": "rowwise"}
+    for function, plan in ((torch.no_grad()(run), None), (run_own, own_plan)):
+        results = on_ranks(function, strategy=MeshStrategy(tensor=2, tensor_plan=plan))
+        assert_close(results, [function(Plain())] * 2, 1e-5)
 
 
 def test_a_loss_on_the_attention_weights_of_some_heads_is_refused():

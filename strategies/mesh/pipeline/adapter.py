@@ -22,46 +22,41 @@ PRIVATE_NAMES: PrivateNames = (
 Interceptor = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 #: The attribute of a layer that `intercepted` sets.
 CALL_ATTRIBUTE = "_compiled_call_impl"
+_NOT_THERE = object()
 
 
 @contextmanager
-def intercepted(layers: Iterable[nn.Module], interceptor: Interceptor) -> Iterator[None]:
+def temporarily(entries: Iterable[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    """Put each value into its table under its key, such as a layer's attributes or parameters, and then take it out."""
+    entries = list(entries)
+    before = [(table, key, table.get(key, _NOT_THERE)) for table, key, _ in entries]
+    for table, key, value in entries:
+        table[key] = value
+    try:
+        yield
+    finally:
+        for table, key, value in before:
+            if value is _NOT_THERE:
+                table.pop(key, None)
+            else:
+                table[key] = value
+
+
+def intercepted(layers: Iterable[nn.Module], interceptor: Interceptor) -> AbstractContextManager[None]:
     """Calls of these layers go to `interceptor`.
 
     A hook cannot skip a layer, and a new `forward` would run inside the hooks of FSDP and of tensor parallelism. So
     this uses the place where `Module.compile` puts its function, which surrounds all hooks.
     """
-
-    before = {layer: layer._compiled_call_impl for layer in layers}
-    for layer, compiled in before.items():
-        vars(layer)[CALL_ATTRIBUTE] = partial(_call_through, interceptor, layer, compiled or layer._call_impl)
-    try:
-        yield
-    finally:
-        for layer, compiled in before.items():
-            if compiled is None:
-                del vars(layer)[CALL_ATTRIBUTE]
-            else:
-                vars(layer)[CALL_ATTRIBUTE] = compiled
+    calls = {layer: layer._compiled_call_impl or layer._call_impl for layer in layers}
+    return temporarily(
+        (vars(layer), CALL_ATTRIBUTE, partial(_call_through, interceptor, layer, call)) for layer, call in calls.items()
+    )
 
 
 @never_compiled
 def _call_through(interceptor: Interceptor, layer: nn.Module, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     return interceptor(layer, real, args, kwargs)
-
-
-@contextmanager
-def returning(layer: nn.Module, output: Any) -> Iterator[None]:
-    """Inside, a call of the layer runs only its hooks."""
-    attributes = vars(layer)
-    own_forward = attributes.get("forward")
-    attributes["forward"] = lambda *args, **kwargs: output
-    try:
-        yield
-    finally:
-        del attributes["forward"]
-        if own_forward is not None:
-            attributes["forward"] = own_forward
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from lite.nested import walk
 from lite.runtime.job import Job
 
 from ...common.adapter import next_node_number
+from ..generators import States, set_torch_states, torch_states
 from .absent import AbsentTensor, ValuesNeeded, absent_results, cannot_be_cut, fill_in, without_values
-from .adapter import intercepted, returning
-from .generators import States, set_torch_states, torch_states
+from .adapter import intercepted, temporarily
 from .side_effects import (
     BlockGraphs,
     Change,
@@ -258,7 +258,8 @@ class StageForward:
         if forward_hooks(layer)[1] and all(weight in model.absent for weight in part.weights):
             # Its hooks may collect the outputs, so none may be missing. One that logs values works on its own stage.
             weights = self._view.missing.intersection(part.weights)
-            with suppress(ValuesNeeded), returning(layer, output), model.as_absent_tensors(weights):
+            only_hooks = temporarily([(vars(layer), "forward", lambda *args, **kwargs: output)])
+            with suppress(ValuesNeeded), only_hooks, model.as_absent_tensors(weights):
                 self._call(call, args, kwargs)
         for module, name in recorded.changed_attributes:
             self._until_the_end.enter_context(attribute_absent(part.modules[module], name, f"{module}.{name}"))

@@ -14,21 +14,7 @@ import torch
 
 from lite.seed import random_state, set_random_state
 
-#: The state of each global generator, without tensors, so that it is quick to compare and to pickle.
-States = dict[str, Any]
-
-
-def torch_states(device: torch.device) -> States:
-    states = {"torch": torch.get_rng_state().numpy().tobytes()}
-    if device.type == "cuda":
-        states["cuda"] = torch.cuda.get_rng_state(device).numpy().tobytes()
-    return states
-
-
-def set_torch_states(states: States, device: torch.device) -> None:
-    torch.set_rng_state(_as_tensor(states["torch"]))
-    if "cuda" in states:
-        torch.cuda.set_rng_state(_as_tensor(states["cuda"]), device)
+from ..generators import States, set_torch_states, torch_states
 
 
 def all_states(device: torch.device) -> States:
@@ -36,7 +22,7 @@ def all_states(device: torch.device) -> States:
 
 
 def set_all_states(states: States, device: torch.device) -> None:
-    set_random_state(states | {"torch": _as_tensor(states["torch"])})
+    set_random_state({"python": states["python"], "numpy": states["numpy"]})
     set_torch_states(states, device)
 
 
@@ -89,10 +75,6 @@ class WindowGenerators:
         }
         for name in sorted(to_advance):
             draws[name]()
-
-
-def _as_tensor(state: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
 def _as_bytes(state: Any) -> bytes:

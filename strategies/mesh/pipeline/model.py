@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table
 from lite.errors import MisconfigurationException
-from lite.handles import ModelHandle, WindowPosition, plain_name, uncompiled
+from lite.handles import ModelHandle, plain_name, uncompiled
 from lite.pieces import Piece, is_dense
 from lite.runtime.job import Job
 
@@ -24,6 +24,10 @@ from .stages import Slot
 from .weights import StageWeights
 
 
+def _of_inner(name: str) -> Any:
+    return property(lambda model: getattr(model.inner, name), lambda model, value: setattr(model.inner, name, value))
+
+
 class PipelineModel(ModelHandle):
     """It surrounds the handle with which the other axes have spread this stage's weights.
 
@@ -34,6 +38,10 @@ class PipelineModel(ModelHandle):
     """
 
     sharded = True
+    # The core sets these, and the inner handle reads them.
+    window = _of_inner("window")
+    sync_paused = _of_inner("sync_paused")
+    accumulating = _of_inner("accumulating")
 
     def __init__(self, inner: FSDPModel, stage: StageWeights, job: Job) -> None:
         self.inner = inner
@@ -44,32 +52,6 @@ class PipelineModel(ModelHandle):
         self.stage_forward: StageForward | None = None
         self.is_whole = False
         self._is_evaluating = False
-
-    # The core sets these, and the inner handle reads them.
-
-    @property
-    def window(self) -> WindowPosition:
-        return self.inner.window
-
-    @window.setter
-    def window(self, window: WindowPosition) -> None:
-        self.inner.window = window
-
-    @property
-    def sync_paused(self) -> bool:
-        return self.inner.sync_paused
-
-    @sync_paused.setter
-    def sync_paused(self, paused: bool) -> None:
-        self.inner.sync_paused = paused
-
-    @property
-    def accumulating(self) -> bool:
-        return self.inner.accumulating
-
-    @accumulating.setter
-    def accumulating(self, accumulating: bool) -> None:
-        self.inner.accumulating = accumulating
 
     # Forward and backward
 

@@ -1,8 +1,8 @@
 """The pipeline of one job: it cuts models, and runs windows through their stages."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from lite.strategy import MicroBatches
 from lite.train.registry import Registry
 
 from ..model import FSDPModel
+from .adapter import temporarily
 from .forward import StageForward, StageView
 from .links import CALL, Link
 from .model import PipelineModel
@@ -131,16 +132,8 @@ class Pipeline:
                     tied.setdefault(self._all_stages, {})[f"parameter {position} of optimizer {number}"] = parameter
         return tied
 
-    @contextmanager
-    def _running(self, stage_forward: StageForward) -> Iterator[None]:
-        models = list(self._models)
-        for model in models:
-            model.stage_forward = stage_forward
-        try:
-            yield
-        finally:
-            for model in models:
-                model.stage_forward = None
+    def _running(self, stage_forward: StageForward) -> AbstractContextManager[None]:
+        return temporarily((vars(model), "stage_forward", stage_forward) for model in self._models)
 
 
 def _connect(job: Job) -> Links:

@@ -20,8 +20,8 @@ from lite.tensors.checksums import checksums
 from lite.tensors.operators import operation_name, tensors_in
 
 from ...common.replicas import mark_averaged
-from ..adapter import local_tensor, spread_like
-from ..layout import clear_gradients, local_gradients, own_box
+from ..adapter import spread_like
+from ..layout import clear_gradients, local_gradients, own_box, plain_part
 from .absent import WITHOUT_VALUES, WRITE_OUTSIDE, cannot_be_cut
 from .links import CALL, group_of_stages
 from .stages import Weight
@@ -67,9 +67,7 @@ class Ties:
             on_stages = [report.get(name) for report in reports]
             if None in on_stages or not any(on_stages):  # a stage may have freed a model that the script has dropped
                 continue
-            if not on_stages[channel.rank]:
-                _set_zero_gradient(parameter)
-            (gradient,) = local_gradients([parameter])
+            gradient = _local_gradient(parameter)
             total = gradient.detach().to(self._job.device).contiguous()
             channel.wait(CALL, dist.all_reduce(total, group=channel.group, async_op=True))
             if total.data_ptr() != gradient.data_ptr():
@@ -126,9 +124,7 @@ class WindowCopies:
         total = job.collectives().all_reduce(total) * job.mesh.size("pipeline")
         if weight in self._stage.absent:
             return
-        if not local_gradients([parameter]):
-            _set_zero_gradient(parameter)
-        (gradient,) = local_gradients([parameter])
+        gradient = _local_gradient(parameter)
         gradient.detach().add_(own_box(parameter).of(total).to(gradient.device))
         if not isinstance(parameter, DTensor):
             mark_averaged([gradient])
@@ -151,10 +147,10 @@ class _Copy(nn.Parameter):
             return func(*args, **(kwargs or {}))
 
 
-def _set_zero_gradient(parameter: Tensor) -> None:
-    if isinstance(parameter, DTensor):
-        zeros: Tensor = spread_like(parameter, torch.zeros_like(local_tensor(parameter)))
-    else:
-        zeros = torch.zeros_like(parameter)
+def _local_gradient(parameter: Tensor) -> Tensor:
+    """This rank's values of its gradient, which begins as zeros if there is none."""
     with without_subclass_overrides():
-        parameter.grad = zeros
+        if parameter.grad is None:
+            zeros = torch.zeros_like(plain_part(parameter))
+            parameter.grad = spread_like(parameter, zeros) if isinstance(parameter, DTensor) else zeros
+        return plain_part(parameter.grad)

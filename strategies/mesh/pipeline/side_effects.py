@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from numbers import Number
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from lite.nested import walk
 
 from ...common.adapter import node_number
 from .absent import absent_value, cannot_be_cut, mark_absent
-from .adapter import CALL_ATTRIBUTE, base_of
+from .adapter import CALL_ATTRIBUTE, base_of, temporarily
 
 #: A root's name, and the keys that lead from it to a value.
 Path = tuple[Any, ...]
@@ -99,17 +99,10 @@ class Snapshot:
                 _refill(holder, {key: (before | assigned)[key] for key in keys})
 
 
-@contextmanager
-def attribute_absent(module: nn.Module, name: str, description: str) -> Iterator[None]:
+def attribute_absent(module: nn.Module, name: str, description: str) -> AbstractContextManager[None]:
     """Inside, any use of an attribute or a buffer is refused, since its value is out of date on this stage."""
-    attributes = vars(module)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = absent_value(f"{description} is needed, which an earlier stage changes", _RETURN_IT)
-    try:
-        yield
-    finally:
-        attributes.pop(name, None)
-        attributes.update(before)
+    absent = absent_value(f"{description} is needed, which an earlier stage changes", _RETURN_IT)
+    return temporarily([(vars(module), name, absent)])
 
 
 @contextmanager

@@ -42,10 +42,6 @@ class Weight:
         layer, name = self.slots[0]
         return cast(nn.Parameter, parameter_table(layer).get(name))
 
-    def put(self, tensor: Any) -> None:
-        for layer, name in self.slots:
-            parameter_table(layer)[name] = tensor
-
 
 @dataclass(frozen=True, eq=False)
 class Part:

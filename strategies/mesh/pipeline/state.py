@@ -19,6 +19,7 @@ from lite.tensors.checksums import checksums
 
 from ..subjobs import job_along
 from .absent import AbsentTensor, absent_tensor, cannot_be_cut, mark_present
+from .adapter import temporarily
 from .links import CALL, broadcast
 from .stages import EXTRA_STATE, Part, Slot, Stages
 
@@ -53,20 +54,21 @@ class StageState:
     @contextmanager
     def during_window(self, checks: bool) -> Iterator[None]:
         """Inside, a stale buffer is absent. A window that `checks` finds out which stage changes each entry."""
-        stale = {slot: _value(slot) for slot in self._stale}
-        for slot, buffer in stale.items():
-            origin = f"the buffer {self._stages.name_of(slot)} (which stage {self._stages.state[slot]} changes)"
-            buffer_table(slot.layer)[slot.name] = absent_tensor(buffer.shape, buffer.dtype, buffer.device, origin)
-        before = {slot: digest(_value(slot)) for slot in self._outside_blocks} if checks else {}
+        stale = [(buffer_table(slot.layer), slot.name, self._absent_buffer(slot)) for slot in self._stale]
         try:
-            yield
-            if before:
-                self._find_owners(before)
+            with temporarily(stale):
+                before = {slot: digest(_value(slot)) for slot in self._outside_blocks} if checks else {}
+                yield
+                if before:
+                    self._find_owners(before)
         finally:
-            for slot, buffer in stale.items():
-                buffer_table(slot.layer)[slot.name] = buffer
             for layer, name in self._stages.state:  # an absent tensor may have been added to it
                 mark_present(buffer_table(layer).get(name))
+
+    def _absent_buffer(self, slot: Slot) -> Tensor:
+        buffer = _value(slot)
+        origin = f"the buffer {self._stages.name_of(slot)} (which stage {self._stages.state[slot]} changes)"
+        return absent_tensor(buffer.shape, buffer.dtype, buffer.device, origin)
 
     def _find_owners(self, before: dict[Slot, Any]) -> None:
         """Of the stages that change an entry the first owns it, and all must give it the same value."""

@@ -1,23 +1,24 @@
 """One stage's weights of a model, and what is in the place of the others."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lite.adapters.nn import buffer_table, forward_hooks
+from lite.adapters.nn import buffer_table, forward_hooks, parameter_table
 from lite.adapters.tensors import gradient_hooks, without_subclass_overrides
 from lite.collectives.packing import to_bytes
 from lite.runtime.job import Job
 
-from ...common.placeholders import new_placeholder, seal, unseal
+from ...common.placeholders import drop_values, new_placeholder, seal, unseal
 from ..axes import STAGE_AXES
 from ..building import release_freed_memory
 from ..subjobs import job_along
 from .absent import absent_tensor, cannot_be_cut
+from .adapter import temporarily
 from .links import broadcast
 from .stages import Stages, Weight
 from .state import StageState
@@ -97,9 +98,7 @@ class StageWeights:
         parameter = self.absent[weight]
         unseal(parameter)
         parameter.grad = None
-        filler = torch.nan if parameter.is_floating_point() else 0
-        blank = torch.full((), filler, dtype=parameter.dtype, device=self.job.device).expand(parameter.shape)
-        parameter.data = blank
+        drop_values(parameter, self.job.device)
         where = f"{weight.name} is on pipeline stage {weight.stages[0]}, and not on rank {self.job.mesh.rank}."
         advice = (
             "Outside the model's forward, use it inside `with lite.whole_weights(model):` on all ranks. For a penalty "
@@ -111,7 +110,8 @@ class StageWeights:
             f"The gradient of {where} Clip with `lite.clip_gradients`, pass every optimizer to `setup`, and look at "
             "gradients inside `with lite.whole_weights(model):` on all ranks.",
         )
-        weight.put(parameter)
+        for layer, name in weight.slots:
+            parameter_table(layer)[name] = parameter
 
     def refuse_gradient_hooks(self, weights: Iterable[Weight]) -> None:
         """For weights that several stages use. A hook would see only one stage's part of the gradient."""
@@ -132,16 +132,12 @@ class StageWeights:
                 if has_gradients and parameter.requires_grad and parameter.grad is None:
                     parameter.grad = self._absent_gradients[weight]
 
-    @contextmanager
-    def replaced(self, replacements: Mapping[Weight, Any]) -> Iterator[None]:
-        before = {weight: weight.tensor for weight in replacements}
-        for weight, tensor in replacements.items():
-            weight.put(tensor)
-        try:
-            yield
-        finally:
-            for weight, tensor in before.items():
-                weight.put(tensor)
+    def replaced(self, replacements: Mapping[Weight, Any]) -> AbstractContextManager[None]:
+        return temporarily(
+            (parameter_table(layer), name, tensor)
+            for weight, tensor in replacements.items()
+            for layer, name in weight.slots
+        )
 
     def hidden(self) -> AbstractContextManager[None]:
         """Inside, the model has only this stage's weights, which is how the other axes are to see it."""

@@ -5,21 +5,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lite.adapters.tensors import never_compiled, without_function_overrides
 from lite.train.reproducible.draws import active_draws
 
+from ..generators import torch_states
+
 _SEEDS = 1 << 31
-
-
-def generator_states(device: torch.device) -> list[Tensor]:
-    """Those of torch's generators that a model on this device draws from."""
-    states = [torch.get_rng_state()]
-    if device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(device))
-    return states
 
 
 def _next_seed() -> int:
@@ -67,9 +61,9 @@ class OwnDraws:
             torch.default_generator.manual_seed(seed)
             if device.type == "cuda":
                 torch.cuda.manual_seed(seed)
-            before = generator_states(device)
+            before = torch_states(device)
             yield
-            drew = not all(map(torch.equal, generator_states(device), before))
+            drew = torch_states(device) != before
         if drew:  # otherwise the common generator stays where one process would have it
             _next_seed()
 

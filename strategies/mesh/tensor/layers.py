@@ -18,6 +18,7 @@ from lite.adapters.nn import buffer_table, parameter_table
 from lite.adapters.tensors import never_compiled
 from lite.integrations.transformers_plans import is_conv1d, layers_to_split
 
+from ..layout import whole_of
 from .attention import split_heads
 from .axis import TensorAxis, completed
 from .plan import Style, Way
@@ -94,14 +95,14 @@ def _split_linear(layer: nn.Module, way: Way, axis: TensorAxis) -> None:
 def _colwise(layer: Any, way: Way, axis: TensorAxis, transposed: bool, width: int, input: Tensor) -> Tensor:
     weight, bias = _own_weights(layer, transposed)
     if way is Way.COLWISE:
-        return F.linear(axis.shared_input(_whole(input)), weight, bias)
+        return F.linear(axis.shared_input(whole_of(input)), weight, bias)
     return axis.joined(F.linear(axis.used_in_parts(input), weight, bias), -1, width)
 
 
 def _rowwise(layer: Any, way: Way, axis: TensorAxis, transposed: bool, input: Tensor) -> Tensor:
     weight, bias = _own_weights(layer, transposed)
     if way is Way.ROWWISE_SPLIT_INPUT:
-        features = axis.own_part(_whole(input), -1)
+        features = axis.own_part(whole_of(input), -1)
     elif isinstance(input, DTensor):
         features = input.redistribute(placements=[Shard(input.ndim - 1)]).to_local()
     else:
@@ -114,8 +115,3 @@ def _own_weights(layer: Any, transposed: bool) -> tuple[Tensor, Tensor | None]:
     weight = layer.weight.to_local()
     bias = None if layer.bias is None else layer.bias.to_local()
     return (weight.T if transposed else weight), bias
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    """One of torch's styles before this layer may give a DTensor."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

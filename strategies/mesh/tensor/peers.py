@@ -3,7 +3,6 @@
 import zlib
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lite.adapters.tensors import in_backward, never_compiled
@@ -13,7 +12,7 @@ from lite.pieces import is_dense
 from lite.runtime.job import Job
 from lite.train.fingerprints import Fingerprint, fingerprints
 
-from .draws import generator_states
+from ..generators import set_torch_states, torch_states
 
 _CALL = "a forward of a model that is split along the tensor axis (outside `whole_weights` it needs all of its ranks)"
 #: The calls whose inputs are all compared by value. After them, each power of two is.
@@ -42,12 +41,12 @@ class Peers:
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         compares = self._calls <= _FIRST_CALLS or self._calls.bit_count() == 1
         values = fingerprints({name: _as_floats(tensor) for name, tensor in inputs.items()}) if compares else {}
-        states = generator_states(self._job.device)
-        checksums = [zlib.crc32(state.numpy().data) for state in states]
+        states = torch_states(self._job.device)
+        checksums = list(map(zlib.crc32, states.values()))
         reports = self._job.channel.meet(_CALL, (shapes, values, checksums))
         self._check_inputs([(shapes, values) for shapes, values, _ in reports])
         if any(theirs != checksums for _, _, theirs in reports):
-            self._set_random_states(self._job.channel.broadcast(_CALL, states))
+            set_torch_states(self._job.channel.broadcast(_CALL, states), self._job.device)
 
     def _check_inputs(self, reports: list[tuple[dict[str, Any], dict[str, Fingerprint]]]) -> None:
         first_shapes, first_values = reports[0]
@@ -62,11 +61,6 @@ class Peers:
                     f"for its argument {name}:{self._job.channel.table(lines)}\nTake the batches from a loader of "
                     "`setup_dataloaders`, and do not seed or choose data by `global_rank`."
                 )
-
-    def _set_random_states(self, states: list[Tensor]) -> None:
-        torch.set_rng_state(states[0])
-        if self._job.device.type == "cuda":
-            torch.cuda.set_rng_state(states[1], self._job.device)
 
 
 def _as_floats(tensor: Tensor) -> Tensor:

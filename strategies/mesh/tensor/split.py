@@ -16,7 +16,7 @@ from .axis import TensorAxis
 from .copies import ModelCopy
 from .model_trial import ModelTrial
 from .plan import Plan, can_be_split
-from .sublayers import Sublayer, find_sublayers, split_weights
+from .sublayers import SplitResults, Sublayer, find_sublayers, split_weights
 
 
 class Split:
@@ -51,7 +51,7 @@ def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Split:
     # A layer whose weights lie on another pipeline stage is called here only with whole copies of them.
     elsewhere = {inner for layer in sublayers if _is_elsewhere(layer) for inner in layer.modules()}
     plan = plan.for_layers({layer: layer for layer in plan.paths if not (layer in elsewhere or _is_elsewhere(layer))})
-    passed: dict[Hashable, list[str]] = {}
+    passed: dict[Hashable, SplitResults] = {}
     for layer in sublayers:
         if layer not in elsewhere:
             Sublayer(layer, plan, axis, passed)

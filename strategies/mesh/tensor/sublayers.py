@@ -1,7 +1,7 @@
 """Sublayers, such as an attention or an MLP, which take and return whole tensors and inside which they are split."""
 
 from collections.abc import Callable, Hashable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lite.adapters.nn import parameter_table
 from lite.adapters.tensors import never_compiled
 from lite.errors import MisconfigurationException
+from lite.integrations.transformers_plans import asks_for_attention_weights, is_from_transformers
 from lite.nested import map_leaves, walk
 
 from .axis import TensorAxis
@@ -17,10 +18,14 @@ from .copies import ModelCopy, placements_of
 from .dropout import draw_apart_after
 from .layers import apply_styles
 from .plan import DIVIDED, HEAD_COUNTS, SUMMED, Member, Plan, Way, pattern_of
-from .trial import Difference, Trial, trial_settings
+from .trial import Difference, Trial, split_dimension, trial_settings
 
 #: The attributes in which attention layers keep the width of all their heads together. They serve for errors.
 _WIDTHS = ("embed_dim", "all_head_size", "hidden_size", "inner_dim", "d_model", "dim", "n_embd")
+
+#: The paths of a sublayer's further results that cover only this rank's heads. Attention weights come with the
+#: dimension along which they are joined. Others stay split, since the layer may get them back, as it does a cache.
+SplitResults = dict[str, int | None]
 
 
 def find_sublayers(model: nn.Module, plan: Plan) -> list[nn.Module]:
@@ -61,11 +66,10 @@ class Sublayer:
         layer: The layer.
         plan: The model's plan.
         axis: The tensor axis.
-        passed: For each kind of the model's sublayers that has passed the trial, the paths of its further results that
-            cover only this rank's heads, such as attention weights.
+        passed: The kinds of the model's sublayers that have passed the trial.
     """
 
-    def __init__(self, layer: nn.Module, plan: Plan, axis: TensorAxis, passed: dict[Hashable, list[str]]) -> None:
+    def __init__(self, layer: nn.Module, plan: Plan, axis: TensorAxis, passed: dict[Hashable, SplitResults]) -> None:
         self._layer = layer
         self._name = plan.paths[layer] or type(layer).__name__
         self._plan = plan = plan.for_layers({inner: inner for inner in layer.modules()})
@@ -76,31 +80,43 @@ class Sublayer:
         members = [(pattern_of(plan.paths[owner]), name) for owner, name in plan.summed + plan.divided]
         self._kind = f"{layer!r} {shapes} {[plan.styles.get(inner) for inner in layer.modules()]} {members}"
         #: Set after a call with gradients. One without does not show which inputs need them.
-        self._split_results: list[str] | None = None
+        self._split_results: SplitResults | None = None
         own_forward = _prepare(layer, plan, axis)
 
         @wraps(own_forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
             paths = self._try_once(args, kwargs) if self._split_results is None else self._split_results
             output = own_forward(*args, **kwargs)
-            return self._without_gradients(output, paths) if paths else output
+            return self._finished(output, paths) if paths else output
 
         layer.forward = forward
+        for inner in filter(is_from_transformers, layer.modules()):
+            if any(plan.styles.get(child) is Way.COLWISE for child in inner.children()):
+                inner.register_forward_hook(partial(_join_if_asked, axis), with_kwargs=True, prepend=True)
 
-    def _without_gradients(self, output: Any, paths: list[str]) -> Any:
-        """A loss on one rank's heads would be another on each rank, and their gradients would be added up."""
-        if torch.compiler.is_compiling():  # it would break the graph in every attention
+    def _finished(self, output: Any, split: SplitResults) -> Any:
+        if torch.compiler.is_compiling() and set(split.values()) == {None}:  # it would break the graph in every call
             return output
-        marks = iter([str(path) in paths for path, _ in walk(output)])
-        return map_leaves(lambda leaf: _refusing_gradients(leaf, self._name) if next(marks) else leaf, output)
+        paths = (str(path) for path, _ in walk(output))
+
+        def finish(leaf: Any) -> Any:
+            path = next(paths)
+            if path not in split or not isinstance(leaf, Tensor):
+                return leaf
+            dimension = split[path]
+            if dimension is None:
+                return _refusing_gradients(leaf, self._name)
+            return self._axis.joined(leaf, dimension, leaf.shape[dimension] * self._axis.size)
+
+        return map_leaves(finish, output)
 
     @never_compiled
-    def _try_once(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    def _try_once(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SplitResults:
         tensors = [leaf for _, leaf in walk((args, kwargs)) if isinstance(leaf, Tensor)]
         kind = (self._kind, tuple(position for position, tensor in enumerate(tensors) if tensor.requires_grad))
         if kind not in self._passed:
             if tensors and not tensors[0].numel():  # an expert without tokens shows nothing
-                return []
+                return {}
             try:
                 with trial_settings(self._axis.job.device, with_gradients=True):
                     self._passed[kind] = self._try(args, kwargs)
@@ -110,7 +126,7 @@ class Sublayer:
             self._split_results = self._passed[kind]
         return self._passed[kind]
 
-    def _try(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    def _try(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SplitResults:
         split = self._copy.again()
         plan = self._plan.for_layers({original: layer for layer, original in split.originals.items()})
         split.model.forward = _prepare(split.model, plan, self._axis)
@@ -123,7 +139,12 @@ class Sublayer:
         trial.compare_gradients(found, expected, whole)
         with torch.no_grad():
             trial.compare_draws()
-        return [path for path in expected.outputs if path not in whole]
+        results: SplitResults = {}
+        for path, output in expected.outputs.items():
+            if path not in whole:
+                is_joined = not is_from_transformers(self._layer) and not ((output < 0) | (output > 1)).any()
+                results[path] = split_dimension(found.outputs[path].shape, output.shape) if is_joined else None
+        return results
 
     def _refusal(self, difference: Difference) -> MisconfigurationException:
         plan = self._plan
@@ -173,7 +194,19 @@ def _prepare(layer: nn.Module, plan: Plan, axis: TensorAxis) -> Callable[..., An
     return with_summed_gradients if summed else forward
 
 
-def _refusing_gradients(result: Any, layer_name: str) -> Any:
+def _join_if_asked(axis: TensorAxis, layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    """transformers collects attention weights with a hook on the innermost layer, which comes after this one."""
+    if not (isinstance(output, tuple) and asks_for_attention_weights(layer, kwargs)):
+        return output
+    weights = output[1]
+    if not (isinstance(weights, Tensor) and weights.ndim == 4):
+        return output
+    return output[0], axis.joined(weights, 1, weights.shape[1] * axis.size), *output[2:]
+
+
+def _refusing_gradients(result: Tensor, layer_name: str) -> Tensor:
+    """A loss on one rank's heads would be another on each rank, and their gradients would be added up."""
+
     def refuse(gradient: Tensor | None) -> None:
         if gradient is None:  # an engine's hooks around the block pass one on for each of its outputs
             return
@@ -182,7 +215,7 @@ def _refusing_gradients(result: Any, layer_name: str) -> Any:
             "along the tensor axis has only some heads. Leave that layer out of `tensor_plan`, or use the shard axis."
         )
 
-    if not (isinstance(result, Tensor) and result.requires_grad):
+    if not result.requires_grad:
         return result
     alias = result.view_as(result)
     alias.register_hook(refuse)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import Placement
 from torch.overrides import TorchFunctionMode
 
 from lite.adapters.random import not_intercepted
@@ -22,10 +22,11 @@ from lite.integrations.transformers_plans import without_flash_attention
 from lite.nested import walk
 from lite.tensors.operators import tensors_in
 
-from ..layout import plain_part
+from ..generators import torch_states
+from ..layout import plain_part, whole_of
 from .axis import TensorAxis
 from .copies import MadeUp, ModelCopy, widened
-from .draws import OwnDraws, generator_states
+from .draws import OwnDraws
 
 _CALL = "the trial of a model that is split along the tensor axis"
 #: Relative to a tensor's norm. Rounding in float32 stays far below it.
@@ -160,7 +161,7 @@ class Trial:
             stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
             with _DrawRecorder(run.draws, self._axis.draws, device) if training else nullcontext():
                 output = getattr(module.model.train(training), self._method)(*args, **kwargs)
-        run.outputs = {str(path): _whole(leaf) for path, leaf in walk(output) if _is_float(leaf)}
+        run.outputs = {str(path): whole_of(leaf) for path, leaf in walk(output) if _is_float(leaf)}
         return run
 
     def _backward(self, module: ModelCopy, run: Run, paths: Sequence[str]) -> dict[str, Tensor]:
@@ -169,7 +170,7 @@ class Trial:
         directions = [torch.randn(output.shape, generator=generator, device="cpu").to(output) for output in outputs]
         sources = run.inputs | {name: weight for name, weight in module.model.named_parameters() if _is_float(weight)}
         gradients = torch.autograd.grad(outputs, list(sources.values()), directions, allow_unused=True)
-        return {name: _whole(each) for name, each in zip(sources, gradients, strict=True) if each is not None}
+        return {name: whole_of(each) for name, each in zip(sources, gradients, strict=True) if each is not None}
 
     def _differing(self, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> list[str]:
         """The tensors that differ by more than rounding on any rank. One that should be zero is rounding alone."""
@@ -225,10 +226,6 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.detach().float().nan_to_num(0.0, 0.0, 0.0)))
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
 def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_floating_point()
 
@@ -254,9 +251,9 @@ class _DrawRecorder(TorchFunctionMode):
         self._device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        before = generator_states(self._device)
+        before = torch_states(self._device)
         result = func(*args, **(kwargs or {}))
-        drew = not all(map(torch.equal, generator_states(self._device), before))
+        drew = torch_states(self._device) != before
         if drew and func is not F.multi_head_attention_forward:  # `split_heads` takes care of that one
             self._found.append(_Draw(plain_part(next(tensors_in(result))).shape, self._draws.is_running))
         return result
