@@ -13,12 +13,12 @@ import torch
 
 from lite.adapters.environment import process_rank
 from lite.adapters.tensors import never_compiled
-from lite.errors import MisconfigurationValueError
+from lite.errors import MisconfigurationValueError, import_extra
 
 _TWISTER_WORDS = 624
 #: A shard's seed begins with these 16 bits, then has the shard's number, and then the 32 bits that torch's CPU uses.
 _SHARD_MARK = 0x4C69
-TORCH_GENERATORS = ("torch", "cuda", "mps")
+TORCH_GENERATORS = ("torch", "cuda", "mps", "xla")
 
 #: The state of global generators, by name: "python", "numpy", "torch", and a device's type.
 RandomState = dict[str, Any]
@@ -80,6 +80,8 @@ def random_state(device: torch.device | None = None) -> RandomState:
     state = {"torch": torch.get_rng_state(), "python": (version, _packed(words), gauss), "numpy": numpy}
     if device is not None and device.type in ("cuda", "mps"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    elif device is not None and device.type == "xla":
+        state["xla"] = _xla().get_rng_state(str(device))
     return state
 
 
@@ -93,8 +95,17 @@ def set_random_state(state: RandomState, device: torch.device | None = None) -> 
     if "numpy" in state:
         numpy = state["numpy"]
         np.random.set_state(numpy | {"state": {name: _unpacked(value) for name, value in numpy["state"].items()}})
-    if device is not None and device.type in state:
+    if device is None or device.type not in state:
+        return
+    if device.type == "xla":
+        _xla().set_rng_state(state["xla"], str(device))
+    else:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def _xla() -> Any:
+    """XLA's generator is not torch's. Its state is a number."""
+    return import_extra("torch_xla.core.xla_model", "tpu")
 
 
 def changed_generators(earlier: RandomState, later: RandomState) -> set[str]:

@@ -41,3 +41,35 @@ def test_resume(tmp_path):
     straight = LightningLite("tpu").launch(run, 7, save=[(3, tmp_path / "c", False)])
     for accelerator in ("tpu", "cpu"):
         assert_close(LightningLite(accelerator).launch(run, 7, tmp_path / "c"), straight, 1e-5)
+
+
+@needs_xla
+def test_autosave_resumes_dropout(tmp_path):
+    def train(lite, folder, steps):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Dropout(0.5))
+        model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        importlib.import_module("torch_xla").manual_seed(0)
+        saver = lite.autosave(folder, {"model": model, "optimizer": optimizer}, every=10)
+        while saver.steps < steps:
+            lite.backward(model(torch.ones(32, device=lite.device)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            saver.step()
+        return lite.full_state_dict(model)
+
+    LightningLite("tpu").launch(train, tmp_path / "a", 2)
+    assert (tmp_path / "a" / "step-000000002.ckpt").exists()
+    assert_close(*(LightningLite("tpu").launch(train, tmp_path / name, 4) for name in "ab"))
+
+
+@needs_xla
+def test_autosave_finds_nan(tmp_path):
+    def diverge(lite):
+        model = lite.setup(torch.nn.Linear(32, 32))
+        saver = lite.autosave(tmp_path, {"model": model}, every=1)
+        model.module.weight.data[3, 5] = torch.nan
+        saver.step()
+
+    with pytest.raises(FloatingPointError):
+        LightningLite("tpu").launch(diverge)

@@ -13,20 +13,18 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
 
 from lite.adapters.exits import script_end
 from lite.adapters.threads import before_thread_pools_close
 from lite.checkpoint.archive import DamagedCheckpoint
 from lite.checkpoint.capture import Captured, generators_as_data, leaves_of, unsafe_values
-from lite.checkpoint.checkpoints import Checkpoints
-from lite.checkpoint.last_step import EpochEnd, WeightSample, local_parameters
+from lite.checkpoint.checkpoints import Checkpoints, SavedInsideStep
+from lite.checkpoint.last_step import EpochEnd, LastStep
 from lite.checkpoint.lock import FolderLock
 from lite.checkpoint.shards import UnfinishedCheckpoint, remove_checkpoint
 from lite.checkpoint.stop_signal import StopSignal
 from lite.checkpoint.storage import Kind, Location, check_writable, final_name, reading, writing
 from lite.errors import MisconfigurationException, check_count
-from lite.train.lookup import models_in
 
 
 def checkpoint_name(steps: int) -> str:
@@ -94,14 +92,15 @@ class AutoSaver:
         self.steps = 0
         #: The step count of the checkpoint that a restart would resume from.
         self._saved_steps: int | None = None
-        #: The step counts of the checkpoints that are damaged or unfinished, or hold NaN.
+        #: The step counts of the checkpoints that a resume has passed over, or that hold NaN.
         self._unusable: set[int] = set()
         #: The weights that hold NaN before any training, and so on purpose.
         self._expected_nan: set[str] = set()
         #: Only rank 0 has one.
         self._lock: FolderLock | None = None
-        #: This rank's part of the trained weights. They are looked up again after each save.
-        self._weights: list[Tensor] | None = None
+        self._epoch_end: EpochEnd | None = None
+        #: False once it is clear that only the next step can be saved.
+        self._may_stop_between_batches = True
         self._has_ended = False
         self._failure_at_exit: Exception | None = None
 
@@ -115,9 +114,10 @@ class AutoSaver:
         except BaseException:
             self._release()
             raise
+        self._last_step = LastStep(state, self._training)
         self._job.ending.watch_pass = self._watch_pass
-        self._remember_step()
-        self._weights = None  # no model has been trained yet
+        self._training.step_listeners.append(self._last_step.note_optimizer_step)
+        self._job.cleanup.callback(self._training.step_listeners.remove, self._last_step.note_optimizer_step)
 
     def step(self) -> None:
         """Call this on every rank at the end of each training step."""
@@ -128,12 +128,13 @@ class AutoSaver:
             stop = stop or self._signal.now()  # one that came during the save need not cost another save
         if stop:
             self._stop(stop)
-        self._remember_step()
+        self._last_step.note_saver_step()
+        self._epoch_end = None
+        self._may_stop_between_batches = True
 
     def save(self) -> None:
         """Save now, under the present step count. Every rank calls this."""
         self._save(self._state, self._blocking)
-        self._remember_step()
 
     # Resuming
 
@@ -177,7 +178,7 @@ class AutoSaver:
                     self._job.say_once(f"resumed from {path.shown}.")
                     return
                 self._job.say_once(f"{path.shown} holds NaN in `{with_nan[0]}`. Passing over it.")
-            except DamagedCheckpoint as error:
+            except (DamagedCheckpoint, SavedInsideStep) as error:
                 damage = error
                 self._job.say_once(f"{error} Trying the one before it.")
             except UnfinishedCheckpoint as error:
@@ -197,7 +198,7 @@ class AutoSaver:
 
     def _save(self, state: dict[str, Any], blocking: bool, surroundings: dict[str, Any] | None = None) -> None:
         checkpoints = self._checkpoints
-        self._weights = None
+        self._last_step.needs_lookup = True
         self._channel.together("saver.step", self._make_way)
         where = checkpoints.agree_on_path(self._path(self.steps).url)
         content, with_nan = checkpoints.collect(state, self._sharded, None, self._expected_nan, surroundings)
@@ -245,104 +246,97 @@ class AutoSaver:
 
     # Saving a step some time after it
 
-    def _remember_step(self) -> None:
-        self._updates = self._training.accumulation.loops.updates
-        self._epoch_end: EpochEnd | None = None
-        #: False once it is clear that only the next step can be saved.
-        self._may_stop_between_batches = True
-        if self.steps != self._saved_steps:
-            if self._weights is None:
-                self._weights = self._trained_weights()
-            self._sample = WeightSample(self._weights)
-
-    def _modules(self) -> list[nn.Module]:
-        return [leaf for leaf in leaves_of(self._state) if isinstance(leaf, nn.Module)]
-
-    def _trained_weights(self) -> list[Tensor]:
-        """Others, such as a moving average, may well be updated after `step`."""
-        setups = self._training.setups
-        trained = [model.module for model in models_in(self._state, setups.models) if setups.record(model).trained]
-        return local_parameters(trained or self._modules(), self._training)
-
-    def _has_trained_since_step(self) -> bool:
-        return self._training.accumulation.loops.updates != self._updates
-
-    def _holds_last_step(self) -> bool:
-        """Whether, on all ranks, the weights are still those of the last `step`."""
-        setups = self._training.setups
-        is_gathered = any(model.sharded and setups.record(model).weights_are_whole for model in setups.models)
-        is_intact = not is_gathered and self._sample.matches(WeightSample(self._trained_weights()))
-        return all(self._channel.meet("autosave", is_intact))
-
     def _watch_pass(self, loader: Any, batches: Any, on_all_ranks: bool) -> Iterator[Any]:
         """Hand out a pass's batches, and act on a stop signal between them unless the pass trains."""
-        steps = self.steps
+        loops = self._training.accumulation.loops
+        steps, updates = self.steps, loops.updates
         is_saved = any(leaf is loader for leaf in leaves_of(self._state))
+        modules = self._last_step.modules()
         # Lite may not see the backward passes of a loop that accumulates by itself.
-        may_train = is_saved and torch.is_grad_enabled() and any(module.training for module in self._modules())
+        may_train = is_saved and torch.is_grad_enabled() and any(module.training for module in modules)
+
+        def evaluates() -> bool:
+            return not may_train and (self.steps, loops.updates) == (steps, updates)
+
         with closing(batches):
             began = time.monotonic()
             seconds = 0.0
             for batch in batches:
                 yield batch
-                if self.steps == steps and not may_train:
+                if evaluates():
                     seconds = time.monotonic() - began
                     self._between_batches(seconds, is_end_for_all=False)
                     began = time.monotonic()
-        if self.steps == steps and not may_train:
+        if evaluates():
             self._between_batches(seconds, on_all_ranks)
-        elif is_saved and self.steps not in (steps, self._saved_steps) and self._is_idle() and not self._epoch_end:
-            try:
-                self._epoch_end = EpochEnd(self._state, self._checkpoints.surroundings(), self._training)
-            except Exception:  # a save will say what is wrong with the state
-                self._may_stop_between_batches = False
+        elif is_saved and self.steps not in (steps, self._saved_steps):
+            self._remember_epoch_end()
 
-    def _is_idle(self) -> bool:
-        """Whether the loop is between two steps: no backward or optimizer step has come since `step`."""
-        is_own_thread = threading.current_thread() is self._thread
-        return is_own_thread and self._may_stop_between_batches and not self._has_trained_since_step()
+    def _remember_epoch_end(self) -> None:
+        if self._epoch_end or self._last_step.has_trained_since or threading.current_thread() is not self._thread:
+            return
+        try:
+            self._epoch_end = EpochEnd(self._state, self._checkpoints.surroundings(), self._training)
+        except Exception:  # a save will say what is wrong with the state
+            self._may_stop_between_batches = False
 
     def _between_batches(self, batch_seconds: float, is_end_for_all: bool) -> None:
-        stop = self._is_idle() and self._signal.between_batches(self.steps, batch_seconds, is_end_for_all)
+        last_step = self._last_step
+        is_own_thread = threading.current_thread() is self._thread
+        if last_step.is_inside_step or not (is_own_thread and self._may_stop_between_batches):
+            return
+        stop = self._signal.between_batches(self.steps, batch_seconds, is_end_for_all)
         if not stop:
             return
-        if self.steps != self._saved_steps:
-            epoch_end = self._epoch_end
-            is_intact = self._holds_last_step() and (epoch_end is None or epoch_end.is_intact())
-            if not all(self._channel.meet("autosave", is_intact)):  # as when it evaluates a moving average
-                self._may_stop_between_batches = False
-                return
-            if epoch_end is None:
+        if last_step.is_next_step_trained:
+            if self._on_all_ranks(last_step.has_its_weights() and last_step.awaits_only_saver_step()):
+                self.steps += 1
+                self._save(self._state, blocking=True)
+                self._stop(stop)
+        elif self.steps == self._saved_steps:
+            self._stop(stop)
+        elif self._on_all_ranks(last_step.has_its_weights() and (not self._epoch_end or self._epoch_end.is_intact())):
+            if self._epoch_end is None:
                 self._save(self._state, blocking=True)
             else:
-                epoch_end.rewind_optimizers()
-                self._save(epoch_end.state, blocking=True, surroundings=epoch_end.surroundings)
-        self._stop(stop)
+                self._epoch_end.rewind_optimizers()
+                self._save(self._epoch_end.state, blocking=True, surroundings=self._epoch_end.surroundings)
+            self._stop(stop)
+        self._may_stop_between_batches = False  # as when it evaluates a moving average
+
+    def _on_all_ranks(self, condition: bool) -> bool:
+        return all(self._channel.meet("autosave", condition))
 
     def _stop(self, number: int) -> NoReturn:
         self._channel.together("saver.step", self._checkpoints.background.finish)
-        self._job.say_once(f"saved {self._path(self.steps).shown} on {signal.Signals(number).name}, and stopping.")
+        saved = "nothing" if self._saved_steps is None else self._path(self._saved_steps).shown
+        self._job.say_once(f"saved {saved} on {signal.Signals(number).name}, and stopping.")
         self._job.ending.stop_on(number)
         raise SystemExit(128 + number)
 
     def _save_last_step(self) -> None:
-        if self._has_ended or self._job.ending.stop_signal or self.steps in (0, self._saved_steps):
+        if self._has_ended or self._job.ending.stop_signal:
             return
         self._has_ended = True
+        # The loop may have been left between `optimizer.step()` and `saver.step()`.
+        steps = self.steps + 1 if self._on_all_ranks(self._last_step.is_next_step_trained) else self.steps
+        if steps in (0, self._saved_steps):
+            return
         with reading(self._folder):
             is_removed = self._channel.rank == 0 and self._folder.kind() is Kind.NOTHING  # as a temporary folder is
         if self._channel.broadcast("autosave", is_removed):
             return
-        if not self._holds_last_step():
+        if not self._on_all_ranks(self._last_step.has_its_weights()):
             self._job.say_once(
-                f"the model has changed since the last `saver.step()`, so step {self.steps} is not saved. "
+                f"the model has changed since its last step, so step {steps} is not saved. "
                 "To keep it, call `saver.save()` before the change."
             )
             return
+        self.steps = steps
         try:
             self._save(self._state, blocking=True)
         except MisconfigurationException as refusal:
-            if not self._has_trained_since_step():
+            if not self._last_step.has_trained_since:
                 raise
             self._job.say_once(f"the script ended inside a step, so step {self.steps} is not saved. {refusal}")
 
@@ -351,8 +345,10 @@ class AutoSaver:
             self._checkpoints.background.at_end(kind, error, trace)
             if self._failure_at_exit is not None:
                 raise self._failure_at_exit
-            if _is_success(error):
+            if _is_success(error) and not self._job.ending.stop_signal:
                 self._save_last_step()
+                if stop := self._signal.now():
+                    self._stop(stop)
         finally:
             self._release()
 

@@ -201,11 +201,6 @@ class Captured:
                 "The state differs between the ranks, and only rank 0's would be saved. Put it in a dict, as in "
                 "`save({'results': results}, path)`, and each rank gets its own back. Or join them with `all_concat`."
             )
-        for path, handle in self._handles.items():
-            if handle is None and any(other[: len(path)] == path for other in self._differing):
-                self._training.job.say_once(
-                    f"state{show_path(path)} differs between the ranks, and each will get its own back."
-                )
 
     def _entries(self, value: Any, path: Path, skeleton: set[Path]) -> Iterator[tuple[Path, Any]]:
         """What is compared, outermost first: a dict by its keys and then entry by entry, and all else as a whole.
@@ -283,10 +278,9 @@ def names_with_nan(tensors: Mapping[str, Any], device: torch.device) -> list[str
         for part in value.parts.values() if isinstance(value, Piece) else [value]:
             if not is_dense(part) or part.is_meta or not part.numel() or part.itemsize == 1:
                 continue
-            real = torch.view_as_real(part.detach().resolve_conj()) if part.is_complex() else part.detach()
-            if real.is_floating_point():
-                # A maximum needs no memory and, unlike a sum, makes no NaN of two infinities.
-                flags.append(real.amax().isnan().to(device))
+            if part.is_floating_point() or part.is_complex():
+                # A norm needs no memory. A sum would make a NaN of two infinities, and XLA's maximum drops NaN.
+                flags.append(torch.linalg.vector_norm(part.detach()).isnan().to(device))
                 names.append(name)
     found = torch.stack(flags).tolist() if flags else []
     return [name for name, has_nan in zip(names, found, strict=True) if has_nan]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from lite.checkpoint.background import BackgroundWriter, on_cpu
 from lite.checkpoint.capture import (
@@ -26,7 +27,7 @@ from lite.checkpoint.capture import (
 )
 from lite.checkpoint.foreign import Writer, under_the_scripts_key
 from lite.checkpoint.format import FIRST_VERSION, KEY, OWN_ENTRIES, OWN_STATE
-from lite.checkpoint.generators import generators_from_data
+from lite.checkpoint.generators import generator_for_shard, generators_from_data, is_generator_data
 from lite.checkpoint.opening import Opened, read_checkpoint, read_together
 from lite.checkpoint.restore import Restore, Source, with_own_values
 from lite.checkpoint.shards import Destination, prepare_folder, write_folder
@@ -39,6 +40,10 @@ from lite.nested import map_leaves, show_path, walk
 from lite.pieces import Piece, assemble, layouts, whole
 from lite.train.training import Training
 from lite.version import __version__
+
+
+class SavedInsideStep(MisconfigurationException):
+    """The checkpoint holds gradients that only the same strategy and process count can take."""
 
 
 class Checkpoints:
@@ -112,12 +117,18 @@ class Checkpoints:
             "data_shards": self.job.mesh.data_count,
             "writer": f"lite {__version__}, torch {torch.__version__}",
             "nan": with_nan,
+            "inside_step": self._is_inside_step(),
             "loss_scale": None if loss_scale is None else loss_scale.state_dict(),
             "ranks": from_every_rank(own_part, channel),
         }
         with_entry = copy.copy(content) if isinstance(content, OrderedDict) else dict(content)  # with layer versions
         with_entry[KEY] = own_entry
         return with_entry, with_nan
+
+    def _is_inside_step(self) -> bool:
+        """Whether gradients wait for their step. Those that a GAN's other loss leaves in the discriminator do not."""
+        waiting = [any(model.accumulating for model in handle.models) for handle in self.training.setups.optimizers]
+        return bool(waiting) and all(waiting)
 
     def names_with_nan(self, captured: Captured) -> list[str]:
         """Of the weights that hold NaN on any rank."""
@@ -246,10 +257,23 @@ class Checkpoints:
         """The second half. With `resumes`, the generators and loggers are restored even into a state of models."""
         if opened.foreign_writer is Writer.DEEPSPEED:
             opened = Opened(under_the_scripts_key(opened.content, state), {})
-        rest = Restore(self.training, state, self._source(path, opened), strict).run()
+        source = self._source(path, opened)
+        has_optimizer = any(isinstance(leaf, Optimizer) for leaf in leaves_of(state))
+        if opened.own_entry.get("inside_step") and has_optimizer and not (source.same_strategy and source.objects):
+            self._refuse_or_drop_gradients(source.shown, opened.own_entry, strict)
+        rest = Restore(self.training, state, source, strict).run()
         self._report_lost_values(state, opened.own_entry)
         self._restore_surroundings(state, opened.own_entry, resumes)
         return rest
+
+    def _refuse_or_drop_gradients(self, shown: str, own_entry: dict[str, Any], strict: bool) -> None:
+        problem = (
+            f"{shown} was saved between a backward and its `optimizer.step()`, and only {own_entry['strategy']} "
+            f"on {len(own_entry['ranks'])} process(es) can take its gradients."
+        )
+        if strict:
+            raise SavedInsideStep(f"{problem} Finish the step there, or drop them with `load(..., strict=False)`.")
+        self.job.say_once(f"{problem} With `strict=False`, they are dropped.")
 
     def _to_read(self, path: Any) -> Location:
         own = self._locate(path)
@@ -262,6 +286,10 @@ class Checkpoints:
         has_own_part = self.job.launched and len(ranks) == self.job.loop_channel.size
         own_part = generators_from_data(ranks[self.job.loop_channel.rank]) if has_own_part else {}
         values = _own_values(own_part)
+        if not has_own_part and self.job.mesh.data_index > 0:  # or all shards would draw rank 0's numbers
+            for shown, value in _differing_values(ranks).items():
+                if is_generator_data(value):
+                    values[shown] = generator_for_shard(whole(value), self.job.mesh.data_index)
         same_strategy = own_entry.get("strategy") == self._strategy_name()
         # Ranks that now work on the same samples must not get different buffers.
         if same_strategy and own_entry.get("data_shards") == self.job.mesh.data_count:
@@ -277,7 +305,8 @@ class Checkpoints:
         if len(ranks) == self.job.loop_channel.size or not isinstance(state, Mapping):
             return
         loaded = tuple(show_path((key,)) for key in state)
-        paths = sorted({f"state{path}" for part in ranks for path in _own_values(part) if path.startswith(loaded)})
+        lost = [path for path, value in _differing_values(ranks).items() if not is_generator_data(value)]
+        paths = sorted(f"state{path}" for path in lost if path.startswith(loaded))
         if paths:
             self.job.say_once(
                 f"{', '.join(paths)} differed between the {len(ranks)} ranks that saved. On another process count, "
@@ -315,6 +344,11 @@ def _loadable_as_state_dict(content: Any) -> Any:
     plain = copy.copy(content) if isinstance(content, OrderedDict) else OrderedDict(content)
     vars(plain)[KEY] = plain.pop(KEY)
     return plain
+
+
+def _differing_values(ranks: list[dict[str, Any]]) -> dict[str, Any]:
+    """By its path, each value that differed between the ranks, as one of them had it."""
+    return {path: value for part in ranks for path, value in _own_values(part).items()}
 
 
 def _own_values(part: dict[str, Any]) -> dict[str, Any]:

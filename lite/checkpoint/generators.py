@@ -1,10 +1,12 @@
 """Random generators in a state. They are saved as data, so that loading them runs no pickled code."""
 
 import random
+import zlib
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lite.nested import map_leaves
 
@@ -15,7 +17,18 @@ _ALGORITHMS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "
 
 def generators_from_data(content: Any) -> Any:
     """The content with a generator in place of each result of `generator_as_data`."""
-    return map_leaves(lambda leaf: _rebuilt(leaf) if _is_description(leaf) else leaf, content, _is_description)
+    return map_leaves(lambda leaf: _rebuilt(leaf) if is_generator_data(leaf) else leaf, content, is_generator_data)
+
+
+def generator_for_shard(description: dict[str, Any], shard: int) -> Any:
+    """A generator of the described kind, seeded from its state and the number of a data-parallel shard."""
+    generator = _rebuilt(description)
+    seed = zlib.crc32(repr((shard, _without_arrays(description))).encode())
+    if isinstance(generator, torch.Generator):
+        return generator.manual_seed(seed)
+    if isinstance(generator, np.random.Generator):
+        return np.random.Generator(type(generator.bit_generator)(seed))
+    return type(generator)(seed) if isinstance(generator, GENERATOR_TYPES) else generator
 
 
 def same_kind_of_generator(current: Any, saved: Any) -> bool:
@@ -64,10 +77,10 @@ def generator_as_data(leaf: Any) -> Any:
 
 
 def _without_arrays(state: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.tolist() if isinstance(leaf, (np.ndarray, np.generic)) else leaf, state)
+    return map_leaves(lambda leaf: leaf.tolist() if isinstance(leaf, (np.ndarray, np.generic, Tensor)) else leaf, state)
 
 
-def _is_description(value: Any) -> bool:
+def is_generator_data(value: Any) -> bool:
     return isinstance(value, dict) and _MARK in value
 
 

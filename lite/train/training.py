@@ -42,6 +42,8 @@ class Training:
         self.reproducibility = Reproducibility(job, self.setups, self.accumulation.loops, strategy.synchronous)
         #: Set under `lite check` only.
         self.observer: Observer | None = None
+        #: Called after each optimizer step, with the models that it has trained.
+        self.step_listeners: list[Callable[[list[ModelHandle]], None]] = []
         #: Whether a wrapped optimizer is stepping. Steps that it causes, as of an inner optimizer, are its own.
         self._stepping = False
         self._clipping = False
@@ -230,6 +232,8 @@ class Training:
         self.accumulation.after_step()
         if self.job.in_step:
             self.replicas.after_step(optimizer)
+        for listener in self.step_listeners:
+            listener(models)
 
     def _check_weights(self, model: ModelHandle) -> None:
         """Refuse a step on weights that it could not train."""

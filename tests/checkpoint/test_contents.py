@@ -118,11 +118,10 @@ def test_odd_paths(tmp_path):
             lite.save({"step": 1}, path)
 
 
-def test_a_filter_reaches_each_ranks_own_state(tmp_path, capfd):
+def test_a_filter_reaches_each_ranks_own_state(tmp_path):
     def run(lite):
         state = {"own": Holder(torch.full((100_000,), lite.global_rank))}
         lite.save(state, tmp_path / "c", filter={"own": lambda name, value: False})
 
     on_ranks(run)
     assert (tmp_path / "c").stat().st_size < 100_000
-    assert "differs between the ranks" not in capfd.readouterr().err

@@ -5,14 +5,16 @@ import shutil
 import signal
 import time
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
-from lite import LightningLite
+from lite import LightningLite, MisconfigurationException
 from lite.cli import main
 from lite.strategies import MeshStrategy
 from tests.checkpoint.test_autosave import steps_in
@@ -215,6 +217,17 @@ def test_a_script_saves_its_last_step_if_it_ends_well(tmp_path, arguments, saved
     assert_close(saved_weights(tmp_path, saved[-1]), plain_weights(saved[-1]), 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", ["single_device 1 never", "ddp 2 bare"])
+def test_a_signal_after_the_last_step_ends_the_script_as_stopped(tmp_path, arguments):
+    source = SCRIPT.replace('"saves"', repr(str(tmp_path)))
+    ending = "import signal; lite.global_rank == lite.world_size - 1 and signal.raise_signal(15)"
+    result = run_script(
+        write_script(tmp_path, source), *arguments.split(), ending, check=False, env={"PYTHONPATH": "."}
+    )
+    assert (result.returncode, steps_in(tmp_path)) == (143, [2, 3]) and "Traceback" not in result.stdout, result.stdout
+
+
 def test_a_script_may_end_inside_a_window(tmp_path, capfd):
     def run(lite):
         model, optimizer = lite.setup(*build())
@@ -230,6 +243,94 @@ def test_a_script_may_end_inside_a_window(tmp_path, capfd):
 
     LightningLite("cpu").launch(run)
     assert steps_in(tmp_path) == [2] and "ended inside a step, so step 3 is not saved" in capfd.readouterr().err
+
+
+def write_through_data(model):
+    model.weight.data[1234, 5] = 0
+
+
+def write_one_row(model):
+    with torch.no_grad():
+        model.weight[1234] = 0
+
+
+ENDINGS = {
+    "nothing": (lambda model: None, True),
+    "frozen": (lambda model: model.requires_grad_(False), True),
+    "one element": (write_through_data, False),
+    "one row": (write_one_row, False),
+    "reordered": (lambda model: model.weight.data.copy_(model.weight.data.flip(0)), False),
+    "pruned": (lambda model: prune.l1_unstructured(model, "weight", 3), False),
+}
+
+
+@pytest.mark.parametrize(
+    ("ending", "leaves_early"),
+    [*((name, False) for name in ENDINGS), *((name, True) for name in ENDINGS if name != "one element")],
+)
+def test_any_edit_after_the_last_step_is_found(tmp_path, ending, leaves_early):
+    end, is_saved = ENDINGS[ending]
+
+    def run(lite):
+        table = nn.Embedding(3000, 16)
+        model, optimizer = lite.setup(table, torch.optim.SGD(table.parameters(), lr=0.1))
+        saver = lite.autosave(tmp_path, {"model": model, "optimizer": optimizer}, every=2)
+        for step in (1, 2, 3):
+            lite.backward(model(torch.tensor(step)).sum())
+            optimizer.step()
+            if leaves_early and step == 3:
+                break
+            saver.step()
+        end(table)
+
+    LightningLite("cpu").launch(run)
+    assert steps_in(tmp_path) == ([2, 3] if is_saved else [2])
+
+
+@pytest.mark.parametrize(
+    "strategy", ["one process", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "deepspeed_stage_3"))]
+)
+def test_a_loop_that_is_left_before_saver_step_gets_its_last_save(tmp_path, strategy):
+    def more_steps(count, lite):
+        model, optimizer = lite.setup(*build())
+        saver = lite.autosave(tmp_path / str(count), {"model": model, "optimizer": optimizer}, every=2)
+        for step in range(3 + count):
+            lite.backward(F.mse_loss(model(INPUTS), INPUTS), model=model)
+            optimizer.step()
+            optimizer.zero_grad()
+            if step < 3:
+                saver.step()
+        with torch.no_grad():
+            model(INPUTS)
+
+    job(strategy).launch(lambda lite: [more_steps(count, lite) for count in (1, 2)])
+    assert (steps_in(tmp_path / "1"), steps_in(tmp_path / "2")) == ([2, 4], [2])  # the second is another training
+    assert_close(saved_weights(tmp_path / "1", 4), plain_weights(4), 1e-5)
+
+
+def test_gradients_that_wait_for_their_step_are_never_dropped_in_silence(tmp_path, capfd):
+    def run(lite, batches):
+        model, optimizer = lite.setup(*build())
+        saver = lite.autosave(tmp_path, {"model": model, "optimizer": optimizer}, every=1)
+        while saver.steps < batches:
+            lite.backward(F.mse_loss(model(INPUTS), INPUTS) / 2)
+            if saver.steps % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+            saver.step()
+
+    forked().launch(run, 3)
+    lite = LightningLite("cpu")
+    state = dict(zip(("model", "optimizer"), lite.setup(*build()), strict=True))
+    path = tmp_path / "step-000000003.ckpt"
+    with pytest.raises(MisconfigurationException, match=r"between a backward and .* on 2 process"):
+        lite.load(path, state)
+    lite.load(path, {"model": state["model"]})
+    lite.load(path, state, strict=False)
+    assert "they are dropped" in capfd.readouterr().err
+    LightningLite("cpu").launch(run, 4)
+    assert "resumed from " + str(tmp_path / "step-000000002.ckpt") in capfd.readouterr().err
+    assert_close(saved_weights(tmp_path, 4), plain_weights(2), 1e-5)
 
 
 def test_a_folder_that_the_script_has_removed_does_not_come_back(tmp_path):
@@ -253,6 +354,8 @@ def epochs(lite, folder, layout, signal_at=None):
         with torch.no_grad():
             for position, (x,) in enumerate(validation):
                 model(F.dropout(x, 0.3))
+                if layout == "ranks leave at different batches" and position == 1:
+                    lite.barrier()  # so that rank 0 is past its last chance to stop
                 reach(f"evaluation {position}")
                 if layout == "ranks leave at different batches" and position == 1 + 2 * lite.global_rank:
                     break
@@ -317,6 +420,73 @@ def test_a_stop_at_any_point_resumes_exactly(tmp_path, strategy, layout, signal_
     assert_close(*(job(strategy).launch(epochs, tmp_path / name, layout) for name in "ab"))
 
 
+def evaluating_inside_the_step(lite, folder, order, signals=False):
+    """Seven steps, each of which does the things in `order` between `optimizer.step()` and `saver.step()`."""
+    model, optimizer = lite.setup(*build())
+    data = lite.setup_dataloaders(DataLoader(INPUTS, 4 // lite.world_size, shuffle=True))
+    validation = lite.setup_dataloaders(DataLoader(INPUTS, 4 // lite.world_size))
+    state = {"model": model, "optimizer": optimizer, "data": data}
+    if "schedule" in order:
+        state["scheduler"] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    if "count" in order:
+        state["step"] = 0
+
+    @torch.no_grad()
+    def evaluate():
+        if saver.steps % 2:
+            for position, x in enumerate(validation):
+                model(F.dropout(x, 0.3))
+                if signals and saver.steps == 3 and position == 1 and lite.global_rank == lite.world_size - 1:
+                    os.kill(os.getpid(), signal.SIGTERM)
+            (folder.parent / f"{folder.name}-evaluated-{saver.steps + 1}").touch()
+
+    def negate():
+        model.module[0].weight.data.neg_()
+
+    actions = {
+        "evaluate": evaluate,
+        "schedule": lambda: state["scheduler"].step(),
+        "count": lambda: state.update(step=state["step"] + 1),
+        "decay": lambda: optimizer.param_groups[0].update(lr=optimizer.param_groups[0]["lr"] * 0.9),
+        "clamp": lambda: model.module[0].weight.data.clamp_(-0.1, 0.1),
+        "swap": negate,
+    }
+    saver = lite.autosave(folder, state, every=100)
+    while saver.steps < 7:
+        for x in islice(data, 7 - saver.steps):
+            lite.backward(F.mse_loss(model(F.dropout(x, 0.3)), x))
+            optimizer.step()
+            optimizer.zero_grad()
+            for name in order.split():
+                actions[name]()
+            saver.step()
+    return lite.full_state_dict(model), state.get("step")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "order", "stops_at_once"),
+    [
+        ("one process", "evaluate", True),
+        ("one process", "schedule count evaluate", True),
+        ("one process", "decay evaluate", True),
+        ("one process", "evaluate schedule", False),
+        ("one process", "evaluate count", False),
+        ("one process", "evaluate decay", False),
+        ("one process", "evaluate clamp", False),
+        ("one process", "swap evaluate swap", False),
+        *(
+            pytest.param(strategy, "schedule evaluate", True, marks=pytest.mark.slow)
+            for strategy in ("ddp", "fsdp", "deepspeed_stage_2", "deepspeed_stage_3", "ddp_sharded")
+        ),
+    ],
+)
+def test_a_stop_in_an_evaluation_before_saver_step(tmp_path, strategy, order, stops_at_once):
+    with pytest.raises(SystemExit, match="143"):
+        job(strategy).launch(evaluating_inside_the_step, tmp_path / "a", order, signals=True)
+    assert steps_in(tmp_path / "a") == [4] and (tmp_path / "a-evaluated-4").exists() != stops_at_once
+    assert_close(*(job(strategy).launch(evaluating_inside_the_step, tmp_path / name, order) for name in "ab"))
+
+
 @pytest.mark.parametrize("evaluates_average", [False, True])
 def test_a_stop_in_a_long_final_evaluation(tmp_path, evaluates_average):
     def evaluate(lite, model, saver):
@@ -328,9 +498,6 @@ def test_a_stop_in_a_long_final_evaluation(tmp_path, evaluates_average):
                 os.kill(os.getpid(), signal.SIGUSR1)
 
     run = partial(forked(devices=3).launch, train, tmp_path, 3, every=2, then=evaluate)
-    if evaluates_average:
+    with pytest.raises(SystemExit, match="138"):
         run()
-    else:
-        with pytest.raises(SystemExit, match="138"):
-            run()
     assert steps_in(tmp_path) == ([2] if evaluates_average else [2, 3])

@@ -121,8 +121,15 @@ def test_each_rank_gets_its_generators_back_without_pickled_code(tmp_path, capfd
     alone = LightningLite("cpu")
     assert draws(alone.load(tmp_path / "False")["generators"]) == first
     assert "Lite:" not in capfd.readouterr().err
-    alone.load(tmp_path / "False", {"generators": made(9)})
-    assert "differed between the 2 ranks that saved" in capfd.readouterr().err
+
+    def on_another_count(lite):
+        generators = made(9)
+        lite.load(tmp_path / "False", {"generators": dict(generators)})
+        return draws(generators)
+
+    shards = on_ranks(on_another_count, devices=3)
+    assert shards[0] == first and all(len({str(shard[name]) for shard in shards}) == 3 for name in GENERATORS)
+    assert "Lite:" not in capfd.readouterr().err
 
 
 def test_a_pickled_generator_is_restored_in_place(lite, tmp_path):

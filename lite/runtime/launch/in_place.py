@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 
@@ -165,6 +165,9 @@ class Launcher:
                 write_report(launcher._report_path, end.error)
             try:
                 action(end)
+            except SystemExit as stop:  # `autosave` has acted on a stop signal, and Python would ignore the code
+                launcher._leave(Outcome.FAILED)
+                exit_now(cast(int, stop.code))
             except Exception as error:  # an exit handler's exception would leave the exit code as it is
                 if connection and connection.ended_early and end.outcome is not Outcome.SUCCESS and not is_stop:
                     launcher._exit_early(connection, error)
