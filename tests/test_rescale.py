@@ -177,7 +177,11 @@ def test_two_readings_are_refused_in_the_first_steps():
         def by_mean_weight(loss, x):
             return loss / lite.all_reduce(x.abs().sum()).clamp(min=0.1).item()
 
+        def by_the_total(loss, x):
+            return loss * (3 / torchs_sum(torch.tensor(len(x))).item())
+
         assert steps_until_refused(lite, loader, "rescale=False", by_mean_weight) == 1
+        assert steps_until_refused(lite, loader, "rescale=False", by_the_total) == 0
 
         model, optimizer = lite.setup(*make_model())
         with pytest.raises(MisconfigurationException, match="were assigned"):

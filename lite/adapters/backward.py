@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -59,22 +60,26 @@ def around_backward(wrapper: Callable[..., None]) -> Any:
 
 
 @contextmanager
-def before_collectives(note: Callable[[Tensor, bool], None]) -> Iterator[None]:
-    """Call `note(tensor, is_summed)` for what is summed, averaged or gathered outside a backward pass.
+def before_collectives(note: Callable[[Tensor, str], None]) -> Iterator[None]:
+    """Call `note(tensor, kind)` for what this thread sums, averages or gathers outside a backward pass.
 
-    `is_summed` is true only in the default group, which Lite and the engines never leave unnamed.
+    `kind` is "total" for a sum in the default group, which Lite and the engines never leave unnamed, and else "other".
     """
+    training_thread = threading.current_thread()
+
+    def tell(tensor: Tensor, kind: str) -> None:
+        if threading.current_thread() is training_thread and not in_backward():  # a background save has collectives
+            note(tensor, kind)
 
     def all_reduce(
         original: Any, tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if not in_backward() and op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
-            note(tensor, op == dist.ReduceOp.SUM and group is None)
+        if op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+            tell(tensor, "total" if op == dist.ReduceOp.SUM and group is None else "other")
         return original(tensor, op, group, *args, **kwargs)
 
     def all_gather(original: Any, tensor_list: list[Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not in_backward():
-            note(tensor, False)
+        tell(tensor, "other")
         return original(tensor_list, tensor, *args, **kwargs)
 
     # torch.compile knows these functions by their identity.

@@ -33,10 +33,6 @@ _TYPICAL_BATCH = 64
 _BLOCK = 4096  # indices that are drawn under one key
 
 
-def _nothing() -> None:
-    pass
-
-
 @dataclass
 class Deal:
     """One pass through the order."""
@@ -46,7 +42,7 @@ class Deal:
     #: Whether the sampler has been read to its end, which may have moved its generator.
     drained: bool = False
     #: Called once the order has been drawn again up to `skip`.
-    after_skip: Callable[[], None] = _nothing
+    after_skip: Callable[[], None] | None = None
     #: What each batch's indices pass through on their way to the dataset.
     feed: Callable[[Iterator[Any]], Iterator[Any]] = iter
     #: Whether to check that the ranks' samplers do not split the data themselves.
@@ -65,9 +61,9 @@ class Deal:
     ledger: Ledger = field(default_factory=Ledger)
 
     def skipped(self) -> None:
-        after_skip = self.after_skip
-        self.after_skip = _nothing  # it runs once, and would tie the loader into a cycle
-        after_skip()
+        if self.after_skip is not None:
+            self.after_skip()
+        self.after_skip = None  # it runs once, and would tie the loader into a cycle
 
 
 class Dealer(DistributedSampler[Any]):
@@ -139,13 +135,12 @@ class Dealer(DistributedSampler[Any]):
         if deal is None:  # not a pass of the loader, so the other ranks cannot be asked
             with self.order.seeded():
                 order = list(self.order.source)
-            plan = Plan(0, len(order), self.own_turn, self.turns, self.per_step)
-            return chain.from_iterable(self._by_plan(Deal(plan=plan), iter(()), order))
+            plan = Plan(0, 0, self.own_turn, self.turns, self.per_step)
+            return chain.from_iterable(self._by_plan(Deal(plan=plan), iter([order])))
         if deal.empty:
             return iter(())
         # As in a plain loader, the sampler's `__iter__` is called now and its first item is drawn later.
-        units = self._source_units(deal)
-        return self._deal(deal, units) if self.deals else self._keep(deal, units)
+        return self._own_units(deal, self._source_units(deal))
 
     def place(self, deal: Deal, step: int) -> Place:
         """The positions of this rank's samples in a step."""
@@ -198,9 +193,13 @@ class Dealer(DistributedSampler[Any]):
             with self.order.seeded(mixed(key, number)):
                 block = self._next_units(units, _BLOCK)
 
-    def _start(self, deal: Deal) -> None:
+    def _start(self, deal: Deal, units: Iterator[Any]) -> Iterator[Any]:
+        """The loader asks for its first unit. Returns the same units."""
         deal.started = True
-        deal.plan = Plan(deal.skip, deal.skip if self.deals else math.inf, self.own_turn, self.turns, self.per_step)
+        if deal.compares:
+            units = self._compared(units)
+        deal.plan = Plan(deal.skip, deal.skip, self.own_turn, self.turns, self.per_step)
+        return units
 
     @staticmethod
     def _skip(deal: Deal, units: Iterator[Any]) -> Iterator[Any]:
@@ -213,7 +212,7 @@ class Dealer(DistributedSampler[Any]):
 
     def _keep(self, deal: Deal, units: Iterator[Any]) -> Iterator[Any]:
         """All of this rank's own order."""
-        self._start(deal)
+        deal.plan.end = math.inf
         units = self._skip(deal, units)
         deal.skipped()
         if self.batches:
@@ -226,50 +225,35 @@ class Dealer(DistributedSampler[Any]):
             deal.plan.end = taken  # a sampler need not have a length
         deal.drained = True
 
-    def _deal(self, deal: Deal, units: Iterator[Any]) -> Iterator[Any]:
-        """This rank's share of rank 0's order."""
-        deal.started = True
-        if deal.compares:
-            units = self._compared(units)
-            if not self.deals:
-                yield from self._keep(deal, units)
-                return
-        self._start(deal)
-        chunks = self._counted(deal, self._chunks(deal, units))
-        if self.batches:
-            yield from self._whole_batches(deal, chain.from_iterable(chunks))
+    def _own_units(self, deal: Deal, units: Iterator[Any]) -> Iterator[Any]:
+        """This rank's share of rank 0's order, or all of its own."""
+        units = self._start(deal, units)
+        if not self.deals:
+            yield from self._keep(deal, units)
+        elif self.batches:
+            yield from self._whole_batches(deal, chain.from_iterable(self._chunks(deal, units)))
         else:
-            yield from chain.from_iterable(self._by_plan(deal, chunks))
-
-    @staticmethod
-    def _counted(deal: Deal, chunks: Iterator[Any]) -> Iterator[Any]:
-        for chunk in chunks:
-            deal.skipped()
-            deal.plan.end += len(chunk)
-            yield chunk
+            yield from chain.from_iterable(self._by_plan(deal, self._chunks(deal, units)))
 
     def _whole_batches(self, deal: Deal, batches: Iterator[Any]) -> Iterator[Any]:
         own_turn = self.own_turn
         window = deal.window if self.deals else None
         for one_round, sizes in in_rounds(batches, self.turns, window, _batch_length):
+            deal.skipped()
             deal.ledger.add(sizes, own_turn, self.turns)
             yield one_round[min(own_turn, len(one_round) - 1)]
+        deal.skipped()  # also where no batch was left
 
     def cut_batches(self, deal: Deal) -> Iterator[list[Any]]:
         """This rank's batches, which need not be `per_step` of its samples after the other."""
-        deal.started = True
-        units = self._source_units(deal)
-        if deal.compares:
-            units = self._compared(units)
+        units = self._start(deal, self._source_units(deal))
         if not self.deals and (deal.window is None or deal.compares or self.keeps_a_part):
             yield from BatchSampler(self._keep(deal, units), self.per_step, self.drops)
             return
-        self._start(deal)
-        deal.plan.end = deal.skip
         deal.plan.window = deal.window
         deal.plan.avoids_fillers = deal.window is not None or (deal.avoids_fillers and not self.drops)
         chunks = self._chunks(deal, units) if self.deals else self._own_chunks(deal, units)
-        yield from self._by_plan(deal, self._counted(deal, chunks))
+        yield from self._by_plan(deal, chunks)
 
     def _own_chunks(self, deal: Deal, units: Iterator[Any]) -> Iterator[list[Any]]:
         units = self._skip(deal, units)
@@ -277,9 +261,10 @@ class Dealer(DistributedSampler[Any]):
             yield chunk
         deal.drained = True
 
-    def _by_plan(self, deal: Deal, chunks: Iterator[Any], held: Any = ()) -> Iterator[list[Any]]:
-        """This rank's batches of an order: of the indices in `held`, and then of those in `chunks`."""
+    def _by_plan(self, deal: Deal, chunks: Iterator[Any]) -> Iterator[list[Any]]:
+        """This rank's batches of an order that comes in chunks."""
         plan = deal.plan
+        held: Any = ()
         # The positions of the first index in `held`, and of the first that no round has taken.
         held_from = used = plan.first
         for step in count():
@@ -288,6 +273,8 @@ class Dealer(DistributedSampler[Any]):
                 chunk = next(chunks, None)
                 if chunk is None:
                     break
+                deal.skipped()
+                plan.end += len(chunk)
                 rest = _as_list(held[used - held_from :])
                 held = rest + _as_list(chunk) if rest else chunk
                 held_from = used
@@ -303,16 +290,13 @@ class Dealer(DistributedSampler[Any]):
         units = _CHUNK / _TYPICAL_BATCH if self.batches else _CHUNK
         return math.ceil(units / self.round_size) * self.round_size
 
-    def _next_chunk(self, units: Iterator[Any]) -> list[Any]:
-        return self._next_units(units, self._chunk_size)
-
     def _next_units(self, units: Iterator[Any], size: int) -> list[Any]:
         chunk = islice(units, size)
         return [list(batch) for batch in chunk] if self.batches else list(chunk)
 
     def _compared(self, units: Iterator[Any]) -> Iterator[Any]:
         """The same units. Dealing stops if the first ones show that each rank has samples of its own."""
-        first = self._next_chunk(units)
+        first = self._next_units(units, self._chunk_size)
         indices = list(chain.from_iterable(first)) if self.batches else first
         length = length_of(self.dataset)
         # Two shuffles of all of a very large dataset may well begin with nothing in common.
@@ -341,7 +325,7 @@ class Dealer(DistributedSampler[Any]):
         else:
             units = self._skip(deal, units)
             while True:
-                chunk = rank_zeros_chunk(self._next_chunk(units), channel)
+                chunk = rank_zeros_chunk(self._next_units(units, self._chunk_size), channel)
                 deal.drained = len(chunk) < self._chunk_size
                 yield chunk
                 if deal.drained:

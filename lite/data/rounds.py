@@ -147,7 +147,7 @@ class Ledger:
         self._own_sizes = array("q")
         self._is_filler = array("b")
         #: The rounds whose batches are not all alike, until they are asked for.
-        self._uneven: dict[int, Uneven | None] = {}
+        self._uneven: dict[int, Uneven] = {}
 
     def __len__(self) -> int:
         return len(self._own_sizes)
@@ -155,8 +155,9 @@ class Ledger:
     def add(self, sizes: list[int], own_turn: int, turns: int) -> None:
         """Note a round from `in_rounds`. A rank without a batch of its own repeats the last one as its filler."""
         self._uneven.pop(len(self) - _READ_AHEAD_LIMIT, None)  # windows never ask for them
-        if len(sizes) < turns or min(sizes) != max(sizes):
-            self._uneven[len(self)] = uneven_step(sizes + [0] * (turns - len(sizes)), own_turn)
+        uneven = uneven_step(sizes + [0] * (turns - len(sizes)), own_turn)
+        if uneven is not None:
+            self._uneven[len(self)] = uneven
         before = self.samples_before[-1]
         self._own_starts.append(before + sum(sizes[:own_turn]))
         self._own_sizes.append(sizes[min(own_turn, len(sizes) - 1)])

@@ -177,12 +177,11 @@ class SeekableStream:
         trials = Trials(self.loader)
         if not trials.are_possible() or trials.goes_on_after_break():
             return
-        antidote = trials.antidote(loaded, self._pristine) if trials.sticks(loaded) else None
-        if antidote is not None:
-            load_own_state(self.loader, antidote)
-        else:
+        self._plan_antidote(loaded)
+        if self._antidote is None:
             with borrowed_generators():
                 next(self.iterate(), None)  # uses the position up
+        self._take_antidote()
 
     def _past_the_end(self, batches: Iterator[Any], loaded: Any) -> Iterator[Any]:
         """With the state from an epoch's end, streams start over, or are empty once, or stay empty."""

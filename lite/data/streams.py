@@ -17,6 +17,7 @@ from lite.data.stream_seeking import COMPARED_SAMPLES, Collated, SeekableStream
 from lite.data.stream_state import Landmark, Trail, fingerprint, own_state, state_keeper
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.integrations.datasets import shuffle_states
+from lite.nested import attributes
 from lite.runtime.job import Job
 from lite.seed import CommonGenerators, PrivateGenerators, borrowed_generators, random_state
 
@@ -181,9 +182,10 @@ class StreamPass(Pass):
         if self._at_first_next is None and not self._read:
             self._at_first_next = random_state() if self._common is None else self._common.state
         batches = self._reading(batches)
+        saved_common = (self._saved or {}).get("common")
         if self.key is not None:
-            if self._saved is not None and self._saved.get("common") is not None:
-                self._common = PrivateGenerators(self._saved["common"])
+            if saved_common is not None:
+                self._common = PrivateGenerators(saved_common)
             self._common = self._common or self._keyed_generators(self.key.key)
             batches = _read_under(self._common, batches)
         is_guess = reader.split is Split.UNDECIDED
@@ -196,14 +198,14 @@ class StreamPass(Pass):
             self._common = None
         self.in_step = reader.split is not Split.NONE or reader.job.cluster.world_size == 1
         if reader.split is Split.BY_LITE:
-            if self._common is None and self._saved is not None and self._saved.get("common") is not None:
-                self._common = CommonGenerators(self._saved["common"])
+            if self._common is None and saved_common is not None:
+                self._common = CommonGenerators(saved_common)
             self._common = self._common or self._rank_zeros_generators()
             self.batches = self._noting_sizes(self._taking_turns(batches, self._common))
         elif reader.split is Split.BY_SCRIPT:
             if self.key is None and not reader.loader.num_workers:
                 # It may shuffle as it goes and keep every Nth sample, so it must not see the shard's own generator.
-                self._common = CommonGenerators((self._saved or {}).get("common") or random_state())
+                self._common = CommonGenerators(saved_common or random_state())
                 batches = _read_under(self._common, batches)
             self.batches = self.in_lockstep(self._noting_sizes(batches), reader.job)
             if is_guess:
@@ -236,6 +238,11 @@ class StreamPass(Pass):
         by_chance = 8 * duplicates + min(8, 1 + len(own) // 2)
         if job.channel.reduce(STEP, job.mesh.data_index > 0 and shared > by_chance, operator.or_):
             raise unclear_split("The ranks' streams differ, but have samples in common")
+
+    def reading(self, batch: Any, step: int) -> Reading:
+        """A loader subclass has batched an unknown number of samples. In a class of its own, the arrays show that."""
+        is_batched = self._reader.loader.batch_size is not None
+        return super().reading((attributes(batch) or batch) if self.guessed and is_batched else batch, step)
 
     def size(self, step: int) -> int:
         return self.filler_size if super().is_filler(step) else self._sizes[step]

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -95,8 +95,15 @@ class Accumulation:
         if self.meeting is not None:
             self.meeting.wait()
 
-    def open_windows(self) -> None:
+    @contextmanager
+    def looping(self) -> Iterator[None]:
+        """Surrounds a loop over windows."""
         self._open_windows += 1
+        try:
+            yield
+        finally:
+            self._open_windows -= 1
+            self._unweighted = self.meeting = None
 
     def open_window(self, window: "Window") -> None:
         self._unweighted = window
@@ -124,11 +131,6 @@ class Accumulation:
         outer = next(reversed(self._batches.values()), None)
         self._current = None if outer is None or outer.used else outer
         self.continues = self._current is not None and self._current.continues
-
-    def close_windows(self) -> None:
-        self._open_windows -= 1
-        self._unweighted = None
-        self.meeting = None
 
     def begin_backward(self, loss: Tensor, rescale: bool | None) -> float | None:
         """Called by every `lite.backward`. Returns the factor for the loss, or None for none."""
@@ -330,15 +332,12 @@ class _Cutter:
         overlaps = ranks_agree and self.weight is not None and job.loop_channel.size > 1
         on_total = None if self.weight is None else self.owner.count_weight
         has_shares = self._has_shares(current)
-        window = None
-        self.owner.open_windows()
-        try:
-            while not current.exhausted and not current.outdated:
+        with self.owner.looping():
+            for number in count():
+                if current.exhausted or current.outdated:
+                    return
                 # The whole window is read first: each share needs the total.
-                if loops.listeners:
-                    with loops.fetching():
-                        batches = self._read(current)
-                else:
+                with loops.fetching() if loops.listeners else nullcontext():
                     batches = self._read(current)
                 current.window = range(current.handed, current.handed + len(batches))
                 if not batches:
@@ -353,18 +352,15 @@ class _Cutter:
                         shares = meeting.wait()
                 if job.reproducible:
                     self._announce_window(current)
-                number = 0 if window is None else window.number + 1
                 window = Window(batches, shares, current, self, mover, number, has_shares)
                 self.owner.open_window(window)
-                yield window
+                try:
+                    yield window
+                finally:
+                    self.owner.leave_window(window)
                 if overlaps:
                     meeting.wait()  # also where there was no backward
-                self.owner.leave_window(window)
                 current.handed = current.window.stop
-        finally:
-            if window is not None:
-                self.owner.leave_window(window)
-            self.owner.close_windows()
 
     def _has_shares(self, current: Pass) -> bool:
         if self.steps > 1 or self.samples is not None:

@@ -1,10 +1,9 @@
 """Who weights a loss, and by how much, in a step in which the ranks' batches differ in size.
 
-Each refusal here comes in a loop's first steps, and only if the loop has such a step or may have one.
+Refusals come in a loop's first steps where those show the cause, and only if the loop has such a step or may have one.
 """
 
 import math
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -149,11 +148,8 @@ class Rescaler:
             return earlier != operands
         if has_share:  # there is no even step to compare with
             return may_be_a_total
-        # In an even step a count, a total and a share are constants too.
         shards = self._job.mesh.data_count
-        known = [value for count in counts for value in (count, count * shards) if value]
-        known += [1 / value for value in known] + ([1, 1 / shards] if known else [])
-        return any(math.isclose(operand, value, rel_tol=1e-3) for operand in operands for value in known)
+        return any(_follows_from(operand, count, count * shards) for operand in operands for count in counts)
 
     def refuse_own_weighting(self, loss: Tensor, is_first: bool, has_share: bool) -> None:
         """Raise if the script may have weighted a loss. `has_share` says whether Lite would do so in this step."""
@@ -186,6 +182,12 @@ def _numbers(data: Any, most: int = 1) -> list[Any]:
 def _counts(numbers: list[Any]) -> list[Any]:
     """Those that may count something. A loss or an accuracy does not."""
     return [number for number in numbers if isinstance(number, Integral) or (number > 1 and number % 1 == 0)]
+
+
+def _follows_from(operand: float, count: float, total: float) -> bool:
+    """In an even step these are constants too: the count, its total, and a whole number over that total."""
+    candidates = [count, total, round(operand * total) / total] if total and 0 < operand <= 1 else [count, total]
+    return any(math.isclose(operand, candidate, rel_tol=1e-5) for candidate in candidates)
 
 
 def _has_samples(data: Any) -> bool:
@@ -234,13 +236,7 @@ class PlainCalls:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        training_thread = threading.current_thread()
-
-        def note_exchange(data: Any, is_sum: bool) -> None:
-            if threading.current_thread() is training_thread:  # a save in the background has collectives of its own
-                self._note_exchange(data, "total" if is_sum else "other")
-
-        with around_backward(self._backward), before_collectives(note_exchange):
+        with around_backward(self._backward), before_collectives(self._note_exchange):
             yield
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:

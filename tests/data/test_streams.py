@@ -181,6 +181,26 @@ class Graphs:
         self.sizes = [len(graph) for graph in graphs]
 
 
+class Rows:
+    def __init__(self, rows):
+        self.x = torch.stack(rows)
+
+
+class Wrapping(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def test_a_batch_class_behind_a_loader_subclass_is_weighted_by_its_arrays():
+    def run(lite):
+        model = lite.setup(nn.Linear(1, 1, bias=False))
+        for batch in lite.setup_dataloaders(Wrapping(Stream(torch.arange(3.0).view(3, 1)), 2, collate_fn=Rows)):
+            lite.backward(model(batch.x).mean())
+        return model.weight.grad.item()
+
+    assert on_ranks(run) == pytest.approx([1, 1])
+
+
 class Pooling(nn.Linear):
     def forward(self, graphs):
         return torch.stack([part.sum() for part in super().forward(graphs.nodes).split(graphs.sizes)])
