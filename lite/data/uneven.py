@@ -78,6 +78,8 @@ class BatchTracker:
         self.repeating: weakref.ref[Pass] | None = None
         #: Whether it had a filler, on which the script has neither trained nor updated a metric.
         self._is_overlooked = False
+        #: How many results, one per sample, the script has with the repeats: of the batch, and later of the pass.
+        self.rows_with_repeats = 0
         #: What is patched for the sake of the current batch only.
         self._patches = ExitStack()
         self._job: Job | None = None
@@ -92,6 +94,7 @@ class BatchTracker:
         if is_filler or current.ends_in_padding(step):
             self.repeating = weakref.ref(current)
             self._is_overlooked = is_filler
+            self.rows_with_repeats = current.size(step)
         elif torch.is_grad_enabled():
             self.repeating = None
         uneven = current.uneven(step) if job.mesh.data_count > 1 else None
@@ -176,12 +179,12 @@ class BatchTracker:
     def _follow_batch(self) -> None:
         self._patches.close()
         is_repeat = False
-        if self._steps and self._job is not None:
+        if self._steps:
             current, step = next(reversed(self._steps.values()))
             size = current.size(step)
             is_repeat = current.is_filler(step)
-            # Where all batches are single samples, BatchNorm is left to raise. A reproducible one uses all ranks'.
-            if size == 1 and (is_repeat or step == 0 or current.size(step - 1) > 1) and not self._job.reproducible:
+            # Where all batches are single samples, BatchNorm is left to raise.
+            if size == 1 and (is_repeat or step == 0 or current.size(step - 1) > 1):
                 self._patches.enter_context(replaced_batch_norm(lambda original: partial(_lone_batch_norm, original)))
             if current.ends_in_padding(step):
                 is_repeat |= size == 1
@@ -194,7 +197,7 @@ class BatchTracker:
     def _watch_late_updates(self, current: Pass) -> None:
         """A metric may get the whole pass's results after the loop, or its last batch from a prefetcher."""
         steps = range(current.handed)
-        seen = sum(map(current.size, steps))
+        seen = self.rows_with_repeats = sum(map(current.size, steps))
         real = sum(current.real_size(step) - current.ends_in_padding(step) for step in steps)
         repeating = self.repeating
 
@@ -235,8 +238,11 @@ def _lone_batch_norm(
     original: Any, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, *args: Any, **kwargs: Any
 ) -> Any:
     """`F.batch_norm` on a rank that is left with one sample. That has no statistics, so the running ones serve."""
-    if input.numel() != input.size(1):
+    try:  # a SyncBatchNorm, or one with `reproducible=True`, has the other ranks' samples too
         return original(input, running_mean, running_var, *args, **kwargs)
+    except ValueError:
+        if input.numel() != input.size(1):
+            raise
     if running_mean is None or running_var is None:  # the sample is its own mean
         return original(torch.cat([input, input]), None, None, *args, **kwargs)[:1]
     options = dict(zip(("weight", "bias", "training", "momentum", "eps"), args, strict=False)) | kwargs

@@ -125,9 +125,8 @@ class Rescaler:
         """
         tracker = self._tracker
         if op != "other" and tracker.has_overlooked_filler:
-            # A mean of the ranks' mean losses is an estimate with or without a filler, and fit for a log.
-            is_exact = op == "sum" or bool(_counts(_numbers(data))) or (op != "mean" and _has_samples(data))
-            tracker.report_filler(refuses=is_exact)
+            # A mean of the ranks' means is an estimate with or without a filler, and a gather may be of anything.
+            tracker.report_filler(refuses=op == "sum" or tracker.rows_with_repeats in _lengths(data))
         tracker.exchanges.append(Exchange(data, op in ("sum", "total"), autograd_clock()))
         del tracker.exchanges[:-16]  # a script without a loader never clears them
 
@@ -190,9 +189,11 @@ def _follows_from(operand: float, count: float, total: float) -> bool:
     return any(math.isclose(operand, candidate, rel_tol=1e-5) for candidate in candidates)
 
 
-def _has_samples(data: Any) -> bool:
+def _lengths(data: Any) -> list[int]:
+    """The numbers of samples that a collective's data may be about. A list of one item is how an object travels."""
     leaves = [leaf for _, leaf in walk(data, lambda value: isinstance(value, list))]
-    return any(isinstance(leaf, list) or getattr(leaf, "ndim", 0) for leaf in leaves)
+    lengths = [len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0) or (isinstance(leaf, list) and len(leaf) > 1)]
+    return lengths + _counts(_numbers([leaf for leaf in leaves if not isinstance(leaf, list)]))
 
 
 def scaled(loss: Tensor, factor: float) -> Tensor:

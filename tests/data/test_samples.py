@@ -255,6 +255,7 @@ def test_a_filler_that_an_evaluation_overlooks_is_not_counted(join, capfd):
             assert lite.all_reduce(sum(not loader.is_filler for _ in loader), reduce_op="sum") == 3
             assert lite.all_reduce(len(loader.gather(torch.cat(list(loader))))) == 3
             assert lite.all_reduce(sum(0.25 for _ in loader)) == 0.5  # a mean for the log
+            assert lite.all_concat([{"steps": 2}]) == [{"steps": 2}] * 2
             assert lite.all_gather("done") == ["done"] * 2
             join(lite, list(loader))
 
