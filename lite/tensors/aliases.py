@@ -81,7 +81,7 @@ class _FormerMemory:
 
 def refuse_tying_by_data(module: nn.Module, device: torch.device) -> None:
     """For an engine that gives each parameter memory of its own, which would untie those of `a.data = b.data`."""
-    owners: dict[tuple[UntypedStorage, int], tuple[str, bool]] = {}
+    owners: dict[tuple[UntypedStorage, Any], tuple[str, bool]] = {}
     with without_subclass_overrides():
         for name, weight in module.named_parameters():
             if _has_memory(weight) and weight.device == device:
