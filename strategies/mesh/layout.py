@@ -77,8 +77,15 @@ def whole_of(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def chunk_bounds(length: int, ranks: int, index: int) -> tuple[int, int]:
+    """Where a rank's part begins, and its length. As with `torch.chunk`, the last ranks may have less, or nothing."""
+    per_rank = -(-length // ranks)
+    start = min(per_rank * index, length)
+    return start, min(per_rank, length - start)
+
+
 def own_box(tensor: Tensor) -> Box:
-    """Each axis splits a dimension as `torch.chunk` does, so the last ranks may hold less, or nothing."""
+    """This rank's part of the tensor."""
     if not isinstance(tensor, DTensor):
         return Box.around(tensor.shape)
     return _box_after(tensor, _in_order_of_splitting(tensor))
@@ -90,10 +97,8 @@ def _box_after(tensor: DTensor, splits: list[tuple[int, Any]]) -> Box:
     sizes = list(tensor.shape)
     for axis, placement in splits:
         dimension = placement.dim
-        per_rank = -(-sizes[dimension] // mesh.size(axis))
-        start = min(per_rank * mesh.get_local_rank(axis), sizes[dimension])
+        start, sizes[dimension] = chunk_bounds(sizes[dimension], mesh.size(axis), mesh.get_local_rank(axis))
         offsets[dimension] += start
-        sizes[dimension] = min(per_rank, sizes[dimension] - start)
     return Box(tuple(offsets), tuple(sizes))
 
 

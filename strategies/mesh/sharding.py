@@ -25,16 +25,17 @@ from ..common.hooks import GradientHooks
 from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
 from ..common.sharding import refusal, refuse_sparse
-from .adapter import FSDPUnit, Holder
+from .adapter import FSDPUnit, Holder, spread_like
 from .axes import DATA_AXES, strategy_name
 from .building import release_freed_memory
+from .layout import own_box
 from .no_shard import NoShardUnit, holders_of
 from .parameters import Engine, ShardedParameter
 from .references import Reference
 from .sharded_tensor import USE_WHOLE_WEIGHTS, Shard, shard_patches
 from .shared_memory import use_shared_memory
 from .subjobs import job_along
-from .tensor import Split
+from .tensor import Templates
 from .unit import Unit
 from .unused_parameters import UnusedParameters
 from .wrapping import cut_into_units
@@ -62,7 +63,7 @@ def check_shardable(module: nn.Module, job: Job) -> None:
 
 
 def apply_sharding(
-    root: Entry, blocks: Collection[nn.Module], mesh: DeviceMesh, options: ShardOptions, split: Split, job: Job
+    root: Entry, blocks: Collection[nn.Module], mesh: DeviceMesh, options: ShardOptions, split: Templates, job: Job
 ) -> dict[nn.Module, Engine]:
     """Shard rank 0's weights, with one unit at a time on the device. Return the units' engines, the root's last.
 
@@ -76,7 +77,7 @@ def apply_sharding(
     """
     # The model itself is no block: the root's hooks serve all its methods, and a block's only `forward`.
     cut = cut_into_units(root, [block for block in blocks if block is not root.module])
-    _refuse_unshardable(root.module, set(cut.whole).intersection(split.templates))
+    _refuse_unshardable(root.module, set(cut.whole).intersection(split))
     root.tied = nn.ParameterList(cut.tied)
     holders = holders_of(root)
     take_from_rank_zero([*cut.whole, *root.buffers()], job)
@@ -92,10 +93,10 @@ def apply_sharding(
     return engines_of(list(cut.sharded))
 
 
-def split_without_fsdp(root: Entry, split: Split, job: Job) -> dict[nn.Module, Engine]:
+def split_without_fsdp(root: Entry, split: Templates, job: Job) -> dict[nn.Module, Engine]:
     """In place of `apply_sharding`, where all ranks have the same samples."""
     holders = holders_of(root)
-    for parameter in split.templates:
+    for parameter in split:
         take_from_rank_zero([parameter], job)
         _own_part(parameter, split, holders)
         drop_values(parameter)
@@ -168,11 +169,12 @@ def make_units(
     return units
 
 
-def _own_part(original: nn.Parameter, split: Split, holders: Mapping[nn.Parameter, list[Holder]]) -> nn.Parameter:
+def _own_part(original: nn.Parameter, split: Templates, holders: Mapping[nn.Parameter, list[Holder]]) -> nn.Parameter:
     """Where the tensor axis splits a parameter, put this rank's part in its layers."""
-    if original not in split.templates:
+    if original not in split:
         return original
-    part = split.own_part(original)
+    local = own_box(split[original]).of(original.detach()).clone(memory_format=torch.contiguous_format)
+    part = nn.Parameter(spread_like(split[original], local), original.requires_grad)
     for layer, key in holders[original]:
         parameter_table(layer)[key] = part
     return part

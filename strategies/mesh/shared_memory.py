@@ -46,16 +46,13 @@ def use_shared_memory(model: nn.Module, units: Iterable[Any], job: Job) -> None:
 
 
 class _Communication:
-    def __init__(self, memory: SharedMemory) -> None:
-        self._memory = memory
-
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
 class _AllGather(_Communication):
     def __init__(self, memory: SharedMemory, unit_name: str) -> None:
-        super().__init__(memory)
+        self._memory = memory
         self._in_forward = Topic("forward", f"the weights of {unit_name}", RULE, ADVICE)
         self._in_backward = Topic("backward", f"the weights of {unit_name}", RULE, ADVICE)
 
@@ -69,7 +66,7 @@ class _AllGather(_Communication):
 
 class _ReduceScatter(_Communication):
     def __init__(self, memory: SharedMemory, unit_name: str) -> None:
-        super().__init__(memory)
+        self._memory = memory
         self._topic = Topic("backward", f"the gradients of {unit_name}", RULE, ADVICE)
 
     def __call__(

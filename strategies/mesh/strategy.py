@@ -1,11 +1,12 @@
 """The strategy itself: it arranges the ranks, and applies the parallelisms to a model in order."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
@@ -35,7 +36,7 @@ from .pipeline import Pipeline, check_block_names
 from .sharding import ShardOptions, apply_sharding, check_shardable, make_units, split_without_fsdp
 from .side_losses import NODE_OWNERS
 from .subjobs import job_along, make_groups
-from .tensor import ModelTrial, Plan, Split, TensorAxis, check_plan, resolve_plan, split_layers, trial_of_plan
+from .tensor import ModelTrial, Plan, TensorAxis, check_plan, resolve_plan, split_layers, trial_of_plan
 from .whole_weights import ModuleChanges
 from .wrapping import repeated_blocks
 
@@ -199,8 +200,11 @@ class MeshStrategy(Strategy):
         self._uses_files = self.job.cluster.world_size > 1
         return weights_in_files(self.job, bool(empty_init)) if self._uses_files else nullcontext()
 
-    def converting(self) -> AbstractContextManager[Any]:
-        return weights_in_files(self.job, empty=True) if self._uses_files else nullcontext()
+    @contextmanager
+    def converting(self) -> Iterator[None]:
+        # A copy that has a history would be taken for an activation, and stay in memory.
+        with torch.no_grad(), weights_in_files(self.job, empty=True) if self._uses_files else nullcontext():
+            yield
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         job = self.job
@@ -234,7 +238,7 @@ class MeshStrategy(Strategy):
         """Apply the axes in order. Return the engines of the units, the root's last, and the trial, if one is due."""
         job = self._stage_job()
         blocks = repeated_blocks(module) if self.auto_wrap_policy is None else self._layers(module, "auto_wrap_policy")
-        split = Split({}) if tensor is None else split_layers(module, tensor.plan, tensor.axis)
+        split = {} if tensor is None else split_layers(module, tensor.plan, tensor.axis)
         trial = None if tensor is None else tensor.trial
         if trial is not None:
             trial.take_over_dropout(module)

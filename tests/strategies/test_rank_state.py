@@ -65,6 +65,7 @@ def summed_before_and_after_the_step(lite):
             assert model.read() == COUNTS[lite.global_rank]
             assert lite.all_reduce(model.counts, reduce_op="sum").tolist() == [3, 5]
             model.counts.zero_()
+            optimizer.zero_grad()
         del model, optimizer
 
 

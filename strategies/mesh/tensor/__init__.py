@@ -5,14 +5,14 @@ from .copies import ModelCopy
 from .model_trial import ModelTrial
 from .peers import Peers
 from .plan import Plan, check_plan, resolve_plan
-from .split import Split, split_layers, trial_of_plan
+from .split import Templates, split_layers, trial_of_plan
 
 __all__ = [
     "ModelCopy",
     "ModelTrial",
     "Peers",
     "Plan",
-    "Split",
+    "Templates",
     "TensorAxis",
     "check_plan",
     "resolve_plan",

@@ -15,6 +15,7 @@ from lite.runtime.job import Job
 
 from ...common.transport import shared_memory_of
 from ..adapter import arrived
+from ..layout import chunk_bounds
 from .draws import OwnDraws
 
 _CALL = "a layer that is split along the tensor axis"
@@ -87,10 +88,7 @@ class TensorAxis:
         return _apply(_OwnPart, whole, self, dimension)
 
     def bounds(self, length: int, index: int) -> tuple[int, int]:
-        """Where a rank's part begins, and its length. As with `torch.chunk`, the last ranks may have less."""
-        per_rank = -(-length // self.size)
-        start = min(per_rank * index, length)
-        return start, min(per_rank, length - start)
+        return chunk_bounds(length, self.size, index)
 
     def add_up(self, part: Tensor) -> Tensor:
         """`summed`, without a backward."""

@@ -10,29 +10,17 @@ from lite.adapters.nn import parameter_table
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
 
-from ..adapter import spread_like
-from ..layout import own_box
 from .axis import TensorAxis
 from .copies import ModelCopy
 from .model_trial import ModelTrial
 from .plan import Plan, can_be_split
 from .sublayers import SplitResults, Sublayer, find_sublayers, split_weights
 
-
-class Split:
-    """For each weight that the plan splits, a DTensor without values that says how."""
-
-    def __init__(self, templates: dict[nn.Parameter, DTensor]) -> None:
-        self.templates = templates
-
-    def own_part(self, weight: nn.Parameter) -> nn.Parameter:
-        """A parameter with this rank's part of a whole one, in memory of its own."""
-        template = self.templates[weight]
-        local = own_box(template).of(weight.detach()).clone(memory_format=torch.contiguous_format)
-        return nn.Parameter(spread_like(template, local), weight.requires_grad)
+#: For each weight that the plan splits, a DTensor without values that says how.
+Templates = dict[nn.Parameter, DTensor]
 
 
-def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Split:
+def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Templates:
     """Give the planned layers their hooks. They keep their whole weights for now.
 
     Args:
@@ -65,7 +53,7 @@ def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Split:
         parameter_table(layer)[key] = nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
     try:
         split_weights(plan, axis)
-        return Split(_templates(places, plan))
+        return _templates(places, plan)
     finally:
         for layer, key, weight in places:
             parameter_table(layer)[key] = weight
@@ -77,7 +65,7 @@ def trial_of_plan(model: nn.Module, plan: Plan, axis: TensorAxis, has_pipeline: 
         return None
     split = ModelCopy(model)
     copied_plan = plan.for_layers({original: layer for layer, original in split.originals.items()})
-    templates = split_layers(split.model, copied_plan, axis).templates
+    templates = split_layers(split.model, copied_plan, axis)
     weights = {plain_name(name): weight for name, weight in split.model.named_parameters()}
     placements = {name: templates[weight].placements[0] for name, weight in weights.items() if weight in templates}
     return ModelTrial(ModelCopy(model), split, placements, axis, "`tensor_plan`", has_pipeline)
@@ -88,7 +76,7 @@ def _is_elsewhere(layer: nn.Module) -> bool:
     return bool(owners) and all(parameter_table(owner).get("weight") is None for owner in owners)
 
 
-def _templates(places: list[tuple[nn.Module, str, nn.Parameter]], plan: Plan) -> dict[nn.Parameter, DTensor]:
+def _templates(places: list[tuple[nn.Module, str, nn.Parameter]], plan: Plan) -> Templates:
     """torch's styles untie weights, so all uses of one must have come out alike."""
     templates = {}
     first_uses: dict[nn.Parameter, tuple[str, object]] = {}
