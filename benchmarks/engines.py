@@ -46,7 +46,7 @@ def _copied(state):
 
 
 def _ddp(lite, model, make_optimizer, loss):
-    engine = torch.nn.parallel.DistributedDataParallel(model)
+    engine = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return Side(step_function(engine, make_optimizer(model.parameters()), loss), lambda: _copied(model.state_dict()))
 
 

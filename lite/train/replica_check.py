@@ -108,7 +108,7 @@ class ReplicaCheck:
 
     @never_compiled
     def compare(self, report: Report, moment: Moment, call: str = CALL) -> None:
-        """Raise on all ranks if they differ. `call` names the first exchange, in which a rank may have to wait."""
+        """Raise on all ranks if they differ. `call` names the first collective, in which a rank may have to wait."""
         channel = self._job.channel
         digests = channel.meet(call, report.digest())
         if len(set(digests)) == 1 or None in digests:  # None is from a rank that has left the job after an error

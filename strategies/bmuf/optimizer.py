@@ -33,7 +33,7 @@ class BlockSettings:
 class BMUFOptimizer(OptimizerHandle):
     """Each optimizer counts its own blocks and merges its own parameters, which it knows by their index.
 
-    Every exchange here begins with a meeting of its own, so the core need not hold one before each step.
+    Every collective here begins with a meeting of its own, so the core need not hold one before each step.
     """
 
     def __init__(

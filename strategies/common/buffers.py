@@ -18,7 +18,7 @@ from lite.nested import walk
 from lite.runtime.job import Job
 from lite.tensors.checksums import checksums
 
-from .replicas import broadcast, buckets, describe, differences
+from .replicas import broadcast, buckets, describe, differences, unflatten_into
 
 
 class _Snapshot(NamedTuple):
@@ -35,7 +35,8 @@ class BufferSync:
     """Gives all ranks rank 0's persistent buffers in the first forward after a step, as torch's DDP does.
 
     Until then the script can read each rank's own values. A forward that evaluates may run on one rank alone, so it
-    takes rank 0's values from a copy that was sent after the step.
+    takes rank 0's values from a copy that was sent after the step. Where Lite sees no forward, since the loop
+    calls only layers or has compiled the wrapper, the step itself gives them.
 
     Args:
         module: The script's model.
@@ -56,6 +57,9 @@ class BufferSync:
         self._snapshots: list[_Snapshot] = []
         #: The model's methods that count as a forward, since they have returned something to differentiate.
         self._forwards = {"forward"}
+        #: Whether Lite saw the forward of the last backward, and so expects to see the next.
+        self._sees_forwards = False
+        self._has_forward_since_step = False
         self.find_buffers()
 
     def find_buffers(self) -> None:
@@ -75,11 +79,16 @@ class BufferSync:
 
     def before_call(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Prepare for a call of the model or of its method, and return the function to call."""
-        if not self._places or torch.compiler.is_compiling():
+        if not self._places:
+            return function
+        if torch.compiler.is_compiling():
+            self._sees_forwards = False  # the compiled code repeats this assignment in each call
             return function
         name = getattr(function, "__name__", "forward")
         if name not in self._forwards:
             return partial(self._call_method, name, function) if torch.is_grad_enabled() else function
+        if torch.is_grad_enabled():
+            self._sees_forwards = self._has_forward_since_step = True
         if self._is_due and torch.is_grad_enabled() and self._module.training:
             self._is_due = False
             self._snapshots = []
@@ -92,16 +101,21 @@ class BufferSync:
         output = method(*args, **kwargs)
         if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for _, leaf in walk(output)):
             self._forwards.add(name)
+            self._sees_forwards = self._has_forward_since_step = True
         return output
 
+    def before_backward(self) -> None:
+        self._sees_forwards &= self._has_forward_since_step
+
     def after_step(self) -> None:
-        """Called on all ranks when an optimizer steps the model. It changes no buffer."""
-        if self._places and not self._places.keys() <= self._skipped and not in_backward():
-            self._take_snapshots()
+        """Called on all ranks when an optimizer steps the model."""
+        if not self._places.keys() <= self._skipped and not in_backward():
+            self._has_forward_since_step = False
+            self._send_rank_zeros(waits_for_forward=self._sees_forwards)
 
     @never_compiled
     @torch.no_grad()
-    def _take_snapshots(self) -> None:
+    def _send_rank_zeros(self, *, waits_for_forward: bool) -> None:
         self._is_due = True
         self._snapshots = []
         for bucket in buckets(self._matched("optimizer.step")):
@@ -109,8 +123,12 @@ class BufferSync:
             is_first = self._ranks.channel.rank == 0
             first = own if is_first else torch.empty_like(own)
             dist.broadcast(to_bytes(first), group=self._ranks.group, group_src=0)
-            if not is_first:
+            if is_first:
+                continue
+            if waits_for_forward:
                 self._snapshots.append(_Snapshot(bucket, list(map(_write_count, bucket)), own, first))
+            else:
+                unflatten_into(bucket, first)
 
     def _matched(self, call: str) -> list[Tensor]:
         """The buffers to send, once the ranks have found that they have the same ones."""
@@ -140,7 +158,7 @@ class BufferSync:
         self._is_due = False
         self._snapshots = []
         if own.get("is_due"):
-            self.after_step()
+            self._send_rank_zeros(waits_for_forward=True)
         return rest
 
 

@@ -10,11 +10,13 @@ import weakref
 from collections.abc import Callable, Mapping
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lite.adapters.tensors import gradient_hooks, never_compiled
 from lite.collectives.ops import Collectives
+from lite.errors import MisconfigurationException
 from lite.handles import graph_nodes
 
 from .adapter import is_accumulating, register_first_hook, run_last
@@ -110,7 +112,7 @@ class GradientHooks:
         if self._has_hooks is not None:
             return self._has_hooks(name)
         before, after = gradient_hooks(self._parameters[name])
-        return bool(after) or not all(isinstance(hook, _Averaging) for hook in before.values())
+        return bool(after) or not {_Averaging}.issuperset(map(type, before.values()))
 
 
 class _Averaging:
@@ -125,6 +127,18 @@ class _Averaging:
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         hooks = self._hooks()
         return None if hooks is None or gradient is None else hooks.mean_if_hooked(self._name, gradient)
+
+
+def refuse_unwatched_hooks(parameters: list[Tensor]) -> None:
+    """For an optimizer that is not set up. Its step is the first that Lite hears of a parameter in no model."""
+    for parameter in parameters:
+        before, after = gradient_hooks(parameter)
+        if (before or after) and _Averaging not in map(type, before.values()):
+            raise MisconfigurationException(
+                f"On rank {dist.get_rank()}, a parameter of shape {tuple(parameter.shape)} has a gradient hook, which "
+                "saw only this rank's gradient, since the parameter is in no model or optimizer that was set up. Pass "
+                "its optimizer to `setup`."
+            )
 
 
 def graph_leaves(loss: Tensor) -> set[int]:

@@ -63,15 +63,12 @@ def step_scope(optimizer: Optimizer, device: torch.device) -> StepScope | None:
 
 def step_fits(optimizer: Optimizer, available: StepScope, job: Job, strategy: str) -> bool:
     """Whether a strategy that keeps `available` together on one rank may run the optimizer."""
-    if getattr(optimizer, "updates_each_parameter_alone", False):
-        return available >= StepScope.TENSOR
     scope = step_scope(optimizer, job.device)
     if scope is None and job.cluster.world_size > 1:
         raise MisconfigurationException(
             f"Under {strategy!r} each rank has only a part of the gradients, and {type(optimizer).__name__} could not "
-            "be tried on miniature parameters to see whether that is enough. If a parameter's update needs no other "
-            "parameter's gradient, set `optimizer.updates_each_parameter_alone = True` before `setup`. Otherwise, as "
-            "for a norm over all of them, use `strategy='ddp'`."
+            "be tried on miniature parameters to see whether that is enough. Let its step take parameters whose every "
+            f"dimension is {_SIDE}, or use `strategy='ddp'`."
         )
     return scope is None or scope <= available
 

@@ -168,8 +168,12 @@ def _broadcast_bucket(bucket: list[Tensor], group: dist.ProcessGroup | None) -> 
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         dist.broadcast(to_bytes(flat), group=group, group_src=0)
     else:
-        sizes = [tensor.numel() for tensor in bucket]
-        flat = first.new_empty(sum(sizes))
+        flat = first.new_empty(sum(tensor.numel() for tensor in bucket))
         dist.broadcast(to_bytes(flat), group=group, group_src=0)
-        for tensor, values in zip(bucket, flat.split(sizes), strict=True):
-            tensor.copy_(values.view(tensor.shape))
+        unflatten_into(bucket, flat)
+
+
+def unflatten_into(bucket: list[Tensor], flat: Tensor) -> None:
+    """Overwrite the tensors with consecutive parts of `flat`, unseen by autograd."""
+    for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+        tensor.data.copy_(values.view(tensor.shape))

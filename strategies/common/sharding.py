@@ -14,7 +14,7 @@ def refuse_sparse(module: nn.Module, strategy: str) -> None:
     for name, layer in module.named_modules():
         if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse and layer.weight.requires_grad:
             raise MisconfigurationException(
-                f"{strategy!r} cannot exchange the sparse gradients of {name or 'the model'} (`sparse=True`). Use "
+                f"{strategy!r} cannot reduce the sparse gradients of {name or 'the model'} (`sparse=True`). Use "
                 "`sparse=False`, or `strategy='ddp'`; on GPUs that needs `process_group_backend='gloo'`."
             )
 

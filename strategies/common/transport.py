@@ -1,4 +1,4 @@
-"""Choosing between shared memory and the process group, for the tensors that an engine exchanges."""
+"""Choosing between shared memory and the process group, for the tensors that a strategy sends."""
 
 import weakref
 from typing import Any

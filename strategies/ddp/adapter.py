@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,6 +12,8 @@ from lite.adapters import PrivateNames
 from lite.adapters.tensors import gradient_hooks, is_profiling
 
 PRIVATE_NAMES: PrivateNames = (
+    "torch._C._current_graph_task_id",
+    ("torch.nn.parallel.DistributedDataParallel", "_has_rebuilt_buckets"),
     "torch.nn.parallel.DistributedDataParallel._check_reducer_finalized",
     "torch.nn.parallel.DistributedDataParallel._post_forward",
     "torch.nn.parallel.DistributedDataParallel._pre_forward",
@@ -27,6 +30,11 @@ PRIVATE_NAMES: PrivateNames = (
 
 #: The attribute in which a model names the tensors that DDP is to leave alone.
 IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+#: The id of the backward that is running. The inner one of a reentrant checkpoint has its own.
+backward_id = torch._C._current_graph_task_id
+#: Makes two storages trade their memory. Older versions of torch cannot.
+swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
 def ignore(module: nn.Module, names: list[str]) -> None:
@@ -69,6 +77,11 @@ def forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def forward_has_prepared(ddp: DistributedDataParallel) -> bool:
     return ddp.require_backward_grad_sync
+
+
+def may_rebuild_buckets(ddp: DistributedDataParallel) -> bool:
+    """DDP rearranges them once, in the forward after its first all-reduce."""
+    return not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters)
 
 
 def is_waiting_for_gradients(ddp: DistributedDataParallel) -> bool:

@@ -13,14 +13,18 @@ from lite.collectives.ops import Collectives
 from lite.collectives.shared_memory import SharedMemory, Topic
 from lite.errors import MisconfigurationException
 from lite.handles import Entry
+from lite.nested import walk
 from lite.runtime.job import Job
 
 from ..common.transport import shared_memory_of
 from . import adapter
+from .hook_state import hook_state_dict
 
 #: The modules whose communication hooks leave all ranks with the same gradients.
 _AVERAGING_HOOKS = (default_hooks.__name__, powerSGD_hook.__name__)
-_RULE = "The ranks are exchanging the gradients of different models"
+#: Below this mean number of elements, copying the gradients out of the buckets is quicker than making views.
+_WORTH_A_VIEW = 1 << 14
+_RULE = "The ranks are all-reducing the gradients of different models"
 _ADVICE = "Every rank must call `backward` for the same models in the same order."
 
 
@@ -31,6 +35,10 @@ class DDPFactory:
         self, job: Job, options: dict[str, Any], comm_hook: Callable[..., Any] | None, comm_state: object
     ) -> None:
         self._job = job
+        # A hook may hold on to a bucket, and these two options make DDP use one at moments that Lite does not see.
+        hides_buckets = comm_hook is not None or options.get("static_graph") or options.get("mixed_precision")
+        #: Whether the gradients may take the buckets' memory, as `BucketViews` describes.
+        self.may_free_buckets = adapter.swap_memory is not None and not hides_buckets
         self._options = options
         self._comm_hook = comm_hook
         self.comm_state = comm_state
@@ -48,6 +56,19 @@ class DDPFactory:
         averages = self._comm_hook is None or getattr(self._comm_hook, "__module__", None) in _AVERAGING_HOOKS
         return averages and bool(self._options.get("init_sync", True))
 
+    def check_hook_state(self) -> None:
+        """Called before each step, since a hook fills its state as it meets the buckets."""
+        state = self.comm_state
+        if state is None or not self._options.get("static_graph"):
+            return
+        has_tensors = any(isinstance(leaf, Tensor) for _, leaf in walk(hook_state_dict(state)))
+        if has_tensors or isinstance(state, powerSGD_hook.PowerSGDState):
+            raise MisconfigurationException(
+                "With `static_graph=True` DDP rearranges its buckets after each start, so the tensors in "
+                "`ddp_comm_state` would not fit them after a resume. Leave it out, and pass "
+                "`find_unused_parameters=True` if some parameters are unused."
+            )
+
     def build(self, module: nn.Module, ignored: Collection[str], *, again: bool = False) -> DistributedDataParallel:
         """A DDP for all tensors but the named ones. Unless it is made `again`, they take rank 0's values."""
         if self._comm_hook is None and self._group is None:  # either may know another way
@@ -55,6 +76,9 @@ class DDPFactory:
         entry = Entry(module, self._job)
         adapter.ignore(entry, [f"module.{name}" for name in ignored])
         options = self._options | {"init_sync": False} if again else self._options
+        sizes = [parameter.numel() for parameter in module.parameters() if parameter.requires_grad]
+        if self.may_free_buckets and sum(sizes) >= _WORTH_A_VIEW * len(sizes):
+            options = {"gradient_as_bucket_view": True} | options
         # `_fix_bucket_layout` would overwrite them.
         gradients = {parameter: parameter.grad for parameter in module.parameters() if parameter.grad is not None}
         for parameter in gradients:
@@ -90,7 +114,7 @@ def _refuse_sparse_over_nccl(module: nn.Module, job: Job) -> None:
         is_sparse = isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse
         if is_sparse and layer.weight.requires_grad and layer.weight.is_cuda:
             raise MisconfigurationException(
-                f"NCCL cannot exchange the sparse gradients of {name or 'the model'}. Build it with `sparse=False`, or "
+                f"NCCL cannot all-reduce the sparse gradients of {name or 'the model'}. Build it with `sparse=False`, or "
                 "pass `DDPStrategy(process_group_backend='gloo')`."
             )
 

@@ -16,7 +16,7 @@ from lite.runtime.job import Job
 from lite.train.registry import Registry
 
 from ..common.buffers import BufferSync, load_own, unlike_rank_zeros
-from ..common.hooks import GradientHooks, graph_leaves
+from ..common.hooks import GradientHooks, graph_leaves, refuse_unwatched_hooks
 from ..common.parameter_changes import ParameterSnapshot, renew_autograd_node
 from ..common.replicas import (
     average_gradients,
@@ -28,6 +28,7 @@ from ..common.replicas import (
     mark_averaged,
 )
 from . import adapter
+from .buckets import BucketViews
 from .factory import DDPFactory
 from .hook_state import hook_state_dict, load_hook_state_dict
 from .tracker import GradientTracker
@@ -58,7 +59,6 @@ class DDPModel(ModelHandle):
         self._ignored_names = ignored
         #: Whether the running backward reaches only a part of the model, for whose rest DDP would wait.
         self._is_partial_backward = False
-        self._was_prepared = False
         self._retired: DistributedDataParallel | None = None
         self.hooks = GradientHooks(factory.ranks)
 
@@ -91,7 +91,9 @@ class DDPModel(ModelHandle):
         elif not again:
             broadcast_state(self.module, self.job, left_out)
         self.finds_unused_parameters = self.ddp is not None and self.ddp.find_unused_parameters
-        self.tracker = GradientTracker(self._bucketed)
+        has_views = self.ddp is not None and self.ddp.gradient_as_bucket_view and self._factory.may_free_buckets
+        self._views = BucketViews(self._bucketed) if has_views else None
+        self.tracker = GradientTracker(self.ddp, self._bucketed, self._views)
 
     def _restart_ddp(self) -> None:
         assert self.ddp is not None
@@ -183,8 +185,12 @@ class DDPModel(ModelHandle):
     ) -> Any:
         """DDP prepares only as it returns, and a method of the model may run its own backward before that."""
         arrived_before = self.tracker.count
+        views = self._views if self._views is not None and adapter.may_rebuild_buckets(ddp) else None
+        gradients = [] if views is None else [parameter.grad for parameter in self._bucketed]
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            if views is not None and not adapter.may_rebuild_buckets(ddp):
+                views.after_rebuild(gradients)
             output = function(*args, **kwargs)
             if self.tracker.count != arrived_before:
                 adapter.set_next_forward(ddp, syncs=False)
@@ -197,6 +203,7 @@ class DDPModel(ModelHandle):
 
     def before_backward(self, loss: Tensor) -> None:
         self.hooks.expects_backward = True
+        self.buffers.before_backward()
         self._is_partial_backward = False
         # A compiled wrapper or a submodule was called, or the search for unused parameters needs the real loss.
         if self.ddp is not None and self.syncs and (self.finds_unused_parameters or not self.tracker.is_prepared):
@@ -205,14 +212,11 @@ class DDPModel(ModelHandle):
                 self._call_ddp(self.ddp, lambda: loss)
             else:
                 self._is_partial_backward = bool(reached)
-        self._was_prepared = self.tracker.is_prepared
 
     def after_backward(self) -> None:
         self._retired = None
         if self._is_partial_backward:
             self._average_bucketed()
-        elif self._was_prepared and not self.tracker.is_prepared:
-            self.tracker.after_all_reduce()
         if self._unbucketed and self.syncs:
             average_gradients(self._unbucketed, self.job)
 
@@ -228,6 +232,7 @@ class DDPModel(ModelHandle):
     def finish_sync(self) -> None:
         if self.ddp is not None and adapter.is_waiting_for_gradients(self.ddp):
             self._refuse_unused_parameters()
+        self._factory.check_hook_state()
         if self._are_bucketed_local():
             self._average_bucketed()
         if self._unbucketed:
@@ -245,7 +250,10 @@ class DDPModel(ModelHandle):
             return
         self.finish_sync_of(parameters)
         taken = set[int]().union(*(model.trained.keys() | model.ignored for model in self._models))
-        average_gradients(by_position(parameter for parameter in parameters if id(parameter) not in taken), self.job)
+        others = [parameter for parameter in parameters if id(parameter) not in taken]
+        if self._factory.keeps_ranks_alike and self._factory.ranks.channel.size > 1:
+            refuse_unwatched_hooks(others)
+        average_gradients(by_position(others), self.job)
         self.buffers.after_step()
 
     def finish_sync_of(self, parameters: list[Tensor]) -> None:
@@ -260,7 +268,7 @@ class DDPModel(ModelHandle):
         return self.tracker.were_assigned() or self.tracker.has_local
 
     def _average_bucketed(self) -> None:
-        self.tracker.after_all_reduce()
+        self.tracker.has_local = False
         average_gradients(by_position(self._bucketed), self.job)
 
     def _refuse_unused_parameters(self) -> None:
@@ -276,8 +284,8 @@ class DDPModel(ModelHandle):
         ]
         what = f"every parameter ({unused[:8]})" if unused else "every parameter that trained at `setup`"
         raise MisconfigurationException(
-            f"On rank {self.job.mesh.rank} the loss did not depend on {what}, so DDP could not exchange the gradients. "
-            "Use `strategy='ddp_find_unused_parameters_true'`, or freeze those parameters before `setup`."
+            f"On rank {self.job.mesh.rank} the loss did not depend on {what}, so DDP could not all-reduce the "
+            "gradients. Use `strategy='ddp_find_unused_parameters_true'`, or freeze those parameters before `setup`."
         )
 
     # State

@@ -6,11 +6,10 @@ from datetime import timedelta
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lite.errors import MisconfigurationException, invalid_choice
+from lite.errors import invalid_choice
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.strategy import Strategy
 from lite.train.registry import Registry
@@ -52,11 +51,6 @@ class DDPStrategy(Strategy):
         known = list(inspect.signature(DistributedDataParallel).parameters)[1:]
         for name in kwargs.keys() - known:
             raise invalid_choice("DDPStrategy keyword", name, known)
-        if kwargs.get("static_graph") and isinstance(ddp_comm_state, PowerSGDState):
-            raise MisconfigurationException(
-                "With `static_graph=True` DDP rearranges its buckets after each start, so PowerSGD's state would not "
-                "fit them after a resume. Leave it out, and pass `find_unused_parameters=True` if some are unused."
-            )
         self.comm_hook = ddp_comm_hook
         self.comm_state = ddp_comm_state
         self.ddp_kwargs = kwargs

@@ -14,6 +14,7 @@ from lite.errors import CollectiveError
 
 from .adapter import is_lost_connection, is_timeout, worker_name
 from .service import Service
+from .unused import Message, unpack
 
 
 def call_on(call: str, rank: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -29,7 +30,7 @@ def call_on(call: str, rank: int, function: Callable[..., Any], *args: Any) -> F
             answer.set_exception(error)
             return
         if failure is None:
-            answer.set_result(result)
+            answer.set_result(unpack(result) if isinstance(result, Message) else result)
         else:
             answer.set_exception(failure)
 

@@ -17,7 +17,8 @@ from lite.nested import map_leaves
 from .adapter import StateElsewhere
 from .calls import call_on
 from .service import Service
-from .step import RemoteCall, Step, needing_gradients
+from .step import RemoteCall, Step
+from .unused import Message, needing_gradients, pack, unpack
 
 PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 #: How long a rank may take to come to the definition of a part's class.
@@ -49,12 +50,12 @@ class RemotePart(StateElsewhere):
         """
         step = Step.current()
         if step is not None and torch.is_grad_enabled():
-            result = call_on("forward", self.rank, _forward, self.key, step.context, args, kwargs)
+            result = call_on("forward", self.rank, _forward, self.key, step.context, pack((args, kwargs)))
             step.calls.append(RemoteCall(self.rank, self.key, needing_gradients((args, kwargs)), result))
             return result
         if torch.is_grad_enabled():
             Step.note_unrecorded_call()
-        return call_on("forward", self.rank, _forward, self.key, None, _detached(args), _detached(kwargs))
+        return call_on("forward", self.rank, _forward, self.key, None, pack(_detached((args, kwargs))))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -126,7 +127,8 @@ def _unpickle_once_defined(recipe: bytes, service: Service) -> Any:
         service.returned.wait(0.05)
 
 
-def _forward(key: str, context: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _forward(key: str, context: int | None, arguments: Message) -> Message:
+    args, kwargs = unpack(arguments)
     module = Service.hosted(key)
     precision = Service.require("forward").job.precision
     step = None if context is None else Step(context)  # the part may call parts of its own
@@ -142,14 +144,14 @@ def _forward(key: str, context: int | None, args: tuple[Any, ...], kwargs: dict[
         output = module(*args, **kwargs)
     output = precision.convert_output(output)
     if step is None:
-        return _detached(output)
+        return pack(_detached(output))
     nodes = step.trace(needing_gradients(output), f"The output of {type(module).__name__}")
     if received and not any(tensor.grad_fn in nodes for tensor in received):
         raise MisconfigurationException(
             f"The output of {type(module).__name__} has no gradient for its input, so the gradients of the layers "
             "before it would be lost. Pass the input with `.detach()`."
         )
-    return output
+    return pack(output)
 
 
 def _call_method(key: str, name: str, argument: Any) -> None:

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from lite.errors import MisconfigurationException
 from lite.handles import graph_nodes
-from lite.nested import walk
 
 from ..common.placeholders import new_placeholder
 from .adapter import distributed_backward
 from .calls import explained
+from .unused import needing_gradients
 
 _GRADIENTS_ELSEWHERE = (
     "Under the RPC strategy, `lite.backward` leaves no gradients in `.grad`, so a plain optimizer or torch's clipping "
@@ -144,7 +144,3 @@ def refuse_step_without_gradients(optimizer: Optimizer, *_: Any) -> None:
 
 def forget_last_backward() -> None:
     _thread.last_trained = frozenset()
-
-
-def needing_gradients(data: Any) -> list[Tensor]:
-    return [leaf for _, leaf in walk(data) if isinstance(leaf, Tensor) and leaf.requires_grad]

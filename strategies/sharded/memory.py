@@ -95,5 +95,5 @@ def _flat_gradient(parameter: Tensor) -> Tensor:
     gradient = parameter.grad
     assert gradient is not None
     if gradient.layout != torch.strided:
-        raise refusal("ddp_sharded", "exchange sparse gradients")
+        raise refusal("ddp_sharded", "reduce sparse gradients")
     return gradient.detach().reshape(-1)

@@ -13,7 +13,7 @@ from lite.handles import ModelHandle, plain_name
 from lite.runtime.job import Job
 
 from ..common.buffers import BufferSync
-from ..common.hooks import GradientHooks
+from ..common.hooks import GradientHooks, refuse_unwatched_hooks
 from ..common.parameter_changes import ParameterSnapshot, renew_autograd_node
 from ..common.replicas import (
     average_gradients,
@@ -81,6 +81,7 @@ class ShardedModel(ModelHandle):
 
     def before_backward(self, loss: Tensor) -> None:
         self.hooks.expects_backward = True
+        self.buffers.before_backward()
         self.follow_changes()
         for partition in self.partitions:
             partition.put_off_waiting()
@@ -124,6 +125,7 @@ class ShardedModel(ModelHandle):
                 f"Under {NAME!r} this {type(optimizer).__name__} would move only the weights whose gradients this rank "
                 "holds. Pass it to `setup` and call `step` on the optimizer that comes back, or use `strategy='ddp'`."
             )
+        refuse_unwatched_hooks(parameters)
         average_gradients(by_position(parameters), self.job)
         self.buffers.after_step()
 

@@ -86,7 +86,7 @@ class ShardedOptimizer(OptimizerHandle):
                 result = super().step(**kwargs)
             end_meeting()
         else:
-            self.job.channel.meet("optimizer.step")  # the closure's backward exchanges
+            self.job.channel.meet("optimizer.step")  # the closure's backward communicates
             result = self._step_with(closure, kwargs)
         self._steps += 1
         for partition in self._partitions:

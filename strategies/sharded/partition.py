@@ -206,7 +206,7 @@ class Partition:
             for index, parameter in enumerate(self.parameters)
             if parameter.grad is not None and self.owners[parameter] != rank
         ]
-        self._local = self.job.channel.reduce("the exchange of assigned gradients", set(misplaced), or_)
+        self._local = self.job.channel.reduce("the reduction of assigned gradients", set(misplaced), or_)
         for index in self._local:
             if self.parameters[index].grad is None:
                 self.parameters[index].grad = torch.zeros_like(self.parameters[index])
@@ -214,7 +214,7 @@ class Partition:
 
     @property
     def checks_broadcast(self) -> bool:
-        """Whether `broadcast` finds out by itself that a rank is in another exchange."""
+        """Whether `broadcast` finds out by itself that a rank is in another collective."""
         return isinstance(self._reducer, SharedMemoryReducer)
 
     def gradients_used(self) -> None:

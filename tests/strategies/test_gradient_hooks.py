@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lite import CollectiveError
+from lite import CollectiveError, MisconfigurationException
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import loader, prepare
 from tests.support import Cases, assert_close, on_ranks
@@ -229,3 +229,17 @@ def test_a_hook_that_one_rank_adds_later_is_named():
 
     with pytest.raises(CollectiveError, match=r"gradient hook of `head\.weight`.*every rank must register"):
         on_ranks(run, timeout=60)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_sharded"])
+def test_a_hook_that_lite_could_not_know_of_is_refused(strategy):
+    def run(lite):
+        model = lite.setup(nn.Linear(1, 1))
+        temperature = nn.Parameter(torch.ones(()))
+        clamping(temperature)
+        optimizer = torch.optim.SGD([*model.parameters(), temperature], 0.1)
+        lite.backward(model(torch.ones(1)).sum() * temperature)
+        optimizer.step()
+
+    with pytest.raises(MisconfigurationException, match="saw only this rank's gradient"):
+        on_ranks(run, strategy=strategy)

@@ -1,5 +1,7 @@
 """Scripts that keep, change or read `.grad` themselves, where its memory could be a bucket's or another rank's."""
 
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lite import MisconfigurationException
 from lite.strategies import DDPStrategy
+from lite.strategies.ddp.adapter import swap_memory
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import Net, dataset, loader, prepare, train
 from tests.support import Cases, assert_close, on_ranks
@@ -80,8 +83,46 @@ def while_it_is_added_to(lite):
     return before
 
 
+@kept.add
+def while_it_is_cleared_in_place(lite):
+    model, _ = prepare(lite)
+    for step, (x, y) in enumerate(loader(lite)):
+        model.zero_grad(set_to_none=False)
+        lite.backward(F.mse_loss(model(x), y))
+        if not step:
+            first = [weight.grad for weight in model.parameters()]
+    return first
+
+
 def searching():
-    return DDPStrategy(find_unused_parameters=True, bucket_cap_mb=1e-4)
+    return DDPStrategy(find_unused_parameters=True, bucket_cap_mb=1e-4, gradient_as_bucket_view=True)
+
+
+@pytest.mark.skipif(swap_memory is None, reason="this torch cannot move a bucket's memory")
+def test_gradients_that_are_kept_in_buckets_keep_their_values():
+    def run(lite):
+        return [case(lite) for case in kept.functions.values()]
+
+    assert_close(on_ranks(run, strategy=DDPStrategy(gradient_as_bucket_view=True)), [run(Plain())] * 2, 1e-5)
+
+
+@pytest.mark.skipif(swap_memory is None, reason="this torch cannot move a bucket's memory")
+def test_large_gradients_take_the_buckets_memory_and_free_it():
+    def run(lite):
+        net = nn.Linear(256, 256)
+        model = lite.setup(net)
+        for _ in range(3):
+            lite.backward(model(torch.ones(256)).sum())
+            memory = weakref.ref(net.weight.grad.untyped_storage())
+            assert net.bias.grad.untyped_storage() is memory()
+            model.zero_grad()
+            assert memory() is None
+        loss = model(torch.ones(256)).sum()
+        del model
+        loss.backward()
+        return net.bias.grad.sum().item()
+
+    assert on_ranks(run) == [256, 256]
 
 
 @pytest.mark.parametrize("name", kept)
@@ -89,6 +130,7 @@ def test_a_kept_gradient_keeps_its_values(name):
     assert_close(kept.results(name), [kept.functions[name](Plain())] * 2, 1e-5)
 
 
+@pytest.mark.skipif(swap_memory is None, reason="this torch cannot move a bucket's memory")
 @pytest.mark.parametrize("name", ["the_tensor_itself", "between_forward_and_backward"])
 def test_a_kept_gradient_keeps_its_values_when_ddp_searches_for_unused_parameters(name):
     assert_close(on_ranks(kept.functions[name], strategy=searching()), [kept.functions[name](Plain())] * 2, 1e-5)

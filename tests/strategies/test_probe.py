@@ -74,13 +74,13 @@ def test_the_scope_is_found_and_nothing_changes(make, scope):
     assert not fired
 
 
-def test_an_optimizer_that_cannot_be_tried_is_refused_unless_it_is_declared():
+def test_an_optimizer_that_cannot_be_tried_is_refused():
     def run(lite):
         net = torch.nn.Linear(3, 5)
         optimizer = OnlyForItsOwnShapes(net.parameters())
-        with pytest.raises(MisconfigurationException, match="updates_each_parameter_alone"):
+        with pytest.raises(MisconfigurationException, match="could not be tried"):
             lite.setup_optimizers(optimizer)
-        optimizer.updates_each_parameter_alone = True
+        optimizer = Sign(net.parameters())
         return lite.setup(net, optimizer)[1].optimizer is optimizer
 
     assert on_ranks(run, strategy="ddp_sharded") == [True, True]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook, powerSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -172,6 +172,25 @@ def test_buffers_follow_rank_zeros_in_the_next_forward(strategy, name):
     following.results(name, strategy)
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_sharded"])
+@pytest.mark.parametrize("form", ["layers", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_the_step_gives_rank_zeros_buffers_where_no_forward_is_seen(strategy, form):
+    def run(lite):
+        model, optimizer = set_up(lite, nn.Sequential(Router()))
+        forward = model[0] if form == "layers" else torch.compile(model, backend="aot_eager", fullgraph=True)
+        seen = []
+        for call in (forward, model, forward, forward):
+            lite.backward(call(own_counts(lite)).sum())
+            seen.append(model[0].read())
+            optimizer.step()
+            optimizer.zero_grad()
+        return seen, model[0].read()
+
+    (_, first), (seen, second) = on_ranks(run, strategy=strategy)
+    assert first == second == [12, 4]
+    assert [seen[0], seen[1], seen[3]] == [[0, 4], [3, 5], [9, 7]]
+
+
 def test_owners_need_the_optimizers_parameters_in_one_order():
     def run(lite):
         net = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
@@ -186,9 +205,17 @@ def power_sgd(**options):
     return DDPStrategy(ddp_comm_hook=powerSGD_hook.powerSGD_hook, ddp_comm_state=state)
 
 
-def test_power_sgd_is_refused_where_its_buckets_change_after_a_resume():
+def remembering(state, bucket):
+    state[bucket.index()] = bucket.buffer().clone()
+    return default_hooks.allreduce_hook(None, bucket)
+
+
+@pytest.mark.parametrize("name", ["power_sgd", "custom"])
+def test_a_state_by_bucket_is_refused_where_the_buckets_change_after_a_resume(name):
+    hook, state = (remembering, {}) if name == "custom" else (powerSGD_hook.powerSGD_hook, powerSGD_hook.PowerSGDState(None))
+    strategy = DDPStrategy(ddp_comm_hook=hook, ddp_comm_state=state, static_graph=True)
     with pytest.raises(MisconfigurationException, match="static_graph"):
-        DDPStrategy(ddp_comm_state=powerSGD_hook.PowerSGDState(None), static_graph=True)
+        on_ranks(lambda lite: step(lite, *set_up(lite, Router())), strategy=strategy)
 
 
 def post_local_sgd():

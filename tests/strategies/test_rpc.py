@@ -87,6 +87,37 @@ def test_every_optimizer_equals_local_training(drivers):
     assert forked("rpc", 3).launch(run) == "compared"
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left = nn.Linear(2, 2)
+        self.right = nn.Linear(2, 2)
+
+    def forward(self, x, y):
+        return {"left": self.left(x), "right": self.right(y)}
+
+
+def test_an_unused_output_leaves_the_weights_behind_it_alone():
+    def loss(model, step):
+        x = torch.full((2,), step + 1.0)
+        return model[2](*model[1](model[0](x), x).values())["right" if step % 2 else "left"].relu_().sum()
+
+    def run(lite):
+        if lite.global_rank:
+            return None
+        model = nn.ModuleList([nn.Linear(2, 2), lite.strategy.remote(1, TwoHeads), lite.strategy.remote(1, TwoHeads)])
+        plain = nn.ModuleList([nn.Linear(2, 2), TwoHeads(), TwoHeads()])
+        plain.load_state_dict(model.state_dict())
+        optimizer = lite.strategy.optimizer(optim.AdamW, [model], lr=0.1)
+        reference = optim.AdamW(plain.parameters(), lr=0.1)
+        for step in range(4):
+            remote_step(lite, model, optimizer, step, loss)
+            plain_step(plain, reference, step, loss)
+        return dict(model.state_dict()), dict(plain.state_dict())
+
+    assert_close(*forked("rpc", 2).launch(run), 1e-6)
+
+
 class BadConstructor(optim.SGD):
     def __init__(self, parameters):
         raise ValueError("no such optimizer today")
