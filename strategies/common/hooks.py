@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from lite.adapters.tensors import gradient_hooks, never_compiled
+from lite.adapters.tensors import gradient_hooks, in_backward, never_compiled
 from lite.collectives.ops import Collectives
 from lite.errors import MisconfigurationException
 from lite.handles import graph_nodes
@@ -102,7 +102,7 @@ class GradientHooks:
         """Find out which parameters only some ranks have hooked. All ranks call this together."""
         if self._hooked_by_some is None:
             own = set(filter(self.is_hooked, self._parameters))
-            on_any, on_all = self._ranks.channel.reduce("the first backward", (own, own), _union_and_intersection)
+            on_any, on_all = self._ranks.channel.reduce("backward", (own, own), _union_and_intersection)
             self._hooked_by_some = on_any - on_all
 
     def is_hooked(self, name: str) -> bool:
@@ -133,7 +133,8 @@ def refuse_unwatched_hooks(parameters: list[Tensor]) -> None:
     """For an optimizer that is not set up. Its step is the first that Lite hears of a parameter in no model."""
     for parameter in parameters:
         before, after = gradient_hooks(parameter)
-        if (before or after) and _Averaging not in map(type, before.values()):
+        steps_in_its_hook = in_backward() and not before  # and gets the mean in that step
+        if (before or after) and not steps_in_its_hook and _Averaging not in map(type, before.values()):
             raise MisconfigurationException(
                 f"On rank {dist.get_rank()}, a parameter of shape {tuple(parameter.shape)} has a gradient hook, which "
                 "saw only this rank's gradient, since the parameter is in no model or optimizer that was set up. Pass "
