@@ -28,13 +28,16 @@ PRIVATE_NAMES: PrivateNames = (
     ("torch.nn.parallel.DistributedDataParallel", "require_forward_param_sync"),
 )
 
+#: Makes two storages trade their memory. Older versions of torch cannot.
+swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+if swap_memory is not None:
+    PRIVATE_NAMES = (*PRIVATE_NAMES, "torch.UntypedStorage._swap_data_ptr_")
+
 #: The attribute in which a model names the tensors that DDP is to leave alone.
 IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 #: The id of the backward that is running. The inner one of a reentrant checkpoint has its own.
 backward_id = torch._C._current_graph_task_id
-#: Makes two storages trade their memory. Older versions of torch cannot.
-swap_memory: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
 def ignore(module: nn.Module, names: list[str]) -> None:

@@ -114,8 +114,8 @@ def _refuse_sparse_over_nccl(module: nn.Module, job: Job) -> None:
         is_sparse = isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse
         if is_sparse and layer.weight.requires_grad and layer.weight.is_cuda:
             raise MisconfigurationException(
-                f"NCCL cannot all-reduce the sparse gradients of {name or 'the model'}. Build it with `sparse=False`, or "
-                "pass `DDPStrategy(process_group_backend='gloo')`."
+                f"NCCL cannot all-reduce the sparse gradients of {name or 'the model'}. Build it with `sparse=False`, "
+                "or pass `DDPStrategy(process_group_backend='gloo')`."
             )
 
 

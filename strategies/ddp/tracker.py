@@ -22,7 +22,9 @@ class GradientTracker:
     sees a gradient that the script assigns, as from `autograd.grad`, or any after the model was cast or moved.
     """
 
-    def __init__(self, ddp: DistributedDataParallel | None, parameters: list[Tensor], views: BucketViews | None) -> None:
+    def __init__(
+        self, ddp: DistributedDataParallel | None, parameters: list[Tensor], views: BucketViews | None
+    ) -> None:
         self._ddp = ddp
         self._parameters = parameters
         self._views = views

@@ -93,6 +93,7 @@ class GradientDivider:
         """For each node that needs it, by what to divide the gradient of each input."""
         grid = self._grid
         joined = joined_since_last_asked(grid)
+        was_followed = tile_check_of(grid).is_running
         known_shares = tile_check_of(grid).before_backward(loss)
         graph = _graph(loss)
         if any(map(is_reentrant_checkpoint, graph)):
@@ -120,7 +121,9 @@ class GradientDivider:
             elif kinds[root] is Kind.UNDECIDED:
                 if axis in known_shares:
                     self._seen_shares.add(axis)
-                elif (joined or axis not in self._seen_shares) and self._is_whole(losses(), dim, joined):
+                elif (joined or axis not in self._seen_shares) and self._is_whole(
+                    losses(), dim, joined and was_followed
+                ):
                     kinds[root] = Kind.WHOLE
             self._last_kinds[axis] = kinds[root]
             for node, position in _full_gradients_of_weights(graph, flows, kinds, trained):
@@ -132,13 +135,13 @@ class GradientDivider:
                     divisors[node][position] = divisors[node].get(position, 1) * self._tiles.size
         return divisors
 
-    def _is_whole(self, losses: Tensor, dim: int, joined: bool) -> bool:
+    def _is_whole(self, losses: Tensor, dim: int, seems_whole: bool) -> bool:
         """For a loss with no primitive in its graph, as from a head on a frozen body. Shares differ between tiles."""
         axis = SPATIAL[dim]
         if not (losses.isfinite().all() and losses.any()):  # as for a filler, which shows nothing
             return axis not in self._seen_shares
         if losses.diff(dim=dim).any():
-            if joined and axis not in self._seen_shares:
+            if seems_whole and axis not in self._seen_shares:
                 raise MisconfigurationException(
                     f"This loss follows a gather or a sum of tiles that have no gradient, and differs along {axis!r}. "
                     "Its graph does not tell whether it is a tile's share. If so, pass it through `grid.sum`. A whole "

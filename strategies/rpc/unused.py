@@ -25,7 +25,7 @@ def pack(data: Any) -> Message:
     tensors = needing_gradients(data)
     if not tensors:
         return Message(data, None)
-    flags, *sent = _Send.apply(*tensors)
+    flags, *sent = _Send.apply(*tensors)  # type: ignore[no-untyped-call]
     return Message(_replaced(data, tensors, sent), flags)
 
 
@@ -34,7 +34,8 @@ def unpack(message: Message) -> Any:
     if message.flags is None:
         return message.data
     tensors = needing_gradients(message.data)
-    return _replaced(message.data, tensors, _Receive.apply(message.flags, *tensors))
+    received = _Receive.apply(message.flags, *tensors)  # type: ignore[no-untyped-call]
+    return _replaced(message.data, tensors, received)
 
 
 class _Send(torch.autograd.Function):

@@ -212,7 +212,9 @@ def remembering(state, bucket):
 
 @pytest.mark.parametrize("name", ["power_sgd", "custom"])
 def test_a_state_by_bucket_is_refused_where_the_buckets_change_after_a_resume(name):
-    hook, state = (remembering, {}) if name == "custom" else (powerSGD_hook.powerSGD_hook, powerSGD_hook.PowerSGDState(None))
+    hook, state = (
+        (remembering, {}) if name == "custom" else (powerSGD_hook.powerSGD_hook, powerSGD_hook.PowerSGDState(None))
+    )
     strategy = DDPStrategy(ddp_comm_hook=hook, ddp_comm_state=state, static_graph=True)
     with pytest.raises(MisconfigurationException, match="static_graph"):
         on_ranks(lambda lite: step(lite, *set_up(lite, Router())), strategy=strategy)

@@ -408,7 +408,8 @@ def test_one_process_runs_twice_and_cannot_fork_afterwards():
         part = lite.launch(lambda lite: lite.strategy.remote(0, nn.Identity))
         with pytest.raises(MisconfigurationException, match="earlier run"):
             lite.launch(lambda lite: part(0))
-        assert lite.launch(lambda lite: lite.strategy.remote(0, nn.Identity)(torch.tensor(1.001))) == 1
+        output = lite.launch(lambda lite: lite.strategy.remote(0, nn.Linear, 1, 8)(torch.tensor([1.001])))
+        assert output.dtype is torch.float32 and torch.equal(output, output.bfloat16().float())
         with pytest.raises(MisconfigurationException, match="spawn"):
             forked("rpc").launch(lambda lite: None)
 

@@ -192,6 +192,15 @@ def test_losses_with_wrong_gradients_are_refused():
         assert {message: error for message, error in found.items() if message not in error} == {}
 
 
+def test_a_head_on_a_frozen_body_that_differs_between_tiles_is_refused():
+    def run(lite):
+        grid, head = lite.strategy.grid, lite.setup(nn.Linear(2, 1))
+        whole = grid.gather(grid.split(torch.ones(2, 2)))
+        return complaint(lambda: lite.backward(head(whole + grid.rank("h")).square().sum()))
+
+    assert all("follows a gather" in error for error in on_grid(run, h=2, w=1))
+
+
 def resumable(lite, until, load=None, save=(), dropout=0.0):
     grid = grid_of(lite)
     model, optimizer = prepare(lite, "share_plus_gathered_term")
