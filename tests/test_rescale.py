@@ -293,6 +293,17 @@ def test_a_lone_sample_is_normalized_by_the_running_statistics():
     on_ranks(run)
 
 
+@pytest.mark.slow
+def test_a_compiled_batch_norm_takes_a_lone_sample():
+    def run(lite):
+        model = lite.setup(torch.compile(make_model(nn.BatchNorm1d(4))[0], backend="aot_eager"))
+        for x, y in lite.setup_dataloaders(DataLoader(dataset(19), 8)):
+            lite.backward(loss_of(model, x, y))
+        return len(x), all(weight.grad.isfinite().all() for weight in model.parameters())
+
+    assert on_ranks(run) == [(2, True), (1, True)]
+
+
 def test_torchs_all_reduce_still_compiles_and_raises_its_own_errors():
     def doubled(x):
         total = x * 1

@@ -1,7 +1,7 @@
 """Which batches the script is working on, and whether they are fillers or differ in size between the ranks."""
 
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -179,12 +179,12 @@ class BatchTracker:
     def _follow_batch(self) -> None:
         self._patches.close()
         is_repeat = False
-        if self._steps:
+        if self._steps and self._job is not None:
             current, step = next(reversed(self._steps.values()))
             size = current.size(step)
             is_repeat = current.is_filler(step)
-            # Where all batches are single samples, BatchNorm is left to raise.
-            if size == 1 and (is_repeat or step == 0 or current.size(step - 1) > 1):
+            # Where all batches are single samples, BatchNorm is left to raise. A reproducible one uses all ranks'.
+            if size == 1 and (is_repeat or step == 0 or current.size(step - 1) > 1) and not self._job.reproducible:
                 self._patches.enter_context(replaced_batch_norm(lambda original: partial(_lone_batch_norm, original)))
             if current.ends_in_padding(step):
                 is_repeat |= size == 1
@@ -238,11 +238,11 @@ def _lone_batch_norm(
     original: Any, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None, *args: Any, **kwargs: Any
 ) -> Any:
     """`F.batch_norm` on a rank that is left with one sample. That has no statistics, so the running ones serve."""
-    try:  # a SyncBatchNorm, or one with `reproducible=True`, has the other ranks' samples too
+    if input.numel() != input.size(1):
         return original(input, running_mean, running_var, *args, **kwargs)
-    except ValueError:
-        if input.numel() != input.size(1):
-            raise
+    if not torch.compiler.is_compiling():  # which cannot catch the error, and never traces a SyncBatchNorm's call
+        with suppress(ValueError):  # a SyncBatchNorm has the other ranks' samples too, and raises none
+            return original(input, running_mean, running_var, *args, **kwargs)
     if running_mean is None or running_var is None:  # the sample is its own mean
         return original(torch.cat([input, input]), None, None, *args, **kwargs)[:1]
     options = dict(zip(("weight", "bias", "training", "momentum", "eps"), args, strict=False)) | kwargs
