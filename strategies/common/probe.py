@@ -21,12 +21,10 @@ class StepScope(enum.IntEnum):
 
     #: Any flat run of elements will do, as for Adam.
     ELEMENT = 1
-    #: Rows do not depend on each other, but the step needs the tensor's shape.
-    ROW = 2
-    #: A parameter's whole gradient, as for Muon.
-    TENSOR = 3
+    #: A parameter's whole gradient or its shape, as for Muon.
+    TENSOR = 2
     #: Other parameters' gradients too, as for LBFGS and SAM.
-    ALL_TENSORS = 4
+    ALL_TENSORS = 3
 
 
 _ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
@@ -90,9 +88,9 @@ class _Trials:
     def scope(self) -> StepScope:
         if self._reads_other_tensors():
             return StepScope.ALL_TENSORS
-        if self._reads_other_rows():
+        if self._reads_other_rows() or not self._works_on_flat_runs():
             return StepScope.TENSOR
-        return StepScope.ELEMENT if self._works_on_flat_runs() else StepScope.ROW
+        return StepScope.ELEMENT
 
     def _reads_other_tensors(self) -> bool:
         gains = self._unit_gains()
