@@ -281,28 +281,35 @@ class AutoSaver:
             self._may_stop_between_batches = False
 
     def _between_batches(self, batch_seconds: float, is_end_for_all: bool) -> None:
-        last_step = self._last_step
         is_own_thread = threading.current_thread() is self._thread
-        if last_step.is_inside_step or not (is_own_thread and self._may_stop_between_batches):
+        if self._last_step.is_inside_step or not (is_own_thread and self._may_stop_between_batches):
             return
-        stop = self._signal.between_batches(self.steps, batch_seconds, is_end_for_all)
-        if not stop:
-            return
-        if last_step.is_next_step_trained:
-            if self._on_all_ranks(last_step.has_its_weights() and last_step.awaits_only_saver_step()):
-                self.steps += 1
-                self._save(self._state, blocking=True)
+        if stop := self._signal.between_batches(self.steps, batch_seconds, is_end_for_all):
+            if self._save_whole_step():
                 self._stop(stop)
+            self._may_stop_between_batches = False
+
+    @torch.inference_mode(False)
+    def _save_whole_step(self) -> bool:
+        """False if no exact checkpoint can be made now, as while the script evaluates a moving average."""
+        last_step = self._last_step
+        epoch_end = None
+        if last_step.is_next_step_trained:
+            if not self._on_all_ranks(last_step.has_its_weights() and last_step.awaits_only_saver_step()):
+                return False
+            self.steps += 1
         elif self.steps == self._saved_steps:
-            self._stop(stop)
-        elif self._on_all_ranks(last_step.has_its_weights() and (not self._epoch_end or self._epoch_end.is_intact())):
-            if self._epoch_end is None:
-                self._save(self._state, blocking=True)
-            else:
-                self._epoch_end.rewind_optimizers()
-                self._save(self._epoch_end.state, blocking=True, surroundings=self._epoch_end.surroundings)
-            self._stop(stop)
-        self._may_stop_between_batches = False  # as when it evaluates a moving average
+            return True
+        else:
+            epoch_end = self._epoch_end
+            if not self._on_all_ranks(last_step.has_its_weights() and (epoch_end is None or epoch_end.is_intact())):
+                return False
+        if epoch_end is None:
+            self._save(self._state, blocking=True)
+        else:
+            epoch_end.rewind_optimizers()
+            self._save(epoch_end.state, blocking=True, surroundings=epoch_end.surroundings)
+        return True
 
     def _on_all_ranks(self, condition: bool) -> bool:
         return all(self._channel.meet("autosave", condition))

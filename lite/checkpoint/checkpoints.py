@@ -81,6 +81,7 @@ class Checkpoints:
             self.job.say_once(f"saving weights that hold NaN, such as `{with_nan[0]}`. The run may have diverged.")
         self.write(content, where, sharded, blocking)
 
+    @torch.inference_mode(False)  # in that mode torch cannot detach a shard
     def collect(
         self,
         state: Any,
@@ -177,6 +178,7 @@ class Checkpoints:
         else:
             self.background.start(write_and_go_on, where.shown, self.job)
 
+    @torch.inference_mode(False)
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         handle = handle_of(model, self.training)
         if not isinstance(handle, ModelHandle):
@@ -253,6 +255,7 @@ class Checkpoints:
         self.job.loop_channel.together("load", self.background.finish)
         return read_together(self._to_read(path), weights_only, self.job.loop_channel, self.job.cluster.node_rank)
 
+    @torch.inference_mode(False)  # or an optimizer could not update the state that it gets
     def restore(self, path: Any, opened: Opened, state: Any, strict: bool = True, resumes: bool = False) -> Any:
         """The second half. With `resumes`, the generators and loggers are restored even into a state of models."""
         if opened.foreign_writer is Writer.DEEPSPEED:

@@ -28,7 +28,8 @@ def generator_for_shard(description: dict[str, Any], shard: int) -> Any:
         return generator.manual_seed(seed)
     if isinstance(generator, np.random.Generator):
         return np.random.Generator(type(generator.bit_generator)(seed))
-    return type(generator)(seed) if isinstance(generator, GENERATOR_TYPES) else generator
+    kind: Any = type(generator)
+    return kind(seed) if isinstance(generator, GENERATOR_TYPES) else generator
 
 
 def same_kind_of_generator(current: Any, saved: Any) -> bool:

@@ -333,6 +333,25 @@ def test_gradients_that_wait_for_their_step_are_never_dropped_in_silence(tmp_pat
     assert_close(saved_weights(tmp_path, 4), plain_weights(2), 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_3"])
+def test_saving_and_loading_inside_inference_mode(tmp_path, strategy):
+    def run(lite):
+        model, optimizer = lite.setup(*build())
+        state = {"model": model, "optimizer": optimizer}
+        for sharded in (False, True, False):
+            lite.backward(F.mse_loss(model(INPUTS), INPUTS))
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.inference_mode():
+                lite.save(state, tmp_path / str(sharded), sharded=sharded)
+                lite.load(tmp_path / str(sharded), state)
+                weights = lite.full_state_dict(model)
+        return weights
+
+    assert_close(job(strategy).launch(run), plain_weights(3), 1e-5)
+
+
 def test_a_folder_that_the_script_has_removed_does_not_come_back(tmp_path):
     LightningLite("cpu").launch(train, tmp_path / "a", 3, every=2, then=lambda *_: shutil.rmtree(tmp_path / "a"))
     assert not (tmp_path / "a").exists()
@@ -431,7 +450,7 @@ def evaluating_inside_the_step(lite, folder, order, signals=False):
     if "count" in order:
         state["step"] = 0
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def evaluate():
         if saver.steps % 2:
             for position, x in enumerate(validation):
