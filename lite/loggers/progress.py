@@ -115,13 +115,14 @@ class Progress(Generic[T]):
         return len(self.iterable)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[T]:
-        return self._shown() if self._job.cluster.global_rank == 0 else iter(self.iterable)
+        items = iter(self.iterable)  # at the same moment on all ranks, since a loader communicates here
+        return self._shown(items) if self._job.cluster.global_rank == 0 else items
 
-    def _shown(self) -> Iterator[T]:
+    def _shown(self, items: Iterator[T]) -> Iterator[T]:
         display = _Display(self._total(), self._latest, self._workload)
         asked_at = perf_counter()
         try:
-            for item in self.iterable:
+            for item in items:
                 waited = perf_counter() - asked_at
                 display.count(self._samples(item), waited)
                 yield item
