@@ -30,8 +30,6 @@ from lite.collectives.meetings import (
     list_along_tree,
     merge_along_tree,
     open_envelopes,
-    pickled_merge,
-    unpickle_each,
 )
 from lite.collectives.packing import dumps, exchange_bytes
 from lite.collectives.stack import user_line
@@ -259,7 +257,7 @@ class Channel:
         def finish() -> Any:
             self.wait(caller.call, exchange.work)
             envelopes = self._with_long_ones(caller.call, exchange.envelopes(), exchange.envelope)
-            messages = unpickle_each(self._checked(open_envelopes(envelopes)))
+            messages = [pickle.loads(message) for message in self._checked(open_envelopes(envelopes))]
             return messages if merge is None else functools.reduce(merge, messages)
 
         return finish
@@ -271,12 +269,15 @@ class Channel:
             contents: list[Pickled | int] = []
             for run in self._checked(self._wait_for_tree(caller.call, outcome)):
                 contents += [run.content] * run.ranks
-            return unpickle_each(self._with_long_ones(caller.call, contents, pickled))
+            return [pickle.loads(message) for message in self._with_long_ones(caller.call, contents, pickled)]
 
         return finish
 
     def _start_merging(self, caller: Caller, pickled: bytes, merge: Callable[[Any, Any], Any]) -> Callable[[], Any]:
-        outcome = self._start_in_tree(functools.partial(merge_along_tree, caller, pickled, pickled_merge(merge)))
+        def merge_pickled(earlier: bytes, later: bytes) -> bytes:
+            return dumps(merge(pickle.loads(earlier), pickle.loads(later)))
+
+        outcome = self._start_in_tree(functools.partial(merge_along_tree, caller, pickled, merge_pickled))
         return lambda: pickle.loads(self._checked(self._wait_for_tree(caller.call, outcome)))
 
     def _start_in_tree(self, task: Callable[[Tree], T]) -> futures.Future[T]:

@@ -6,7 +6,6 @@ Either begins with blocks of one size, whatever the call. So ranks in different 
 import functools
 import pickle
 from collections.abc import Callable
-from itertools import groupby
 from operator import add
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lite.collectives.packing import HEADER_BYTES, block_for, dumps, short_digest, stated_length
+from lite.collectives.packing import HEADER_BYTES, block_for, short_digest, stated_length
 from lite.collectives.tree import Tree
 
 #: What a rank sends in a direct exchange, to all others together. For two ranks, a dict of metrics fits.
@@ -24,8 +23,6 @@ _SMALLEST_BLOCK_BYTES = 512
 _LONGEST_FORWARDED_BYTES = 1 << 16
 
 Pickled = bytes | memoryview
-#: Takes two pickled messages, the earlier ranks' first, and returns one.
-Merge = Callable[[bytes, bytes], bytes]
 
 
 class Caller(NamedTuple):
@@ -106,18 +103,15 @@ def open_envelopes(envelopes: list[Pickled]) -> list[Pickled] | Mismatch:
 def list_along_tree(caller: Caller, message: bytes, tree: Tree) -> list[Run] | Mismatch:
     """All ranks' messages. Equal ones travel once, so a meeting in which the ranks agree stays small."""
     content = message if len(message) <= _LONGEST_FORWARDED_BYTES else len(message)
-    outcome = _fold_if_alike(caller, [(1, content)], joined_runs, tree)
+    outcome = merge_along_tree(caller, [(1, content)], joined_runs, tree)
     return outcome if isinstance(outcome, Mismatch) else [Run(*run) for run in outcome]
 
 
-def merge_along_tree(caller: Caller, message: bytes, merge: Merge, tree: Tree) -> bytes | Mismatch:
-    """All ranks' messages, merged into one."""
-    outcome: bytes | Mismatch = _fold_if_alike(caller, message, merge, tree)
-    return outcome
+def merge_along_tree(caller: Caller, own: Any, merge: Callable[[Any, Any], Any], tree: Tree) -> Any:
+    """All ranks' values merged into one, or a `Mismatch`.
 
-
-def _fold_if_alike(caller: Caller, own: Any, merge: Callable[[Any, Any], Any], tree: Tree) -> Any:
-    """The values travel with a digest of the call. Only if those differ do the ranks say where they are."""
+    The values travel with a digest of the call. Only if those differ do the ranks say where they are.
+    """
 
     def merge_alike(earlier: tuple[bytes, Any] | None, later: tuple[bytes, Any] | None) -> tuple[bytes, Any] | None:
         if earlier is None or later is None or earlier[0] != later[0]:
@@ -141,30 +135,3 @@ def joined_runs(earlier: list[tuple[int, Any]], later: list[tuple[int, Any]]) ->
 @functools.lru_cache(maxsize=256)
 def _digest(purpose: tuple[str, str]) -> bytes:
     return short_digest("\n".join(purpose))
-
-
-# Pickled messages
-
-
-def pickled_merge(merge: Callable[[Any, Any], Any]) -> Merge:
-    return lambda earlier, later: dumps(merge(pickle.loads(earlier), pickle.loads(later)))
-
-
-def unpickle_each(messages: list[Pickled]) -> list[Any]:
-    """Ranks with the same message share one object, unless somebody might change it."""
-    values = []
-    for pickled, run in groupby(messages):
-        value = pickle.loads(pickled)
-        others = len(list(run)) - 1
-        values.append(value)
-        if others and _is_immutable(value):
-            values += [value] * others
-        else:
-            values += [pickle.loads(pickled) for _ in range(others)]
-    return values
-
-
-def _is_immutable(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_immutable, value))
-    return value is None or type(value) in (bool, int, float, str, bytes)

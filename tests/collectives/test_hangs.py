@@ -34,6 +34,14 @@ def line_of(function, text):
     return f"{__file__}:{first + next(index for index, line in enumerate(lines) if text in line)}"
 
 
+def past_its_first_steps(lite):
+    """A model whose next backward waits in its engine. In the first two, the ranks also meet to set it up."""
+    model = lite.setup(nn.Linear(1, 1))
+    for _ in range(2):
+        lite.backward(model(torch.ones(1)).sum())
+    return model
+
+
 def failure_of(function, *args, within=10, **options):
     began = time.monotonic()
     with pytest.raises(CollectiveError) as caught:
@@ -74,7 +82,7 @@ def test_a_rank_that_finishes_while_others_meet():
 @pytest.mark.parametrize("transport", ["shared memory", "gloo"])
 def test_a_rank_that_finishes_while_another_is_in_backward(transport):
     def run(lite):
-        model = lite.setup(nn.Linear(1, 1))
+        model = past_its_first_steps(lite)
         if lite.is_global_zero:
             lite.backward(model(torch.ones(1)).sum()) if transport != "gloo" else dist.all_reduce(torch.ones(1))
 
@@ -108,7 +116,7 @@ def shorten_timeout(lite, seconds):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", None])
 def test_the_timeout_ends_the_job_with_the_report(strategy):
     def run(lite):
-        model = lite.setup(nn.Linear(1, 1))
+        model = past_its_first_steps(lite)
         loss = model(torch.ones(1)).sum()
         if strategy:
             shorten_timeout(lite, 1)

@@ -404,7 +404,7 @@ def test_refusals_before_the_launch():
 
 def test_one_process_runs_twice_and_cannot_fork_afterwards():
     def script():
-        lite = forked("rpc", 1, precision="bf16")
+        lite = forked("rpc", 1, precision="bf16-true")
         part = lite.launch(lambda lite: lite.strategy.remote(0, nn.Identity))
         with pytest.raises(MisconfigurationException, match="earlier run"):
             lite.launch(lambda lite: part(0))
