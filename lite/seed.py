@@ -77,7 +77,12 @@ def random_state(device: torch.device | None = None) -> RandomState:
         numpy["state"]["key"] = numpy["state"]["key"].astype("<u4").tobytes()
     else:
         numpy = numpy_state(np.random)
-    state = {"torch": torch.get_rng_state(), "python": (version, _packed(words), gauss), "numpy": numpy}
+    return torch_state(device) | {"python": (version, _packed(words), gauss), "numpy": numpy}
+
+
+def torch_state(device: torch.device | None) -> RandomState:
+    """The part of `random_state` that is torch's."""
+    state = {"torch": torch.get_rng_state()}
     if device is not None and device.type in ("cuda", "mps"):
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     elif device is not None and device.type == "xla":

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lite.data.shard_seeds import ShardSeeds
 from lite.seed import (
     TORCH_GENERATORS,
     RandomState,
@@ -22,6 +23,7 @@ from lite.seed import (
     seedings,
     set_generator_state,
     set_random_state,
+    torch_state,
 )
 
 #: Of a long run of passes without an update, the first is remembered, and this many of the last.
@@ -59,6 +61,8 @@ class Visit:
     #: The global generators, and the loader's own, at its start.
     before: RandomState = field(default_factory=dict)
     own: list[tuple[Any, Any]] = field(default_factory=list)
+    #: `ShardSeeds.common` at its start.
+    common: RandomState | None = None
     #: The global generators after its first batch, and after its last once it has run to its end.
     seen: RandomState | None = None
     ran_out: bool = False
@@ -72,7 +76,7 @@ class TrainingGenerators:
     """One per LightningLite."""
 
     def __init__(self) -> None:
-        self.device: torch.device | None = None
+        self.shards = ShardSeeds()
         #: With `reproducible=True` every batch is seeded anew, so that little needs to be put back.
         self.is_keyed = False
         #: Whether an optimizer is set up, and whether there has been an update, in this run or in the saved one.
@@ -105,6 +109,10 @@ class TrainingGenerators:
         self.is_resuming = False
 
     @property
+    def device(self) -> torch.device | None:
+        return self.shards.device
+
+    @property
     def expects_updates(self) -> bool:
         return self.has_optimizer or self.has_trained
 
@@ -126,6 +134,7 @@ class TrainingGenerators:
         """Called at `iter`, before the loader draws anything."""
         visit = Visit(loader, torch.is_grad_enabled(), is_repeat)
         loader.passes += visit.grad_enabled
+        self.shards.take_back()
         self._undo_others(visit, opens=True)
         self._remember(visit)
         if visit.grad_enabled and not self.has_trained:
@@ -137,6 +146,7 @@ class TrainingGenerators:
     def before_batch(self, visit: Visit, has_trained: bool, is_waiting: bool) -> None:
         """`is_waiting`: no update has followed the pass's last batch."""
         assert visit.loader is not None
+        self.shards.take_back()
         if is_waiting and visit.grad_enabled:  # what the loop's body has drawn cannot be told from a pass inside it
             del self._visits[self._visits.index(visit) + 1 if visit in self._visits else 0 :]
         self._undo_others(visit, opens=False)
@@ -195,6 +205,7 @@ class TrainingGenerators:
     def _remember(self, visit: Visit) -> None:
         assert visit.loader is not None
         visit.before = random_state(self.device)
+        visit.common = self.shards.common
         visit.own = [(generator, generator_state(generator)) for generator in visit.loader.generators]
         visit.is_undone = False
         visit.seedings = len(seedings)
@@ -224,7 +235,7 @@ class TrainingGenerators:
             self._has_undone_peek |= other.loader is loader and other.grad_enabled
         self._set_own(others, loader)
         if others[0].seedings == len(seedings):
-            self._set(others[0].before, self._safe_to_restore(others[0].before, others[-1]))
+            self._go_back(others[0], self._safe_to_restore(others[0].before, others[-1]))
         self._restored = others[0].before
         self._reference = None if opens else random_state(self.device)
 
@@ -272,9 +283,14 @@ class TrainingGenerators:
         drawn = changed_generators(visit.before, now)
         if not self.is_keyed:
             self._in_step |= {name: now[name] for name in drawn}
-        self._set(visit.before, drawn)
+        self._go_back(visit, drawn | {"torch"})
         self._set_own([visit])
         return True
+
+    def _go_back(self, visit: Visit, names: set[str]) -> None:
+        self._set(visit.before, names)
+        if "torch" in names:
+            self.shards.restore(visit.common)
 
     def _set(self, state: RandomState, names: set[str]) -> None:
         set_random_state({name: state[name] for name in names & state.keys()}, self.device)
@@ -296,6 +312,11 @@ class TrainingGenerators:
         is_inside_loop = len(latest) < len(self._visits) and not self._visits[-len(latest) - 1].ran_out
         return [] if is_inside_loop else latest
 
+    def common_as_trained(self) -> RandomState | None:
+        """For a save: `ShardSeeds.common` as the last update left it."""
+        visits = self._undecided()
+        return visits[0].common if visits and self.has_trained else self.shards.common
+
     @contextmanager
     def own_as_trained(self) -> Iterator[None]:
         """For a save: inside, training loaders' own generators are as the last update left them."""
@@ -309,20 +330,23 @@ class TrainingGenerators:
 
     def state_dict(self, device: torch.device) -> dict[str, Any]:
         """The global generators, and under "training" what it takes to put them back after a resume."""
-        self.device = device
+        self.shards.device = device
         if self._loaded is not None and self.has_trained:
             return self._loaded
-        now = random_state(self.device)
+        replaced = self.shards.replaced_state()
+        now = random_state(self.device) | replaced
         training: dict[str, Any] = {
             "has_trained": self.has_trained,
             "used": sorted(self._used_until(now)),
             "drawn_between": None if self._drawn_between is None else sorted(self._drawn_between),
             "before_loading": self.before_loading,
+            "common": self.shards.common,
+            "is_replaced": bool(replaced),
         }
         if visits := self._undecided():
             last = visits[-1]
             training["passes"] = {"grad_enabled": last.grad_enabled, "ran_out": last.ran_out, "seen": last.seen}
-            training["passes"]["before"] = visits[0].before
+            training["passes"] |= {"before": visits[0].before, "common": visits[0].common}
             training["last_restored"] = self._last_restored
         return now | {"training": training}
 
@@ -345,6 +369,9 @@ class TrainingGenerators:
         self._last_restored = training.get("last_restored", {})
         if "passes" in training:
             self._visits = [Visit(None, **training["passes"])]
+        self.shards.restore(training.get("common"))
+        if training.get("is_replaced"):
+            self.shards.replace(torch_state(self.device))
 
     def resume(self, visit: Visit, in_mid_epoch: bool) -> None:
         """A pass goes on from a loaded position. In mid-epoch, the saved run drew nothing that the script just has."""

@@ -16,7 +16,7 @@ from lite.data.loops import OpenLoops
 from lite.data.moving import Mover, can_be_read_early, mover_for
 from lite.data.passes import END, STEP, Pass, Request, Split
 from lite.data.position import Position
-from lite.data.shard_generators import ShardGenerators
+from lite.data.shard_generators import ShardGenerators, compare_generators
 from lite.data.streams import StreamReader
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
@@ -81,7 +81,7 @@ class LiteDataLoader:
         if current is None:
             return False
         self._loops.tracker.repeating = None
-        return current.in_loop and current.handed > 0 and current.is_filler(current.handed - 1)
+        return not current.has_ended and current.handed > 0 and current.is_filler(current.handed - 1)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_reader" not in vars(self):
@@ -161,6 +161,9 @@ class LiteDataLoader:
             if mover is not None:
                 mover.close()
             self._loops.close(current, ran_out)
+            # A loop that takes each batch from a new pass has yet to train on this one's.
+            if not ran_out and not (current.is_waiting and self._position.progress.use.mixes_passes):
+                self._leave(current, shard)
             if not ran_out and self._pass is current:
                 self._give_way(current)
         if current.outdated:  # the script took its iterator before it loaded
@@ -172,9 +175,17 @@ class LiteDataLoader:
             self._loops.after_last_batch(partial(self._end, current, shard))
 
     def _end(self, current: Pass, shard: ShardGenerators | None) -> None:
-        if shard is not None:
-            shard.rejoin()
         self._position.end(current)
+        if shard is not None and current is self._position.progress.training:
+            shard.end_training()
+        elif shard is not None:
+            self._leave(current, shard)
+            current.visit.seen = random_state(self._job.device)
+
+    def _leave(self, current: Pass, shard: ShardGenerators | None) -> None:
+        """The generators are common between passes, but not while another loop goes on."""
+        if shard is not None and not self._loops.is_beside_a_loop(current):
+            shard.leave()
 
     def _give_way(self, peek: Pass) -> None:
         """After a peek from inside a loop, `gather` is about that loop. An iterator kept after a peek is no loop."""
@@ -202,7 +213,8 @@ class LiteDataLoader:
             current.handed = step + 1
             if has_peers:
                 loops.tracker.hand_out(current, batch, self._job)
-            self._pass = current  # the loop's body may have run over this loader too
+            if self._pass is not current:  # the loop's body has run over this loader too
+                self._pass = current
             if loops.listeners:
                 loops.announce(current, current.identity(batch, step, step))
             yield batch
@@ -226,7 +238,9 @@ class LiteDataLoader:
             self._adopt_generators()
         shard = None
         if job.mesh.data_count > 1 and self._reader.split is not Split.NONE and not job.reproducible:
-            shard = ShardGenerators(job, current.steps_before)
+            seeds = self._loops.generators.shards
+            reports = compare_generators(job, seeds, not current.is_resumed) if self._reader.communicates else None
+            shard = ShardGenerators(job, seeds, current, reports)
         loads_here = shard is not None and current.feed_through(shard.feed)
         current.begin()
         batches = current.batches

@@ -79,6 +79,13 @@ class OpenLoops:
         """Whether this pass runs between another one's batch and the update on that batch."""
         return any(loader.has_waiting_batch(current) for loader in self._alive())
 
+    def is_beside_a_loop(self, current: Pass) -> bool:
+        """Whether the script holds a later pass, or one that may be training."""
+        return any(
+            other.serial > current.serial or (other.grad_enabled and not (other.is_over or other.visit.is_undone))
+            for other in self.passes.copy()
+        )
+
     def end(self, current: Pass, trains: bool) -> None:
         """A pass has run to its end."""
         is_inside_step = not trains and self.is_inside_step(current)
@@ -212,10 +219,12 @@ class OpenLoops:
         if use.trains:
             self.resumes_training = self.generators.has_trained = True
             self.generators.protect(use)
+            for loader in self._alive():
+                loader.forget_waiting()
 
     def note_restored(self, training: dict[str, Any] | None, device: torch.device) -> None:
         """The global generators have been set to a checkpoint's."""
-        self.generators.device = device
+        self.generators.shards.device = device
         self.generators.note_restored(training)
         self.script_seed.note_replaced()
 

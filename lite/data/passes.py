@@ -69,8 +69,9 @@ class Pass:
 
     def __init__(self) -> None:
         self.batches: Iterator[Any] = iter(())
-        #: Whether the script still holds its iterator.
+        #: Whether the script still holds its iterator, and whether that has run to its end.
         self.in_loop = True
+        self.has_ended = False
         #: Which of its loader's passes this is.
         self.number = 0
         self.key: PassKey | None = None
@@ -140,6 +141,7 @@ class Pass:
     def close(self, ended: bool) -> None:
         """The loop is over. Letting go of the batches ends the workers, as it does for a plain loader."""
         self.in_loop = False
+        self.has_ended = ended
         self.batches = iter(())
 
     def feed_through(self, feed: Callable[[Iterator[Any]], Iterator[Any]]) -> bool:

@@ -14,7 +14,7 @@ from lite.data.keys import Epochs, PassKey
 from lite.data.loops import OpenLoops
 from lite.data.passes import START, Pass, Request, Split
 from lite.data.progress import Progress
-from lite.data.shard_generators import before_shuffle
+from lite.data.shard_generators import compare_generators
 from lite.data.streams import StreamReader
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
@@ -56,7 +56,7 @@ class Position:
         use = self._use
         progress = self.progress
         generators = self._loops.generators
-        generators.device = self._job.device
+        generators.shards.device = self._job.device
         generators.is_keyed = self._job.reproducible
         self._follow_training()
         grad_enabled = torch.is_grad_enabled()
@@ -121,8 +121,9 @@ class Position:
     def _new_pass(self, number: int, position: dict[str, Any] | None, request: Request) -> Pass:
         if self._epochs is not None:
             request = replace(request, key=self._pass_key(self._epochs, position))
-        if position is None:
-            self._before_shuffle()
+        shuffles_now = self._reader.loader.num_workers or isinstance(self._reader, StreamReader)
+        if position is None and shuffles_now and self._reader.communicates and not self._job.reproducible:
+            compare_generators(self._job, self._loops.generators.shards, shuffles=True)
         is_exhausted = position is not None and "exhausted" in position  # the script's end-of-epoch code has yet to run
         current = Pass() if is_exhausted else self._reader.open(number, position, request)
         current.key = request.key
@@ -152,13 +153,7 @@ class Position:
         current.first_read_at = self._loops.clock
         if current.is_resumed:
             self._loops.generators.resume(current.visit, in_mid_epoch=True)
-        else:
-            self._before_shuffle()
-
-    def _before_shuffle(self) -> None:
-        """A loader with workers shuffles at `iter`, and one without at the first `next`."""
-        if self._reader.communicates and not self._job.reproducible:
-            before_shuffle(self._job)
+            self._loops.generators.shards.restore(_loop(self._loaded)["common"])
 
     def is_empty_peek(self, current: Pass) -> bool:
         """Whether this is a peek at a saved epoch that has no batch left. It gets a new pass's first one instead."""
@@ -171,7 +166,7 @@ class Position:
             self.epoch += 1
             return
         progress.note_end(current)
-        if current.grad_enabled and current.handed and not current.trained:
+        if current.grad_enabled and current.handed and current is not progress.training and not current.trained:
             self._end_untrained(current)
         if not progress.is_pending:
             self.epoch += 1
@@ -185,11 +180,7 @@ class Position:
         self._idle_ends += 1
         if self._idle_ends > 1:  # this script does not train
             self.progress.is_pending = self._use.is_resuming = False
-        elif current.is_resumed:
-            self._job.say_once(
-                "a pass that the saved run had not made saw only the rest of the saved epoch. Begin it under "
-                "`torch.no_grad()`, or before the load, and it sees all the data."
-            )
+        self.progress.saw_only_rest |= current.is_resumed
 
     # Checkpoints
 
@@ -232,6 +223,8 @@ class Position:
                 "cut": self.progress.cut,
                 "script_epoch": self._reader.order.script_epoch,
                 "nests": self.progress.nests,
+                "stride": self.progress.stride,
+                "common": None if current is None else self._loops.generators.common_as_trained(),
             },
         }
         if self._epochs is not None:
@@ -253,7 +246,7 @@ class Position:
         self.epoch = state["epoch"]
         loop = _loop(state)
         use = self._use
-        self.progress.note_load(bool(loop["trained"]), loop["cut"], loop["nests"], in_mid_epoch=position is not None)
+        self.progress.note_load(loop, in_mid_epoch=position is not None)
         use.generators = list(self._reader.order.own_generators().values())
         self._next_training = state["passes"] if use.trains else None
         self._before_newest = None
@@ -321,5 +314,7 @@ def _loop(state: dict[str, Any]) -> dict[str, Any]:
         "cut": None,
         "script_epoch": None,
         "nests": False,
+        "stride": 1,
+        "common": None,
     }
     return defaults | loop

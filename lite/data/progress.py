@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import suppress
+from typing import Any
 
 from lite.data.generators import LoaderUse, TrainingGenerators
 from lite.data.indexed import IndexedReader
@@ -17,11 +18,15 @@ _CANDIDATES = 4
 _READS_AHEAD = (
     "the loop had taken more batches at its first update than at its second, as behind a prefetcher, so Lite cannot "
     "tell which have been used. Take each batch when its step begins, and read ahead with `num_workers`. Peek with an "
-    "iterator of its own, as in `next(iter(loader))`"
+    "iterator of its own, as in `next(iter(loader))`, and drop unusable samples in the dataset, not with `continue`"
 )
 _REPLAYS = (
     "the loop trains on batches that it has kept, as `list(loader)` and `itertools.cycle` do, and no checkpoint holds "
     "those. Loop over the loader itself, or over a generator with `while True: yield from loader`"
+)
+_ONLY_REST = (
+    "a pass that the saved run had not made got only the rest of the saved epoch, and did not train on it. Begin that "
+    "pass under `torch.no_grad()`, or before the load, and it gets all the data"
 )
 _TWO_PASSES = (
     "the loop takes batches from two of its passes for one update, so Lite cannot tell which one trains. Begin the "
@@ -50,6 +55,10 @@ class Progress:
         self.cut: int | None = None
         #: Whether the script opens a pass inside another, between that one's batch and its update.
         self.nests = False
+        #: The most batches that an update has used.
+        self.stride = 1
+        #: Whether a pass that did not train has run from the loaded position to the epoch's end.
+        self.saw_only_rest = False
         #: How often the loader has been loaded, and whether no pass has gone on from the last state yet.
         self.loads = 0
         self.is_pending = False
@@ -58,6 +67,8 @@ class Progress:
         self._is_saved = False
         #: The training pass at the last save, and how many batches it had handed out.
         self._saved_at: tuple[Pass, int] | None = None
+        #: How many updates had followed that pass's end by then.
+        self._late_at_save = 0
         self._is_checked_for_cycle = False
         self._is_checked_for_read_ahead = False
 
@@ -66,12 +77,14 @@ class Progress:
 
     # Passes
 
-    def note_load(self, trains: bool, cut: int | None, nests: bool, in_mid_epoch: bool) -> None:
+    def note_load(self, loop: dict[str, Any], in_mid_epoch: bool) -> None:
         """Forget the passes so far, and take over what the saved run had shown of its loop."""
-        self.use.trains = self.use.is_resuming = trains
-        self.use.mixes_passes = nests or cut == 1
-        self.cut = cut
-        self.nests = nests
+        self.use.trains = self.use.is_resuming = bool(loop["trained"])
+        self.cut = loop["cut"]
+        self.nests = loop["nests"]
+        self.stride = loop["stride"]
+        self.use.mixes_passes = self.nests or self.cut == 1
+        self.saw_only_rest = False
         self.training = self.main = self._saved_at = None
         self._unused = []
         self.loads += 1
@@ -104,7 +117,9 @@ class Progress:
     def note_end(self, current: Pass) -> None:
         """The pass has run to its end."""
         current.is_over = True
-        if current.is_resumed and not (current.handed and self.use.trains):  # nothing was left to train on
+        # A loop may pass over an epoch's last batch, or leave its last few for the next epoch's first update.
+        is_tail = current.handed <= self.stride and not (current.trained or current.visit.is_repeat)
+        if current.is_resumed and (is_tail or not (current.handed and self.use.trains)):
             self.go_on_with(current)
             self.generators.keep_draws()
         elif current.early_index is not None and not self.has_trained:
@@ -136,6 +151,11 @@ class Progress:
             current.grad_enabled and current.is_waiting and not current.visit.is_undone for current in self._unused
         )
 
+    def forget_waiting(self) -> None:
+        """Training starts again from a checkpoint, and not on the batches that were handed out before."""
+        for current in self._unused:
+            current.seen = current.handed
+
     def offer(self) -> Pass | None:
         """Called at an update. Of the passes with new batches, the one that the update is most likely to use."""
         fresh = [current for current in self._unused if current.handed > current.seen]
@@ -164,6 +184,10 @@ class Progress:
         if len(older) > 1:
             self.use.mixes_passes = True
             self._refuse(_TWO_PASSES, even_unsaved=older[0].visit.is_undone and older[0].handed == older[1].handed)
+        # Where the newer pass can give no more batches and the older one can, the newer was a peek.
+        if older and older[0].in_loop and not chosen.in_loop and not self.use.mixes_passes:
+            self.nests = self.use.mixes_passes = True
+            return older[0]
         if older and older[0].passed_over:
             return older[0]
         return rivals[-2] if self.nests and not chosen.seen else chosen
@@ -175,6 +199,7 @@ class Progress:
             self._switch_to(current, new_batches)
         elif not self._is_checked_for_read_ahead:
             self._check_read_ahead(current, new_batches)
+        self.stride = max(self.stride, new_batches)
         current.trained = current.seen = current.handed
         current.is_over = current.visit.ran_out
 
@@ -187,6 +212,9 @@ class Progress:
                 "with gradients on, so a resumed run must too. Make them again, or begin the run anew with them under "
                 "`torch.no_grad()`."
             )
+        if self.saw_only_rest:
+            self.saw_only_rest = False
+            self._refuse(_ONLY_REST, even_unsaved=True)
         if current.passed_over:
             self._note_wrong_choice(current)
         elif previous is not None:
@@ -226,11 +254,13 @@ class Progress:
     def _note_wrong_choice(self, current: Pass) -> None:
         """The last update was taken to use a pass that had begun inside this one, but this one goes on."""
         was_saved = self._saved_at is not None and self._saved_at[0] is self.training
+        # Inside the first step after a load, this pass has itself been taken for a peek, and its draws undone.
+        was_undone = current.is_resumed and current.visit.is_undone
         current.passed_over = False
         self.nests = self.use.mixes_passes = True
         self.cut = None
         self.training = current
-        if was_saved:
+        if was_saved or was_undone:
             self._refuse(_TWO_PASSES)
 
     def forget_training(self) -> None:
@@ -282,11 +312,14 @@ class Progress:
         training = self.training
         if training is None:
             return
-        if _replays(training):
+        # One step may follow an epoch, for the gradients that are left over. Steps from save to save are a loop.
+        was_saved_late = self._saved_at == (training, training.handed) and self._late_at_save > 0
+        if _replays(training) or (was_saved_late and training.late_updates > self._late_at_save):
             self._refuse(_REPLAYS)
         if self._problem is not None and not (self._problem is _READS_AHEAD and training.is_over):
             self._refuse(self._problem)
         self._saved_at = (training, training.handed)
+        self._late_at_save = training.late_updates
 
     def pass_to_resume(self) -> Pass | None:
         """The pass that a resume goes on with. None if it begins a new one."""

@@ -2,122 +2,153 @@
 
 Inside a pass, torch's generators differ between the shards. Python's and NumPy's differ only while samples load, since
 a loop uses them for choices that all ranks must share. Rank 0 draws what plain PyTorch would.
+
+A rank may leave an evaluation before the others, so nothing here communicates after the start of one.
 """
 
 import random
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lite.data.keys import mixed
-from lite.data.passes import END, START, STEP
+from lite.data.passes import END, START, STEP, Pass
+from lite.data.shard_seeds import ShardSeeds
 from lite.runtime.job import Job
 from lite.seed import (
     TORCH_GENERATORS,
     RandomState,
+    changed_generators,
     generators_checksum,
     random_state,
     set_random_state,
     shard_of_seed,
-    shard_seed,
 )
 
-_NAMES = ("torch", "python", "numpy")
+
+class Report(NamedTuple):
+    """What a rank tells the others about its generators."""
+
+    is_separated: bool
+    torch_seed: int
+    python: int
+    numpy: int
+
+
+def compare_generators(job: Job, seeds: ShardSeeds, shuffles: bool) -> list[Report]:
+    """Each rank's report. A sampler or stream that splits the data must shuffle alike, also inside another pass."""
+    own = (seeds.common is not None or bool(shard_of_seed(torch.initial_seed())), torch.initial_seed(), *generators_checksum()[1:])
+    reports = [Report(*fields) for fields in job.channel.meet(START, own)]
+    if shuffles and any(report.is_separated for report in reports):
+        _adopt_rank_zeros(job, _seeded_by_lite())
+        seeds.restore(None)
+    return reports
 
 
 class ShardGenerators:
-    """The global generators during one pass. All ranks make it together, before the first batch.
+    """The global generators during one pass.
 
-    A generator that the script has seeded by rank is left alone.
+    Args:
+        reports: From `compare_generators`. They show what the script has seeded by rank, which is left alone. Without
+            them, as for a loader that one rank may iterate alone, all generators are taken to be common.
     """
 
-    def __init__(self, job: Job, first_step: int) -> None:
+    def __init__(self, job: Job, seeds: ShardSeeds, current: Pass, reports: list[Report] | None) -> None:
         self._job = job
+        self._seeds = seeds
         self._shard = job.mesh.data_index
-        self._step = first_step
-        checksums = job.channel.meet(START, generators_checksum())
-        self._common = {name for name, *sums in zip(_NAMES, *checksums, strict=True) if len(set(sums)) == 1}
-        # Python's and NumPy's, if they are common. A prefetching thread must not exchange them beside the loop.
+        self._first_step = current.steps_before
+        self._has_compared = reports is not None
+        self._follows_rank_zero = reports is not None and current.grad_enabled
+        reports = reports or []
+        self._common = {name for name in ("python", "numpy") if len({getattr(one, name) for one in reports}) <= 1}
+        torch_seeds = {report.torch_seed for report in reports}
+        is_by_lite = any(shard_of_seed(seed) is not None for seed in torch_seeds)
+        self._separates = is_by_lite or len(torch_seeds) < job.mesh.data_count
+        # A prefetching thread must not exchange the generators beside the loop.
         self._is_main_thread = threading.current_thread() is threading.main_thread()
-        self._for_loading = self._common - {"torch"} if self._is_main_thread else set()
-        is_alike = checksums[job.channel.rank][0] == checksums[0][0]
-        self._separates = self._shard > 0 and (is_alike or shard_of_seed(torch.initial_seed()) is not None)
-        #: The common generators while a batch loads, and the checksums of those that it loads with.
-        self._kept: RandomState | None = None
+        self._for_loading = self._common if self._is_main_thread else set()
+        #: The common generators while a batch loads, and the checksums of those that the first loads with.
+        self._kept: RandomState = {}
         self._loading: tuple[int, ...] = ()
+        seeds.notice_seeding()
 
     def separate(self) -> None:
-        """Give this shard torch generators of its own, unless it has them."""
-        if not self._separates or shard_of_seed(torch.initial_seed()) == self._shard:
-            return
-        device = self._job.device
-        state = random_state(device)
-        seed = shard_seed(
-            self._shard,
-            mixed(self._shard, *(state[name].numpy().tobytes() for name in state if name in TORCH_GENERATORS)),
-        )
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
+        if self._separates:
+            self._seeds.separate(self._shard)
 
-    def rejoin(self) -> None:
-        """The pass has run to its end, and all ranks take rank 0's generators."""
-        if self._is_main_thread:
-            _adopt_rank_zeros(self._job, self._common - {"torch"}, with_torch=True)
+    def leave(self) -> None:
+        """The script has left the pass, or it was one that the ranks need not end together."""
+        if self._is_main_thread and threading.current_thread() is threading.main_thread():
+            self._seeds.rejoin(self._shard)
+
+    def end_training(self) -> None:
+        """All ranks have trained on the pass to its end, and take rank 0's generators."""
+        if not self._is_main_thread:
+            return
+        job = self._job
+        common = self._seeds.common
+        state, first_common = job.channel.broadcast(STEP, None if job.channel.rank else (random_state(job.device), common))
+        names = _seeded_by_lite()
+        if self._has_compared:
+            names |= self._common
+        elif common is None or first_common is None or changed_generators(common, first_common):
+            names = set()  # the script has seeded by rank
+        set_random_state({name: state[name] for name in names & state.keys()}, job.device)
+        self._seeds.restore(None)
 
     # Loading in the main process
 
     def feed(self, indices: Iterator[Any]) -> Iterator[Any]:
         """The same indices. The sampler draws them under the common generators, and the dataset loads them after."""
-        for step, batch in enumerate(indices, self._step):
-            if step == self._step:
-                self.separate()
+        for step, batch in enumerate(indices, self._first_step):
+            if self._for_loading and (self._shard or not self._follows_rank_zero):
+                self._kept = {name: state for name, state in random_state().items() if name in self._for_loading}
             if self._for_loading and self._shard:
-                self._seed_for_loading(step)
-            if step == self._step:
+                self._seed_from_kept(self._shard, step)
+            if step == self._first_step:
+                self.separate()
                 self._loading = generators_checksum()[1:]
             yield batch
 
-    def _seed_for_loading(self, step: int) -> None:
-        self._kept = random_state()
-        seed = mixed(self._kept["python"], self._kept["numpy"], self._shard, step)
-        if "python" in self._for_loading:
+    def _seed_from_kept(self, *parts: object) -> None:
+        """One number is drawn at once, since a fresh state would pass for the script's own seeding."""
+        seed = mixed(self._kept, *parts)
+        if "python" in self._kept:
             random.seed(seed)
-        if "numpy" in self._for_loading:
+            random.random()
+        if "numpy" in self._kept:
             np.random.seed(seed % 2**32)
+            np.random.random()
 
     def loaded(self, batches: Iterator[Any], loads_here: bool) -> Iterator[Any]:
-        """The same batches. If the first draws from Python or NumPy, all ranks follow rank 0 there after each."""
+        """The same batches. If the first draws from Python or NumPy, those are made common again after each."""
         batch = next(batches, END)
         self.separate()
-        if not loads_here:
+        if not (loads_here and self._for_loading and self._loading_draws()):
+            set_random_state(self._kept)
             self._for_loading = set()
-        if self._for_loading:
-            drew = bool(self._loading) and self._loading != generators_checksum()[1:]
-            if not any(self._job.channel.meet(STEP, drew)):
-                set_random_state({name: self._kept[name] for name in self._for_loading if self._kept})
-                self._for_loading = set()
         while batch is not END:
-            if self._for_loading:
-                _adopt_rank_zeros(self._job, self._for_loading, with_torch=False)
+            if self._for_loading and self._follows_rank_zero:
+                _adopt_rank_zeros(self._job, self._for_loading)
+            elif self._for_loading:
+                self._seed_from_kept()
             yield batch
             batch = next(batches, END)
 
-
-def before_shuffle(job: Job) -> None:
-    """A sampler or stream that splits the data itself must shuffle alike on all ranks, also inside another pass."""
-    state = job.channel.broadcast(START, torch.get_rng_state().numpy().tobytes() if job.channel.rank == 0 else b"")
-    if shard_of_seed(torch.initial_seed()) is not None:
-        torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    def _loading_draws(self) -> bool:
+        drew = bool(self._loading) and self._loading != generators_checksum()[1:]
+        return any(self._job.channel.meet(STEP, drew)) if self._follows_rank_zero else drew
 
 
-def _adopt_rank_zeros(job: Job, names: set[str], with_torch: bool) -> None:
-    """`with_torch` adds torch's generators, if it was Lite that had set them apart."""
-    state = job.channel.broadcast(STEP, random_state(job.device) if job.channel.rank == 0 else None)
-    if with_torch and shard_of_seed(torch.initial_seed()) is not None:
-        names = names.union(TORCH_GENERATORS)
+def _seeded_by_lite() -> set[str]:
+    return set() if shard_of_seed(torch.initial_seed()) is None else set(TORCH_GENERATORS)
+
+
+def _adopt_rank_zeros(job: Job, names: set[str]) -> None:
+    state = job.channel.broadcast(STEP, None if job.channel.rank else random_state(job.device))
     if job.channel.rank:
         set_random_state({name: state[name] for name in names & state.keys()}, job.device)

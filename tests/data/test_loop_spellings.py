@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 
 from lite import LightningLite, seed_everything
@@ -29,6 +29,7 @@ PARTS = {
     "augments": [False, True],
     "workers": [0] * 7 + [2],
     "logs": [False, True],
+    "streams": [False, False, True],
 }
 
 
@@ -44,6 +45,7 @@ class Spelling:
     augments: bool = False
     workers: int = 0
     logs: bool = False
+    streams: bool = False
     #: Whether the model and the loop draw random numbers.
     draws: bool = True
     #: The step after which the run that is resumed was saved.
@@ -59,8 +61,8 @@ class Spelling:
 def spelling(seed):
     draw = random.Random(seed)
     chosen = Spelling(**{part: draw.choice(options) for part, options in PARTS.items()}, stop=draw.randint(1, 9))
-    if chosen.form == "next at the bottom" and chosen.stop % STEPS_PER_EPOCH == 0:
-        chosen = replace(chosen, stop=chosen.stop + 1)  # its `next` has ended the epoch, but its counter says otherwise
+    if chosen.streams:  # they have no sampler, and workers would each read all of one
+        return replace(chosen, order="shuffled", workers=0)
     return chosen
 
 
@@ -74,6 +76,14 @@ class Samples(Dataset):
     def __getitem__(self, index):
         noise = [random.random(), np.random.rand(), torch.rand(()).item()] if self.augments else [0.5, 1, -1]
         return torch.tensor([index / self.size, *noise])
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return (self.samples[index] for index in torch.randperm(len(self.samples)).tolist())
 
 
 class Stop(Exception):
@@ -92,6 +102,8 @@ class Script:
             DataLoader(Samples(count, how.augments), size, shuffle=True, generator=generator, num_workers=workers)
             for count, workers in [(SAMPLES, how.workers), (SAMPLES, 0), (12, 0)]
         )
+        if how.streams:
+            self.train = DataLoader(Stream(self.train.dataset), size)
         self.model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5 * how.draws), nn.Linear(8, 1))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.5)
         if lite is not None:
@@ -108,6 +120,9 @@ class Script:
             next(iter(self.train))
         if self.resumes:
             self.lite.load(self.path, self.state)
+            # At the bottom of the loop, `next` may have ended the epoch before the script has counted that.
+            if how.form == "next at the bottom":
+                self.state["epoch"] = self.state["steps"] // STEPS_PER_EPOCH
         self.prologue()
         try:
             self.endless_loop() if how.form == "endless" else self.loop_over_epochs()
@@ -237,7 +252,8 @@ def check_resume(lite, how, path):
 def plainest(how):
     """The same training, spelled in the usual way, with nothing else around it."""
     order = "shuffled" if how.form == "endless" and how.order == "set_epoch" else how.order
-    return Spelling("zip" if how.form == "zip" else "for", order=order, augments=how.augments, workers=how.workers)
+    form = "zip" if how.form == "zip" else "for"
+    return Spelling(form, order=order, augments=how.augments, workers=how.workers, streams=how.streams)
 
 
 def check_on_one_process(seed, path):

@@ -140,6 +140,68 @@ def peek_with_gradients_inside_the_loop(run):
 
 
 @script
+def peek_with_gradients_now_and_then(run):
+    run.load()
+    for _ in run.epochs():
+        for batch in run.train:
+            if run.state["steps"] % 3 == 1:
+                next(iter(run.train))
+            run.step(batch)
+            if run.state["steps"] > 1:  # from the first peek on
+                run.save()
+        run.end_epoch()
+
+
+@script
+def last_batch_is_passed_over(run):
+    run.load()
+    for _ in run.epochs():
+        for batch in run.train:
+            if run.state["steps"] == 2 * (run.state["epoch"] + 1):
+                continue
+            run.step(batch)
+            run.save()
+        run.end_epoch()
+
+
+class Restarting:
+    """An endless iterator that begins the next pass when one ends."""
+
+    def __init__(self, loader):
+        self.loader, self.batches = loader, iter(())
+
+    def __next__(self):
+        batch = next(self.batches, None)
+        if batch is None:
+            self.batches = iter(self.loader)
+            return next(self)
+        return batch
+
+
+@script
+def next_at_the_bottom_of_an_endless_loop(run):
+    run.load()
+    run.evaluate(run.val)
+    batches = Restarting(run.train)
+    batch = next(batches)
+    while run.state["steps"] < 7:
+        run.step(batch)
+        batch = next(batches)
+        run.save()
+
+
+@script
+def second_loader_that_restarts(run):
+    run.load()
+    others = Restarting(run.val)
+    for _ in run.epochs():
+        for batch in run.train:
+            run.step(batch, next(others))
+            run.save()
+        run.end_epoch()
+
+
+@script
 def validation_before_the_loop(run):
     run.load()
     run.evaluate(run.val)
@@ -389,6 +451,7 @@ def test_the_same_on_two_ranks(tmp_path):
         "evaluation_on_the_training_data",
         "zipped_loaders",
         "epochs_that_are_cut_short",
+        "last_batch_is_passed_over",
     ]
     on_ranks(lambda lite: [check_resumes(lite, name, tmp_path) for name in names])
 
@@ -449,19 +512,15 @@ def test_a_run_that_stops_at_a_step_limit_goes_on_with_the_next_batch(breaks_fir
     assert seen + [train_on(lite, batch) for batch in loader] == list(range(6))
 
 
-def test_an_unknown_pass_that_saw_only_the_rest_is_pointed_out(capfd):
+def test_training_after_an_unknown_pass_that_saw_only_the_rest_is_refused():
     lite = LightningLite("cpu")
     loader = lite.setup_dataloaders(DataLoader(range(6)))
     for batch in islice(loader, 4):
         train_on(lite, batch)
     loader = reloaded(lite, loader)
-    list(loader)
-    seen = []
-    for batch in loader:
-        lite.backward(torch.ones(1, requires_grad=True).sum())
-        seen.append(batch.item())
-    assert seen == [4, 5]
-    assert "saw only the rest of the saved epoch" in capfd.readouterr().err
+    assert list(loader) == [4, 5]
+    with pytest.raises(MisconfigurationException, match="got only the rest of the saved epoch"):
+        train_on(lite, next(iter(loader)))
 
 
 def one_ahead(loader):
@@ -492,7 +551,7 @@ INEXACT = {
     "prefetcher": (one_ahead, 2, "prefetcher"),
     "list": (list, 2, "batches that it has kept"),
     "cycle": (itertools.cycle, 1, "batches that it has kept"),
-    "own cycle": (kept_and_replayed, 12, "batches that it has kept"),
+    "own cycle": (kept_and_replayed, 8, "batches that it has kept"),
     "peek with gradients": (peeking, 2, "two of its passes"),
     "zipped with itself": (lambda loader: (first for first, _ in zip(loader, loader, strict=True)), 2, "two of its"),
 }
@@ -512,6 +571,27 @@ def test_a_loop_that_cannot_be_exact_is_refused_once_it_is_saved(kind):
             train_on(lite, batch)
             saved.state_dict()
     assert steps == last_step
+
+
+def test_a_resumed_replay_is_refused_once_the_rest_repeats():
+    lite = LightningLite("cpu")
+    loader = lite.setup_dataloaders(DataLoader(range(6)))
+    for batch in islice(kept_and_replayed(loader), 4):
+        train_on(lite, batch)
+    loader = reloaded(lite, loader)
+    with pytest.raises(MisconfigurationException, match="batches that it has kept"):
+        for batch in islice(kept_and_replayed(loader), 6):
+            train_on(lite, batch)
+
+
+def test_a_first_peek_with_gradients_inside_the_first_resumed_step_is_refused():
+    lite = LightningLite("cpu")
+    loader = lite.setup_dataloaders(DataLoader(range(6)))
+    train_on(lite, next(iter(loader)))
+    loader = reloaded(lite, loader)
+    with pytest.raises(MisconfigurationException, match="two of its passes"):
+        for batch in peeking(loader):
+            train_on(lite, batch)
 
 
 def test_a_resumed_script_that_leaves_out_an_early_pass_is_refused():

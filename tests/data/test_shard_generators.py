@@ -1,6 +1,7 @@
 """Ranks that were seeded alike draw their own dropout, noise and augmentation, and workers resume exactly."""
 
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -57,6 +58,12 @@ def case(make, around=lambda lite, loader: loader):
     return run
 
 
+def evaluation(lite):
+    seed_everything(0)
+    loader = lite.setup_dataloaders(DataLoader(Augmented(), 2, shuffle=True))
+    return epochs(lambda: loader)
+
+
 def windows_of_a_bar(lite, loader):
     return (batch for window in lite.accumulate(tqdm(loader, disable=True), 3) for batch in window)
 
@@ -65,6 +72,7 @@ cases.functions |= {
     "in the main process": case(lambda: DataLoader(Augmented(), 2, shuffle=True)),
     "in a worker": case(lambda: DataLoader(Augmented(), 2, shuffle=True, num_workers=1)),
     "in windows": case(lambda: DataLoader(Augmented(), 2, shuffle=True), windows_of_a_bar),
+    "evaluation": torch.no_grad()(evaluation),
     "own sampler": case(lambda: DataLoader(Augmented(), 2, sampler=DistributedSampler(Augmented()))),
 }
 
@@ -83,6 +91,59 @@ def test_rank_zero_draws_plain_pytorchs_numbers(name, workers):
     seed_everything(0)
     plain = DataLoader(Augmented(SIZE // 2), 2, shuffle=True, num_workers=workers)
     assert cases.results(name)[0] == epochs(lambda: plain)
+
+
+def test_a_rank_may_leave_an_evaluation_early_or_iterate_its_own_samplers_loader_alone():
+    def run(lite):
+        seed_everything(0)
+        dealt, own = lite.setup_dataloaders(
+            DataLoader(Augmented(), 2), DataLoader(Augmented(), 2, sampler=DistributedSampler(Augmented()))
+        )
+        with torch.no_grad():
+            lengths = [len(list(islice(dealt, 2 if lite.global_rank else None)))]
+        if lite.is_global_zero:
+            lengths += [len(next(iter(own))), len(list(own))]
+        for _ in dealt:
+            train(lite)
+        return lengths, lite.all_reduce(1, reduce_op="sum"), torch.rand(()).item()
+
+    first, second = on_ranks(run)
+    assert (first[0], second[0]) == ([4, 2, 4], [2])
+    assert first[1:] == second[1:]
+
+
+def test_the_generators_are_common_after_a_break_and_its_spelling_changes_nothing(tmp_path):
+    def script(lite, make, keeps=False, draws_between=False, resumes=False, in_body=lambda: torch.rand(()).item()):
+        seed_everything(int(resumes))
+        state, kept, drawn = {"loader": lite.setup_dataloaders(make())}, [], []
+        if resumes:
+            lite.load(tmp_path / "saved", state)
+        for steps in (1, 2) if resumes else (3, 2):
+            kept.append(iter(state["loader"]))
+            for step, batch in enumerate(islice(kept[-1], steps)):
+                drawn.append((batch.tolist(), in_body()))
+                train(lite)
+                if step == 1 and steps == 3:
+                    lite.save(state, tmp_path / "saved")
+            if not keeps:
+                kept.clear()
+            drawn.append(torch.rand(()).item() if draws_between else None)
+        return drawn
+
+    def run(lite):
+        found = []
+        for sampler in (lambda: None, lambda: DistributedSampler(range(SIZE))):
+            make = lambda sampler=sampler: DataLoader(range(SIZE), sampler=sampler())
+            assert script(lite, make) == script(lite, make, keeps=True)
+            for options in ({}, {"in_body": bool}):
+                straight = script(lite, make, draws_between=True, **options)
+                assert script(lite, make, draws_between=True, resumes=True, **options) == straight[2:]
+                found.append(straight)
+        return found
+
+    for first, second in zip(*on_ranks(run), strict=True):
+        assert first[3] == second[3] != first[6] == second[6]
+        assert first[4][1] is False or first[4][1] != second[4][1]
 
 
 def test_generators_that_the_script_has_seeded_by_rank_are_left_alone():
