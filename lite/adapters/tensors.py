@@ -78,8 +78,7 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def is_profiling() -> bool:
-    return torch._C._autograd._profiler_enabled()
+is_profiling = torch._C._autograd._profiler_enabled
 
 
 def never_compiled(function: Function) -> Function:

@@ -45,6 +45,8 @@ class Mover:
             batch: As the loader made it.
             following: The batch after it, if the caller has read that already.
         """
+        if self._to_cpu and type(batch) is Tensor and batch.is_cpu:
+            return batch
         if not self._to_cpu or type(batch) is not list:
             return move(batch, self.device)
         for item in batch:  # the usual batch, a list of tensors, needs no walk

@@ -81,6 +81,17 @@ def test_shard_is_a_bool():
         LightningLite("cpu").setup_dataloaders(DataLoader(range(4)), shard="false")
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+def test_gather_after_a_break_does_not_depend_on_who_holds_the_iterator(keeps):
+    loader = LightningLite("cpu").setup_dataloaders(DataLoader(range(9), 3))
+    kept = [iter(loader)]
+    batches = list(islice(kept[0], 2))
+    if not keeps:
+        kept.clear()
+    assert loader.gather(torch.cat(batches)).tolist() == [0, 1, 2, 3, 4, 5]
+    assert loader.gather(batches[-1]).tolist() == [3, 4, 5]
+
+
 def test_a_kept_peek_is_no_loop():
     loader = LightningLite("cpu").setup_dataloaders(DataLoader(range(9), 2))
     peek = iter(loader)

@@ -61,6 +61,8 @@ class Spelling:
 def spelling(seed):
     draw = random.Random(seed)
     chosen = Spelling(**{part: draw.choice(options) for part, options in PARTS.items()}, stop=draw.randint(1, 9))
+    if chosen.form == "zip":  # a stream's last batches are shared out in another way than a sampler's
+        return replace(chosen, streams=False)
     if chosen.streams:  # they have no sampler, and workers would each read all of one
         return replace(chosen, order="shuffled", workers=0)
     return chosen
