@@ -247,10 +247,12 @@ class CommonGenerators:
                 # same numbers twice. So the rank's is seeded anew.
                 name = drawn[-1]  # not torch's if there is another, since that may differ by shard
                 seed = zlib.crc32(_as_bytes(own[name]) + _as_bytes(self.state[name]))
-                shard = shard_of_seed(torch_seed(own)) if "torch" in own else None
+                shard = (shard_of_seed(torch_seed(own)) if "torch" in own else None) or 0
                 with borrowed_generators(seed):
-                    if shard is not None:
-                        torch.default_generator.manual_seed(shard_seed(shard, seed + shard))
+                    # None of the three may pass for the script's own seeding.
+                    torch.default_generator.manual_seed(shard_seed(shard, seed + shard))
+                    random.random()
+                    np.random.random()
                     own |= {name: state for name, state in random_state().items() if name in drawn}
             if own:
                 set_random_state(self.state | own)

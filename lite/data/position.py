@@ -235,7 +235,9 @@ class Position:
         """The next epoch may have begun since the last update. It then begins again."""
         newest = self.progress.newest
         if self._before_newest is not None and newest is not None and newest.updates_at_open == self._loops.updates:
-            return self._before_newest
+            # A loader that is zipped with this one may have drawn from a shared generator before that moment.
+            order = self._before_newest["order"] | {"generators": self._reader.order.generators()}
+            return self._before_newest | {"order": order}
         return self._reader.between_passes()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

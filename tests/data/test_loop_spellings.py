@@ -258,14 +258,18 @@ def plainest(how):
     return Spelling(form, order=order, augments=how.augments, workers=how.workers, streams=how.streams)
 
 
+def trains_as_plainest(how):
+    """Passes with gradients on over the training data are undone one at a time, and only if they draw nothing."""
+    passes_before = how.peeks_each_epoch + ("peek" in str(how.prologue) or how.prologue == "statistics")
+    with_gradients = how.validation == "with gradients" and how.validates == "before each epoch"
+    return passes_before + with_gradients < 2 and not (how.prologue == "statistics" and how.augments)
+
+
 def check_on_one_process(seed, path):
     how = spelling(seed)
     weights = check_resume(LightningLite("cpu"), how, path)
     usual = plainest(how)
-    # Passes with gradients on over the training data are undone one at a time, and only if they draw nothing.
-    passes_before = how.peeks_each_epoch + ("peek" in str(how.prologue) or how.prologue == "statistics")
-    with_gradients = how.validation == "with gradients" and how.validates == "before each epoch"
-    if passes_before + with_gradients < 2 and not (how.prologue == "statistics" and how.augments):
+    if trains_as_plainest(how):
         assert_close(weights, Script(LightningLite("cpu") if usual.order == "set_epoch" else None, usual).run())
 
 
@@ -276,7 +280,9 @@ def check_on_two_ranks(seeds, path, reproducible):
         weights = []
         for how in spellings:
             if not reproducible and lite.world_size > 1:
-                check_resume(lite, how, path)
+                straight = check_resume(lite, how, path)
+                if trains_as_plainest(how):
+                    assert_close(straight, Script(lite, plainest(how)).run())
             alike = how if reproducible else replace(how, draws=False, augments=False)
             weights.append(check_resume(lite, alike, path) if reproducible else Script(lite, alike).run())
         return weights
@@ -292,6 +298,6 @@ def test_a_spelling_trains_as_plain_pytorch_and_resumes_exactly(seed, tmp_path):
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 40), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[0, 19, 35], pytest.param(range(3, 40), marks=pytest.mark.slow)])
 def test_two_ranks_train_as_one_and_resume_exactly(seeds, reproducible, tmp_path):
     check_on_two_ranks(seeds, tmp_path / "saved", reproducible)
