@@ -30,7 +30,20 @@ class _Share:
 
 def gather_results(results: Any, current: Pass, job: Job) -> Any:
     """Join the results of the current batch, or after the loop those of the whole pass."""
-    first_step = max(0, current.handed - 1) if current.in_loop else 0
+    try:
+        return _gather(results, current, job, whole_pass=not current.in_loop)
+    except MisconfigurationException as error:
+        if current.has_ended:
+            raise
+        # After a `break` the script may or may not hold the iterator, so the number of results decides.
+        try:
+            return _gather(results, current, job, whole_pass=current.in_loop)
+        except MisconfigurationException:
+            raise error from None
+
+
+def _gather(results: Any, current: Pass, job: Job, whole_pass: bool) -> Any:
+    first_step = 0 if whole_pass else max(0, current.handed - 1)
     steps = range(first_step, current.handed)
     own = _Share(
         job.cluster.global_rank,

@@ -40,7 +40,11 @@ class Report(NamedTuple):
 
 def compare_generators(job: Job, seeds: ShardSeeds, shuffles: bool) -> list[Report]:
     """Each rank's report. A sampler or stream that splits the data must shuffle alike, also inside another pass."""
-    own = (seeds.common is not None or bool(shard_of_seed(torch.initial_seed())), torch.initial_seed(), *generators_checksum()[1:])
+    own = (
+        seeds.common is not None or bool(shard_of_seed(torch.initial_seed())),
+        torch.initial_seed(),
+        *generators_checksum()[1:],
+    )
     reports = [Report(*fields) for fields in job.channel.meet(START, own)]
     if shuffles and any(report.is_separated for report in reports):
         _adopt_rank_zeros(job, _seeded_by_lite())
@@ -91,7 +95,9 @@ class ShardGenerators:
             return
         job = self._job
         common = self._seeds.common
-        state, first_common = job.channel.broadcast(STEP, None if job.channel.rank else (random_state(job.device), common))
+        state, first_common = job.channel.broadcast(
+            STEP, None if job.channel.rank else (random_state(job.device), common)
+        )
         names = _seeded_by_lite()
         if self._has_compared:
             names |= self._common

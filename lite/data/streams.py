@@ -21,6 +21,9 @@ from lite.nested import attributes
 from lite.runtime.job import Job
 from lite.seed import CommonGenerators, PrivateGenerators, borrowed_generators, random_state
 
+#: How many batches a position may lie behind the latest read.
+_REMEMBERED_READS = 256
+
 
 class StreamReader(SeekableStream):
     """Opens passes over a stream. To deal one out, every rank reads all of it and keeps the batches of its turn."""
@@ -149,6 +152,8 @@ class StreamPass(Pass):
         self._marks: list[bytes | None] = []
         #: For a stream that is dealt out, which has to shuffle alike on all ranks, and with `reproducible=True`.
         self._common: CommonGenerators | None = None
+        #: Their state before each of the latest reads, since a batch that no update has followed is read again.
+        self._common_before: dict[int, dict[str, Any]] = {}
         self._earlier = None if position is None else position.get("earlier")
         if position is not None:
             reader.pass_lengths.append(0)
@@ -264,6 +269,9 @@ class StreamPass(Pass):
             self._read += 1
             reader.pass_lengths[own_number] = self._read
             yield reader.latest._replace(batch=batch)
+            if self._common is not None:
+                self._common_before[self._read] = self._common.state
+                self._common_before.pop(self._read - _REMEMBERED_READS, None)
         reader.pass_lengths[own_number] += 1
         self._ended = reader.at_end = True
 
@@ -352,7 +360,7 @@ class StreamPass(Pass):
             "random": self._random,
             "earlier": self._earlier,
             "first_next": self._at_first_next,
-            "common": None if self._common is None else self._common.state,
+            "common": None if self._common is None else self._common_before.get(read, self._common.state),
             "now": now,
             "trail": self._trail.saved(),
             "read": read,

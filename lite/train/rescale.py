@@ -197,8 +197,6 @@ def _lengths(data: Any) -> list[int]:
 
 
 def scaled(loss: Tensor, factor: float) -> Tensor:
-    if factor == 1.0:
-        return loss
     wide = loss.float() if loss.itemsize < 4 else loss  # half precision cannot hold the loss scale
     return wide * factor
 

@@ -122,7 +122,7 @@ class Training:
         self.accumulation.plain_calls.paused = True
         try:
             if factor:
-                self.strategy.backward(scaled(loss, factor), models, chosen, *args, **kwargs)
+                self.strategy.backward(loss if factor == 1.0 else scaled(loss, factor), models, chosen, *args, **kwargs)
             else:
                 nothing = scaled(loss, 0.0)
                 with without_nan(nothing):
@@ -230,7 +230,7 @@ class Training:
             model.accumulating = False
             self.setups.record(model).note_step()
         self.accumulation.after_step()
-        if self.job.in_step:
+        if self.job.in_step and self.job.cluster.world_size > 1:
             self.replicas.after_step(optimizer)
         for listener in self.step_listeners:
             listener(models)

@@ -132,8 +132,10 @@ def test_the_generators_are_common_after_a_break_and_its_spelling_changes_nothin
 
     def run(lite):
         found = []
-        for sampler in (lambda: None, lambda: DistributedSampler(range(SIZE))):
-            make = lambda sampler=sampler: DataLoader(range(SIZE), sampler=sampler())
+        for make in (
+            lambda: DataLoader(range(SIZE)),
+            lambda: DataLoader(range(SIZE), sampler=DistributedSampler(range(SIZE))),
+        ):
             assert script(lite, make) == script(lite, make, keeps=True)
             for options in ({}, {"in_body": bool}):
                 straight = script(lite, make, draws_between=True, **options)
