@@ -3,7 +3,7 @@
 import weakref
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
@@ -113,6 +113,8 @@ class BatchTracker:
     def close(self, current: Pass) -> None:
         """The script's loop over a pass is over."""
         self.leave(current)
+        if self._job is not None:
+            self._job.batch_boundary.cross(goes_on=False)
         if self.repeating == weakref.ref(current):
             self._watch_late_updates(current)
         source = self._sources.pop(current, None)
@@ -155,6 +157,7 @@ class BatchTracker:
     def enter(self, owner: object, current: Pass, step: int, job: Job) -> None:
         """The script gets a batch from `owner`, a pass or a window."""
         self._job = job
+        job.batch_boundary.cross(goes_on=True)
         torchmetrics.integrate(job)
         job.patches.hold(self._own_patches)
         self._steps.pop(owner, None)
@@ -185,7 +188,7 @@ class BatchTracker:
             is_repeat = current.is_filler(step)
             # Where all batches are single samples, BatchNorm is left to raise. A reproducible one uses all ranks'.
             if size == 1 and (is_repeat or step == 0 or current.size(step - 1) > 1) and not self._job.reproducible:
-                self._patches.enter_context(replaced_batch_norm(lambda original: partial(_lone_batch_norm, original)))
+                self._patches.enter_context(replaced_batch_norm(_taking_a_lone_sample))
             if current.ends_in_padding(step):
                 is_repeat |= size == 1
                 self._patches.enter_context(torchmetrics.Trimming(size, size - 1))
@@ -232,6 +235,10 @@ class BatchTracker:
 
 def _tensors(batch: Any) -> list[Tensor]:
     return [leaf for _, leaf in walk(batch) if isinstance(leaf, Tensor)]
+
+
+def _taking_a_lone_sample(batch_norm: Any) -> Any:
+    return update_wrapper(partial(_lone_batch_norm, batch_norm), batch_norm)  # the compiler reads its name
 
 
 def _lone_batch_norm(

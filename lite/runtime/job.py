@@ -70,6 +70,24 @@ class Ending:
         return Ending, ()
 
 
+class BatchBoundary:
+    """The moment at which the loop's body is over: a loader hands out the next batch, or ends."""
+
+    def __init__(self) -> None:
+        #: Whether the script is in such a loop.
+        self.is_ahead = False
+        #: Each is called once, at that moment.
+        self.actions: list[Callable[[], None]] = []
+
+    def cross(self, goes_on: bool) -> None:
+        self.is_ahead = goes_on
+        while self.actions:
+            self.actions.pop()()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchBoundary, ()
+
+
 class Notes:
     """What the user has been told, so that nothing is said twice."""
 
@@ -100,6 +118,7 @@ class Job:
     reproducible: bool = False
     ending: Ending = field(default_factory=Ending)
     patches: Patches = field(default_factory=Patches)
+    batch_boundary: BatchBoundary = field(default_factory=BatchBoundary)
     notes: Notes = field(default_factory=Notes)
 
     @classmethod

@@ -36,7 +36,7 @@ class BufferSync:
 
     Until then the script can read each rank's own values. A forward that evaluates may run on one rank alone, so it
     takes rank 0's values from a copy that was sent after the step. Where Lite sees no forward, since the loop
-    calls only layers or has compiled the wrapper, the step itself gives them.
+    calls only layers or has compiled the wrapper, they come with the next batch, and without a loader in the step.
 
     Args:
         module: The script's model.
@@ -93,9 +93,12 @@ class BufferSync:
             self._is_due = False
             self._snapshots = []
             broadcast(self._matched("the first forward after a step"), self._ranks.group)
+        self._take_snapshots()
+        return function
+
+    def _take_snapshots(self) -> None:
         while self._snapshots:
             _take_rank_zeros(self._snapshots.pop())
-        return function
 
     def _call_method(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = method(*args, **kwargs)
@@ -111,11 +114,14 @@ class BufferSync:
         """Called on all ranks when an optimizer steps the model."""
         if not self._places.keys() <= self._skipped and not in_backward():
             self._has_forward_since_step = False
-            self._send_rank_zeros(waits_for_forward=self._sees_forwards)
+            boundary = self._job.batch_boundary
+            self._send_rank_zeros(for_later=self._sees_forwards or boundary.is_ahead)
+            if boundary.is_ahead and not self._sees_forwards and self._take_snapshots not in boundary.actions:
+                boundary.actions.append(self._take_snapshots)
 
     @never_compiled
     @torch.no_grad()
-    def _send_rank_zeros(self, *, waits_for_forward: bool) -> None:
+    def _send_rank_zeros(self, *, for_later: bool) -> None:
         self._is_due = True
         self._snapshots = []
         for bucket in buckets(self._matched("optimizer.step")):
@@ -125,7 +131,7 @@ class BufferSync:
             dist.broadcast(to_bytes(first), group=self._ranks.group, group_src=0)
             if is_first:
                 continue
-            if waits_for_forward:
+            if for_later:
                 self._snapshots.append(_Snapshot(bucket, list(map(_write_count, bucket)), own, first))
             else:
                 unflatten_into(bucket, first)
@@ -158,7 +164,7 @@ class BufferSync:
         self._is_due = False
         self._snapshots = []
         if own.get("is_due"):
-            self._send_rank_zeros(waits_for_forward=True)
+            self._send_rank_zeros(for_later=True)
         return rest
 
 

@@ -191,6 +191,22 @@ def test_the_step_gives_rank_zeros_buffers_where_no_forward_is_seen(strategy, fo
     assert [seen[0], seen[1], seen[3]] == [[0, 4], [3, 5], [9, 7]]
 
 
+@pytest.mark.parametrize("form", ["layers", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_own_buffers_stand_until_the_next_batch_where_no_forward_is_seen(form):
+    def run(lite):
+        model, optimizer = set_up(lite, nn.Sequential(Router()))
+        forward = model[0] if form == "layers" else torch.compile(model, backend="aot_eager", fullgraph=True)
+        seen = []
+        for _ in lite.setup_dataloaders(torch.utils.data.DataLoader(range(4))):
+            lite.backward(forward(own_counts(lite)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+            seen.append(model[0].read())
+        return [*seen, model[0].read()]
+
+    assert on_ranks(run) == [[[3, 1], [6, 2], [6, 2]], [[0, 4], [3, 5], [6, 2]]]
+
+
 def test_owners_need_the_optimizers_parameters_in_one_order():
     def run(lite):
         net = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
@@ -270,3 +286,12 @@ def test_a_checkpoint_that_has_only_rank_zeros_buffers_goes_on():
         return net[0].weight[1].tolist(), net[1].running_mean.tolist()
 
     assert_close(on_ranks(run), [([-0.5807745, -0.5217358], [-0.0394445, 0.0227216])] * 2, 1e-6)
+
+
+def test_a_backward_through_a_model_whose_wrapper_is_dropped_is_averaged():
+    def run(lite):
+        net = nn.Linear(1, 1, bias=False)
+        lite.setup(net)(torch.tensor([float(lite.global_rank)])).sum().backward()
+        return net.weight.grad.item()
+
+    assert on_ranks(run) == [0.5, 0.5]
