@@ -43,6 +43,14 @@ SLOW = re.compile(
     r"|conformance/test_meshes|strategies/test_pipeline_meshes|check/test_correct_scripts)\.py"
     r"|tests/conformance/test_(resume|same_answer)\.py.*offload"
     r"|tests/conformance/test_techniques\.py.*(sharded|fsdp)_over_gloo"
+    # DeepSpeed's stage 1 shares its optimizer with stage 2, which stands for both in `make test`.
+    r"|tests/conformance/.*deepspeed_stage_1"
+    r"|tests/conformance/test_same_answer\.py.*((deepspeed_stage_.|find_unused_parameters_true)-3-|lower.*deepspeed)"
+    r"|tests/strategies/test_deepspeed_weights\.py.*offload"
+    r"|tests/checkpoint/test_loading\.py.*deepspeed_stage_2"
+    # These mostly wait, or start interpreters.
+    r"|.*::test_(a_call_to_a_rank_that_is_gone_names_it|the_spawn_preset|spawned_ranks"
+    r"|under_lite_run_a_script_may_still_start_torchs_group_itself|any_rank_of_a_large_job_explains_its_timeout)\b"
 )
 
 

@@ -14,6 +14,7 @@ from lite.checkpoint.storage import Location, check_writable, write_file, writin
 from lite.errors import MisconfigurationException, import_extra
 from lite.nested import walk
 from lite.pieces import Stored, whole
+from lite.seed import TORCH_GENERATORS
 
 
 def export(checkpoint: str, out: str, key: str | None, trust: bool) -> int:
@@ -67,7 +68,8 @@ def _models_in(content: Any) -> dict[str, Any]:
 
 
 def _is_weights(state: Any) -> bool:
-    if not isinstance(state, Mapping) or not state:
+    # A loader's state holds torch's generators, which are tensors too.
+    if not isinstance(state, Mapping) or state.keys() <= set(TORCH_GENERATORS):
         return False
     return all(isinstance(value, (Tensor, Stored)) or str(key).endswith(EXTRA_STATE) for key, value in state.items())
 
