@@ -18,6 +18,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lite.adapters.random import not_intercepted
 from lite.collectives.packing import to_bytes
 from lite.data.passes import END
 from lite.data.splits import length_of
@@ -214,7 +215,8 @@ def _unnoticed(seed: int | None = None) -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with borrowed_generators(seed):
+        # Inside a step, `reproducible=True` would give the draws that step's numbers.
+        with borrowed_generators(seed), not_intercepted():
             yield
     finally:
         logging.disable(level)

@@ -298,6 +298,6 @@ def test_a_spelling_trains_as_plain_pytorch_and_resumes_exactly(seed, tmp_path):
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
-@pytest.mark.parametrize("seeds", [[0, 19, 35], pytest.param(range(3, 40), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [[0, 19, 24, 35], pytest.param(range(3, 40), marks=pytest.mark.slow)])
 def test_two_ranks_train_as_one_and_resume_exactly(seeds, reproducible, tmp_path):
     check_on_two_ranks(seeds, tmp_path / "saved", reproducible)

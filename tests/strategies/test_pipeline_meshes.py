@@ -62,16 +62,20 @@ def test_a_mesh_with_a_pipeline_trains_as_one_process_does(mesh, name):
         assert_close(result, reference(name), 1e-5)
 
 
-@pytest.mark.parametrize(("dropouts", "notes"), [((0.0, 0.0), 0), ((0.5, 0.0), 1), ((0.0, 0.5), 1)])
-def test_equal_masks_get_a_note_but_the_pipelines_own_seeding_does_not(dropouts, notes, capfd):
+@pytest.mark.parametrize("stage", [0, 1])
+def test_each_share_of_the_data_draws_its_own_masks_on_each_stage(stage):
     def run(lite):
         lite.seed_everything(0)
-        net = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Dropout(dropout)) for dropout in dropouts))
+        net = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5)) for _ in range(2)))
+        masks = []
+        net[stage][1].register_forward_hook(lambda layer, args, output: masks.append(output.eq(0).tolist()))
         model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters()))
-        loader = lite.setup_dataloaders(DataLoader(torch.ones(24, 4), batch_size=2, shuffle=True))
+        loader = lite.setup_dataloaders(DataLoader(torch.ones(24, 64), batch_size=2, shuffle=True))
         for window in lite.accumulate(loader, 3):
             lite.forward_backward(window, lambda x: model(x).mean())
             optimizer.step()
+        return masks, torch.rand(()).item()
 
-    on_ranks(run, strategy="mesh:replicate=2,pipeline=2", devices=4)
-    assert capfd.readouterr().err.count("all ranks draw the same random numbers") == notes
+    results = on_ranks(run, strategy="mesh:replicate=2,pipeline=2", devices=4)
+    assert len({tuple(row) for masks, _ in results for mask in masks for row in mask}) == 24
+    assert len({afterwards for _, afterwards in results}) == 1
