@@ -20,7 +20,7 @@ from lite.check import checked_run, path_to_read
 from lite.checkpoint import AutoSaver, Checkpoints
 from lite.collectives.ops import is_vote, op_name
 from lite.errors import MisconfigurationException, MisconfigurationTypeError, check_count
-from lite.fabric.habits import refuse_dropped_result
+from lite.fabric.habits import overwrite_if_dropped
 from lite.fabric.lightning_module import link_module, link_optimizers
 from lite.fabric.members import LiteMembers
 from lite.loggers.progress import Progress, print_beside_bars
@@ -509,7 +509,7 @@ class LightningLite(LiteMembers):
         return once_per_shard(self._lite_job, "all_concat", concat, group, needs_gradients=sync_grads)
 
     def all_reduce(self, data: Any, group: ProcessGroup | None = None, reduce_op: Any = "mean") -> Any:
-        """Reduce each leaf over the ranks, into new tensors.
+        """Reduce each leaf over the ranks, into new tensors. As a statement, it overwrites its tensors instead.
 
         Args:
             data: Tensors and numbers in any nesting, of the same structure and shapes on all ranks.
@@ -523,7 +523,7 @@ class LightningLite(LiteMembers):
         reduce = methodcaller("all_reduce", data, reduce_op)
         result = once_per_shard(job, "all_reduce", reduce, group, needs_gradients=False)
         if job.cluster.world_size > 1:
-            refuse_dropped_result(sys._getframe(1), data)
+            overwrite_if_dropped(sys._getframe(1), data, result)
         return result
 
     def broadcast(self, obj: T, src: int = 0) -> T:

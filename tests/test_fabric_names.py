@@ -208,18 +208,18 @@ def test_rank_zero_only_knows_the_rank_under_a_scheduler(monkeypatch):
     assert rank_zero_only.rank == 1
 
 
-def test_an_all_reduce_whose_result_is_dropped_is_refused():
+def test_an_all_reduce_whose_result_is_dropped_overwrites_its_argument():
     def run(fabric):
-        loss = torch.tensor(float(fabric.global_rank))
         for _ in range(20):  # Python rewrites the instructions of a loop that runs often
-            mean = fabric.all_reduce(loss)
-            with pytest.raises(MisconfigurationException) as caught:
-                fabric.all_reduce({"loss": loss})
-        return mean.item(), str(caught.value)
+            hits = torch.tensor([10, 30][fabric.global_rank])
+            total = fabric.all_reduce(hits, reduce_op="sum")
+            own = hits.item()
+            fabric.all_reduce({"hits": hits, "number": 1}, reduce_op="sum")
+        with pytest.raises(MisconfigurationException, match=r"drops the result of `all_reduce`.*int64 cannot hold"):
+            fabric.all_reduce(hits)
+        return total.item(), own, hits.item()
 
-    for mean, message in on_ranks(run):
-        assert mean == 0.5
-        assert f"{__file__}:{run.__code__.co_firstlineno + 5} drops the result of `all_reduce`" in message
+    assert on_ranks(run) == [(40, 10, 40), (40, 30, 40)]
 
 
 def test_throughput_over_all_ranks():
