@@ -30,7 +30,7 @@ from lite.runtime.job import Job
 
 _CHUNK = 1 << 18  # indices per message, which bounds the memory for a sampler that is all but endless
 _TYPICAL_BATCH = 64
-_BLOCK = 4096  # indices that are drawn under one key
+_BLOCK = 4096  # indices that are drawn under one key, or turned into Python numbers at a time
 
 
 @dataclass
@@ -134,9 +134,7 @@ class Dealer(DistributedSampler[Any]):
         deal = self.next_deal
         if deal is None:  # not a pass of the loader, so the other ranks cannot be asked
             with self.order.seeded():
-                order = list(self.order.source)
-            plan = Plan(0, 0, self.own_turn, self.turns, self.per_step)
-            return chain.from_iterable(self._by_plan(Deal(plan=plan), iter([order])))
+                return self._share(list(self.order.source))
         if deal.empty:
             return iter(())
         # As in a plain loader, the sampler's `__iter__` is called now and its first item is drawn later.
@@ -233,7 +231,19 @@ class Dealer(DistributedSampler[Any]):
         elif self.batches:
             yield from self._whole_batches(deal, chain.from_iterable(self._chunks(deal, units)))
         else:
-            yield from chain.from_iterable(self._by_plan(deal, self._chunks(deal, units)))
+            for chunk in self._chunks(deal, units):
+                deal.skipped()
+                deal.plan.end += len(chunk)
+                yield from self._share(chunk)
+
+    def _share(self, chunk: Sequence[Any] | Tensor) -> Iterator[Any]:
+        """This rank's samples of a chunk. Where all rounds are alike, one slice is far quicker than a plan for each."""
+        rest = len(chunk) % self.round_size
+        own = chunk[self.own_turn : len(chunk) - rest if self.drops else len(chunk) : self.turns]
+        for start in range(0, len(own), _BLOCK):
+            yield from _as_list(own[start : start + _BLOCK])
+        if 0 < rest <= self.own_turn and not self.drops:  # the last round has only a filler for this rank
+            yield from _as_list(chunk[-1:])
 
     def _whole_batches(self, deal: Deal, batches: Iterator[Any]) -> Iterator[Any]:
         own_turn = self.own_turn

@@ -43,7 +43,7 @@ class Batcher(BatchSampler):
         batches: Iterator[Any]
         if dealer.batches or dealer.unbatched:
             batches = iter(dealer)
-        elif deal is not None and not deal.empty and (deal.window is not None or dealer.deals):
+        elif deal is not None and not deal.empty and (deal.window is not None or deal.avoids_fillers):
             batches = dealer.cut_batches(deal)
         else:
             batches = iter(BatchSampler(dealer, dealer.per_step, dealer.drops))
