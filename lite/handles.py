@@ -36,12 +36,17 @@ class WindowPosition(Protocol):
     def continues(self) -> bool:
         """Whether more batches follow before the step, so that gradients may stay local for now."""
 
+    @property
+    def is_filler(self) -> bool:
+        """Whether the current batch only repeats a sample, since none was left for this rank."""
+
     def note_divisor(self, name: str) -> None:
         """The script gives its model, under this name, the number to divide the loss by."""
 
 
 class _NoWindow:
     continues = False
+    is_filler = False
 
     def note_divisor(self, name: str) -> None:
         pass

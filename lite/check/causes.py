@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from lite.check.comparison import Comparison, Tolerances, identities, rank_pairs, sample_keys, tensor_gaps
 from lite.check.records import Counts, Loss, Step, Subject
+from lite.integrations.transformers_balancing import PER_ROUND
 
 _SPLIT_TWICE = (
     "the data is split twice. `setup_dataloaders` gives each rank its share, and the script takes only a part of that. "
@@ -183,7 +184,7 @@ def _tokens(counts: Counts, padding: float, shift: int) -> int:
 
 
 def _cause_in_notes(notes: list[str]) -> str | None:
-    return next((note for note in notes if note.startswith("despite `reproducible=True`")), None)
+    return next((note for note in notes if note.startswith(("despite `reproducible=True`", PER_ROUND))), None)
 
 
 def _sum(step: Step) -> float:

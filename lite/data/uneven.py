@@ -72,6 +72,8 @@ class BatchTracker:
         self.backwards = 0
         #: For each open pass or window, the step that the script is in. The one that has handed out last comes last.
         self._steps: dict[object, tuple[Pass, int]] = {}
+        #: Whether the current batch has only repeated samples.
+        self.is_filler = False
         #: The tensors of fillers, for as long as the script has them.
         self._filler_tensors = WeakIdKeyDictionary()
         #: The pass that has repeated samples on this rank, until the script shows that it knows of fillers.
@@ -192,6 +194,7 @@ class BatchTracker:
             if current.ends_in_padding(step):
                 is_repeat |= size == 1
                 self._patches.enter_context(torchmetrics.Trimming(size, size - 1))
+        self.is_filler = is_repeat
         if torchmetrics.set_filler(is_repeat):
             self._is_overlooked = False
 

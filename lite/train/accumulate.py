@@ -83,6 +83,10 @@ class Accumulation:
         if self._is_distributed and op in ("gather", "sum", "mean"):
             self.rescaler.note_exchange(data, op)
 
+    @property
+    def is_filler(self) -> bool:
+        return self.loops.tracker.is_filler
+
     def note_divisor(self, name: str) -> None:
         """The script gives its model the number to divide the loss by."""
         self.rescaler.sign_of_weighting = f"the model was given `{name}`"

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.handles import ModelHandle, OptimizerHandle, WindowPosition, plain_name, uncompiled
+from lite.integrations.transformers_balancing import BalancingLoss
 from lite.runtime.job import Job
 from lite.strategy import Strategy
 from lite.train.float32 import InputWatch, convert_model, frozen_half_weights
@@ -32,6 +33,8 @@ class ModelRecord:
     on_drop: Callable[[], None] | None = None
     #: The weights that a mixed precision has left in half precision. They must stay frozen.
     frozen_half: dict[str, Tensor] = field(default_factory=dict)
+    #: Set for a mixture of experts whose tokens are spread over ranks.
+    balancing: BalancingLoss | None = None
     #: Whether an optimizer has stepped it.
     trained: bool = False
     #: How often the script has loaded it, or called a method that may change its weights, since that step.
@@ -136,6 +139,8 @@ class Setups:
         self._note_replacements(originals, model)
         vars(model)["_lite_record"] = ModelRecord(unset, InputWatch.for_job(self._job), self._note_dropped_wrapper)
         self.record(model).frozen_half = frozen_half_weights(model.module, self._job)
+        if self._strategy.synchronous and self._job.in_step:
+            self.record(model).balancing = BalancingLoss.of(model.module, self._job, self._window)
         self.models.add(model)
         if self.has_engine:
             vars(module)["_lite_anchor"] = _Anchor(model)

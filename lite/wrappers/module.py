@@ -70,6 +70,8 @@ class LiteModule(nn.Module):
                 record.inputs.before_call(args, kwargs)
             if kwargs and kwargs.get("num_items_in_batch") is not None:  # transformers' name
                 self._lite_handle.window.note_divisor("num_items_in_batch")
+        if self._lite_record.balancing is not None:
+            return self._lite_record.balancing.call(self._lite_handle, self._lite_target, args, kwargs)
         return self._lite_handle.call(self._lite_target, args, kwargs)
 
     # Hooks are registered on the model itself, so nn.Module's own dispatch would only cost time.
@@ -130,7 +132,10 @@ class LiteModule(nn.Module):
         def method(*args: Any, **kwargs: Any) -> Any:
             if not is_compiling():
                 self._lite_record.before_method(handle, name, args, kwargs)
-            result = handle.call(value, args, kwargs)
+            balancing = self._lite_record.balancing
+            result = (
+                handle.call(value, args, kwargs) if balancing is None else balancing.call(handle, value, args, kwargs)
+            )
             return self if result is handle.module else result
 
         return method if is_compiling() else functools.wraps(value)(method)

@@ -4,16 +4,13 @@ import functools
 
 import pytest
 import torch
-import transformers
 from torch.utils.checkpoint import checkpoint
 
 from lite import CollectiveError, MisconfigurationException
 from tests.conformance.mesh_loops import prepare
-from tests.conformance.mesh_models import VOCABULARY, loss_of, qwen, tokens
+from tests.conformance.mesh_models import loss_of, qwen, tokens
 from tests.strategies.test_pipeline import Block, Net, train
 from tests.support import on_ranks
-
-_MIXTRAL = transformers.MixtralForCausalLM
 
 
 class SkipConnections(Net):
@@ -74,12 +71,6 @@ class Reentrant(Net):
         return hidden
 
 
-def mixtral():
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    return _MIXTRAL(transformers.MixtralConfig(**sizes, **heads, num_local_experts=3, output_router_logits=True))
-
-
 def with_side_losses(model, batch):
     return loss_of(model, batch) + sum(block.side_loss for block in model.blocks)
 
@@ -88,11 +79,6 @@ REFUSED = {
     "skip_connections": (SkipConnections, loss_of, "blocks.3 needs the output of blocks.0"),
     "hidden_state": (HiddenState, loss_of, "blocks.3 needs the output of embedding"),
     "side_losses": (functools.partial(Net, KeepsASideLoss), with_side_losses, "blocks.0.side_loss is needed"),
-    "router_loss": (
-        mixtral,
-        lambda model, batch: model(batch, labels=batch).loss,
-        "layers.1 computes but does not return",
-    ),
     "looped": (Looped, loss_of, "blocks.0 is on stage 0, but is called during stage 1"),
     "branch": (BranchesOnValues, loss_of, "reads values that depend on the output of embedding"),
     "reentrant": (Reentrant, loss_of, "use_reentrant=False"),

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lite.adapters.nn import forward_hooks
 from lite.errors import CollectiveError
+from lite.integrations.transformers_balancing import recorded_router_logits
 from lite.nested import walk
 from lite.runtime.job import Job
 
@@ -87,6 +88,8 @@ class Handover:
     block: str = ""
     numbers: dict[Any, str] = field(default_factory=dict)
     arguments: list[Argument] = field(default_factory=list)
+    #: The logits of all routers so far travel after the arguments. For each, whether it needs a gradient.
+    router_logits: list[bool] = field(default_factory=list)
     #: With a window's first batch: the state in which the first stage's generators began it.
     generators: States | None = None
     batch_digest: list[Any] | None = None
@@ -231,7 +234,7 @@ class StageForward:
         changed = model.state.note_changes(part, attributes.changed_attributes())
         if self.is_last:
             if part.block_stage is not None:
-                self._graphs.add(part.name, numbers, inputs, nodes_of((results, leaves)))
+                self._graphs.add(part.name, numbers, inputs, nodes_of((results, leaves, recorded_router_logits())))
             return output
 
         kept = self._view.kept_graphs
@@ -291,7 +294,10 @@ class StageForward:
         if list(own) != [argument.path for argument in self._incoming.arguments]:
             raise cannot_be_cut(f"an earlier layer has put tensors among the arguments of {part.name}")
         absent = {path for path, tensor in own.items() if isinstance(tensor, AbsentTensor)}
-        for (path, requires_grad), values in zip(self._incoming.arguments, self.received, strict=True):
+        count = len(own)
+        logits = zip(self.received[count:], self._incoming.router_logits, strict=True)
+        recorded_router_logits().extend(values.requires_grad_(requires_grad) for values, requires_grad in logits)
+        for (path, requires_grad), values in zip(self._incoming.arguments, self.received[:count], strict=True):
             tensor = own[path]
             same_form = (tensor.shape, tensor.dtype) == (values.shape, values.dtype)
             if same_form and isinstance(tensor, AbsentTensor):
@@ -331,7 +337,8 @@ class StageForward:
         self.outgoing.block = part.name
         self.outgoing.numbers = _numbers(args, kwargs)
         self.outgoing.arguments = [Argument(path, tensor.requires_grad) for path, tensor in tensors.items()]
-        self.sent = list(tensors.values())
+        self.outgoing.router_logits = [logits.requires_grad for logits in recorded_router_logits()]
+        self.sent = [*tensors.values(), *recorded_router_logits()]
         self._phase = _Phase.ENDED
 
 

@@ -1,0 +1,57 @@
+"""A router's balancing loss is that of all ranks' tokens."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from tests.conformance.expert_models import loss_of, mixtral, samples, train_plainly, trained
+from tests.conformance.mesh_loops import prepare
+from tests.support import Cases, assert_close, on_ranks
+
+DEEP = functools.partial(mixtral, num_hidden_layers=3)
+JOBS = [
+    ("ddp", 2),
+    ("mesh:pipeline=3", 3),
+    pytest.param("fsdp", 2, marks=pytest.mark.slow),
+    pytest.param("deepspeed", 2, marks=pytest.mark.slow),
+    pytest.param("mesh:pipeline=2,shard=2", 4, marks=pytest.mark.slow),
+]
+cases = Cases(
+    {
+        "one_round": functools.partial(trained, DEEP, round_size=8),
+        "two_rounds": functools.partial(trained, DEEP, round_size=4),
+    }
+)
+
+
+@pytest.mark.parametrize(("name", "round_size"), [("one_round", 8), ("two_rounds", 4)])
+@pytest.mark.parametrize(("strategy", "devices"), JOBS)
+def test_it_is_that_of_one_process_with_the_batches_of_all_ranks(strategy, devices, name, round_size):
+    for result in cases.results(name, strategy, devices):
+        assert_close(result, train_plainly(DEEP, round_size), 1e-5)
+
+
+def test_a_plain_loop_has_it_too_and_one_rank_may_evaluate_alone():
+    rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"]} for row in samples()[:3]]
+
+    def gradients(lite):
+        model, _ = prepare(lite, mixtral)
+        for batch in lite.setup_dataloaders(DataLoader(rows, 2)):
+            lite.backward(loss_of(model, batch))
+        with torch.no_grad():
+            evaluated = loss_of(model, default_collate(rows)) if lite.is_global_zero else None
+        return [weight.grad for weight in model.parameters()], evaluated
+
+    torch.manual_seed(0)
+    plain = mixtral()
+    loss = loss_of(plain, default_collate(rows))
+    loss.backward()
+    assert_close(on_ranks(gradients)[0], ([weight.grad for weight in plain.parameters()], loss), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_window_of_several_rounds_is_named_once(capfd):
+    on_ranks(functools.partial(trained, mixtral, round_size=4))
+    assert capfd.readouterr().err.count("balancing loss is taken over one batch of each rank at a time") == 1
