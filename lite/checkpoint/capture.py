@@ -21,7 +21,8 @@ from lite.checkpoint.generators import GENERATOR_TYPES, generator_as_data
 from lite.collectives.channel import Channel
 from lite.errors import MisconfigurationException, MisconfigurationTypeError, MisconfigurationValueError
 from lite.fabric.data import AttributeDict
-from lite.handles import ModelHandle, OptimizerHandle, plain_name
+from lite.handles import ModelHandle, OptimizerHandle, plain_name, uncompiled
+from lite.integrations.peft_adapters import describe
 from lite.nested import children, map_leaves, show_path, walk
 from lite.pieces import Piece, Stored, is_dense, whole
 from lite.tensors.checksums import checksum
@@ -180,6 +181,11 @@ class Captured:
             for prefix, layer in layers:
                 names |= {dotted((*path, plain_name(f"{prefix}.{key}".lstrip(".")))) for key in not_loaded(layer)}
         return names
+
+    def descriptions(self) -> dict[str, Any]:
+        """By their dotted paths, what `lite export` needs to know about the models of transformers and PEFT."""
+        models = {path: handle.module for path, handle in self._handles.items() if isinstance(handle, ModelHandle)}
+        return {dotted(path): found for path, model in models.items() if (found := describe(uncompiled(model)))}
 
     def compare_ranks(self, channel: Channel) -> None:
         """Fill `values` and `buffers`: rank 0's content is saved for all, and each rank adds where its own differs."""

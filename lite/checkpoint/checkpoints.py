@@ -26,16 +26,17 @@ from lite.checkpoint.capture import (
     unsafe_values,
 )
 from lite.checkpoint.foreign import Writer, under_the_scripts_key
-from lite.checkpoint.format import FIRST_VERSION, KEY, OWN_ENTRIES, OWN_STATE
+from lite.checkpoint.format import FIRST_VERSION, KEY, OWN_ENTRIES, OWN_STATE, PRETRAINED
 from lite.checkpoint.generators import generator_for_shard, generators_from_data, is_generator_data
 from lite.checkpoint.opening import Opened, read_checkpoint, read_together
+from lite.checkpoint.pretrained import write_pretrained
 from lite.checkpoint.restore import Restore, Source, with_own_values
 from lite.checkpoint.shards import Destination, prepare_folder, write_folder
 from lite.checkpoint.storage import Kind, Location, check_writable, reading, write_file, writing
 from lite.checkpoint.streams import restore_generators
 from lite.collectives.watchdog import group_timeout
 from lite.errors import MisconfigurationException
-from lite.handles import ModelHandle
+from lite.handles import ModelHandle, uncompiled
 from lite.nested import map_leaves, show_path, walk
 from lite.pieces import Piece, assemble, layouts, whole
 from lite.train.training import Training
@@ -122,6 +123,8 @@ class Checkpoints:
             "loss_scale": None if loss_scale is None else loss_scale.state_dict(),
             "ranks": from_every_rank(own_part, channel),
         }
+        if self.job.loop_channel.rank == 0 and (descriptions := captured.descriptions()):
+            own_entry[PRETRAINED] = descriptions
         with_entry = copy.copy(content) if isinstance(content, OrderedDict) else dict(content)  # with layer versions
         with_entry[KEY] = own_entry
         return with_entry, with_nan
@@ -180,13 +183,24 @@ class Checkpoints:
 
     @torch.inference_mode(False)
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
-        handle = handle_of(model, self.training)
-        if not isinstance(handle, ModelHandle):
-            raise MisconfigurationException(f"`full_state_dict` takes a model, but got a {type(model).__name__}.")
+        handle = self._model_handle(model, "full_state_dict")
         weights: dict[str, Any] = whole(plain_weights(handle, self.training), keep_ties=True)
         if any(isinstance(value, Piece) for value in weights.values()):
             weights = assemble("full_state_dict", weights, self.job.channel)
         return weights
+
+    @torch.inference_mode(False)
+    def save_pretrained(self, model: nn.Module, folder: Any) -> None:
+        handle = self._model_handle(model, "save_pretrained")
+        where = self.agree_on_path(folder)
+        self.training.before_save(model)
+        write_pretrained(uncompiled(handle.module), plain_weights(handle, self.training), where, self.job.loop_channel)
+
+    def _model_handle(self, model: nn.Module, call: str) -> ModelHandle:
+        handle = handle_of(model, self.training)
+        if not isinstance(handle, ModelHandle):
+            raise MisconfigurationException(f"`{call}` takes a model, but got a {type(model).__name__}.")
+        return handle
 
     def agree_on_path(self, path: Any) -> Location:
         channel = self.job.loop_channel

@@ -13,6 +13,8 @@ KEY = "_lite"
 OWN_STATE = "own_state"
 #: The same for a model: the entries of the metrics inside it.
 OWN_ENTRIES = "own_entries"
+#: In Lite's entry: the configurations of the models of transformers and PEFT, by their dotted paths.
+PRETRAINED = "pretrained"
 
 #: A checkpoint has the lowest version that can describe it, so that older releases open it where they can.
 FIRST_VERSION = 1

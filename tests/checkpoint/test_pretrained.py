@@ -1,0 +1,200 @@
+"""`save_pretrained` and `lite export` write the folder that the model's own `save_pretrained` writes."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import Chunk, WeightConverter
+
+from lite import LightningLite, MisconfigurationException
+from lite.checkpoint import pretrained
+from lite.cli import main
+from tests.support import assert_close, forked, on_ranks
+
+SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+TOKENS = torch.arange(10).view(2, 5)
+
+
+def llama():
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, **HEADS, tie_word_embeddings=True))
+    model.generation_config.max_new_tokens = 7
+    return model
+
+
+def mixtral():
+    """The hub keeps each expert's weights apart."""
+    torch.manual_seed(0)
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES, **HEADS, num_local_experts=4))
+
+
+def fused_on_the_hub():
+    """Two layers' weights become one tensor."""
+    model = llama()
+    targets = ["mlp.gate_proj.weight", "mlp.up_proj.weight"]
+    model._weight_conversions = [WeightConverter("mlp.both.weight", targets, [Chunk(0)])]
+    return model
+
+
+def lora():
+    options = {"r": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    model = get_peft_model(llama(), LoraConfig(target_modules=["q_proj", "o_proj"], modules_to_save=["norm"], **options))
+    model.add_adapter("second", LoraConfig(target_modules=["up_proj"], **options))
+    return model
+
+
+def added_adapter():
+    model = llama()
+    model.add_adapter(LoraConfig(r=2, init_lora_weights=False, target_modules=["v_proj"]))
+    return model
+
+
+def tensors_in(folder):
+    files = folder.rglob("*.safetensors")
+    return {f"{file.parent.relative_to(folder)}/{key}": value for file in files for key, value in load_file(file).items()}
+
+
+def configurations_in(folder):
+    def unordered(pairs):
+        return {key: sorted(value, key=str) if isinstance(value, list) else value for key, value in pairs}
+
+    files = folder.rglob("*config.json")
+    return {file.relative_to(folder): json.loads(file.read_text(), object_pairs_hook=unordered) for file in files}
+
+
+def assert_same_folder(folder, expected):
+    assert_close(tensors_in(folder), tensors_in(expected))
+    assert configurations_in(folder) == configurations_in(expected)
+    assert not list(folder.glob(".*"))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "devices", "builds"),
+    [
+        ("fsdp", 3, (llama, mixtral, fused_on_the_hub, lora, added_adapter)),
+        slow("ddp", 2, (llama, lora)),
+        slow("deepspeed_stage_3", 2, (llama, mixtral, lora)),
+        slow("mesh:shard=2,tensor=2", 4, (llama, mixtral)),
+        slow("mesh:pipeline=2", 2, (llama, mixtral, lora)),
+    ],
+)
+def test_the_folder_is_that_of_one_process(tmp_path, strategy, devices, builds):
+    def run(lite):
+        for build in builds:
+            model = lite.setup(build())
+            lite.save_pretrained(model, tmp_path / build.__name__)
+            lite.save({"model": model}, tmp_path / f"{build.__name__}.ckpt", sharded=build is not mixtral)
+
+    on_ranks(run, strategy=strategy, devices=devices)
+    for build in builds:
+        name = build.__name__
+        build().save_pretrained(tmp_path / f"plain-{name}")
+        assert_same_folder(tmp_path / name, tmp_path / f"plain-{name}")
+        if build is not fused_on_the_hub:  # no configuration tells of its conversion
+            assert main(["export", str(tmp_path / f"{name}.ckpt"), str(tmp_path / f"exported-{name}")]) == 0
+            assert_same_folder(tmp_path / f"exported-{name}", tmp_path / f"plain-{name}")
+    if lora in builds:
+        assert_close(PeftModel.from_pretrained(llama(), tmp_path / "lora")(TOKENS).logits, lora()(TOKENS).logits)
+
+
+def test_a_model_replaces_an_earlier_one_of_any_number_of_files(tmp_path, monkeypatch):
+    lite = LightningLite("cpu")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    for build, file_bytes in ((llama, 10**6), (mixtral, 9000), (llama, 9000), (mixtral, 10**6)):
+        monkeypatch.setattr(pretrained, "FILE_BYTES", file_bytes)
+        lite.save_pretrained(build(), tmp_path)
+        assert (len(list(tmp_path.glob("model*"))) > 2) == (file_bytes == 9000)
+        assert_close(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), build().state_dict())
+    assert (tmp_path / "tokenizer.json").exists()
+
+
+def test_weights_that_the_script_untied_are_both_written(tmp_path):
+    model = llama()
+    model.lm_head.weight = nn.Parameter(torch.randn(37, 16))
+    LightningLite("cpu").save_pretrained(model, tmp_path)
+    assert_close(load_file(tmp_path / "model.safetensors"), dict(model.state_dict()))
+
+
+def test_a_kill_at_any_change_of_the_folder_leaves_a_whole_model_or_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(pretrained, "FILE_BYTES", 9000)
+    lite = LightningLite("cpu")
+    old, new = llama(), llama()
+    new.load_state_dict({name: weight + 1 for name, weight in old.state_dict().items()})
+
+    def save_and_die(changes):
+        def counted(function):
+            def call(*args, **kwargs):
+                if next(countdown, None) is None:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return function(*args, **kwargs)
+
+            return call
+
+        countdown = iter(range(changes))
+        os.unlink, os.replace = counted(os.unlink), counted(os.replace)
+        lite.save_pretrained(new, tmp_path)
+
+    outcomes = []
+    while "new" not in outcomes:
+        lite.save_pretrained(old, tmp_path)
+        assert not list(tmp_path.glob(".*"))  # the killed save's draft
+        if not (child := os.fork()):
+            try:
+                torch.set_num_threads(1)
+                save_and_die(3 * len(outcomes))
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        assert len(outcomes) < 20
+        if not (tmp_path / "config.json").exists():
+            outcomes.append("none")
+            continue
+        found = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+        outcomes.append("old" if torch.equal(found["lm_head.weight"], old.lm_head.weight) else "new")
+        assert_close(found, (old if outcomes[-1] == "old" else new).state_dict())
+    assert set(outcomes) == {"old", "none", "new"}
+
+
+def test_what_cannot_be_written_is_refused_on_all_ranks(tmp_path):
+    (tmp_path / "file").touch()
+    lora().save_pretrained(tmp_path / "adapter")
+
+    def run(lite):
+        model = lite.setup(llama())
+        prompted = get_peft_model(llama(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+        for wrong, folder, message in (
+            (nn.Linear(1, 1), tmp_path / "new", "transformers or PEFT"),
+            (lite.setup(prompted), tmp_path / "new", "learned prompt"),
+            (model, tmp_path / "file", "is kept"),
+            (model, tmp_path / "adapter", "holds an adapter"),
+            (model, "memory://tuned", "only local"),
+        ):
+            with pytest.raises(MisconfigurationException, match=message):
+                lite.save_pretrained(wrong, folder)
+
+    forked("fsdp").launch(run)
+    assert not (tmp_path / "new").exists()
+
+
+def test_export_needs_the_configuration_and_all_weights_that_it_writes(tmp_path, capsys):
+    lite, path = LightningLite("cpu"), str(tmp_path / "checkpoint")
+    lite.save({"model": nn.Linear(1, 1)}, path)
+    assert main(["export", path, f"{tmp_path}/out/"]) == 2 and "no configuration" in capsys.readouterr().err
+    lite.save({"model": llama()}, path, filter={"model": lambda name, _: "norm" not in name})
+    assert main(["export", path, f"{tmp_path}/out"]) == 2 and "lacks 5" in capsys.readouterr().err
+    lite.save({"model": lora()}, path, filter={"model": lambda name, _: "lora_" in name or "to_save" in name})
+    assert main(["export", path, f"{tmp_path}/out"]) == 0
+    lora().save_pretrained(tmp_path / "plain")
+    assert_same_folder(tmp_path / "out", tmp_path / "plain")
