@@ -631,6 +631,15 @@ class LightningLite(LiteMembers):
             self._lite_training.setups.record(handle).require_initialized(handle)
         return self._lite_checkpoints.full_state_dict(model)
 
+    def save_pretrained(self, model: nn.Module, folder: Path) -> None:
+        """Write a folder that `from_pretrained` opens, with no rank holding the model whole. Every rank calls this.
+
+        Args:
+            model: A model of transformers, set up or part of one that is. If it has PEFT adapters, they are written.
+            folder: A local folder, which rank 0 writes. A model in it is replaced, and other files stay.
+        """
+        self._lite_checkpoints.save_pretrained(model, folder)
+
     def autosave(
         self,
         folder: Path,

@@ -157,7 +157,9 @@ def _new_draft(folder: Location, has_adapters: bool) -> Path:
             f"`from_pretrained` opens only local folders, and {folder.shown} is none. Write to one and upload it."
         )
     if folder.kind() is Kind.FILE or INDEX in folder.names():
-        raise MisconfigurationException(f"{folder.shown} is a file or a checkpoint, so it is kept. Choose another path.")
+        raise MisconfigurationException(
+            f"{folder.shown} is a file or a checkpoint, so it is kept. Choose another path."
+        )
     if ADAPTER_CONFIG in folder.names() and not has_adapters:
         raise MisconfigurationException(
             f"{folder.shown} holds an adapter, which `from_pretrained` would apply to this model. Choose another path."

@@ -84,11 +84,11 @@ def _add_doctor(add_command: _AddCommand) -> None:
 
 
 def _add_export(add_command: _AddCommand) -> None:
-    about = "Write the weights in a checkpoint of either form to a file of their own."
+    about = "Write the weights in a checkpoint of either form to a file or folder of their own."
     parser = add_command("export", help=about, description=about)
     parser.set_defaults(command=export)
     parser.add_argument("checkpoint", help="a checkpoint file or folder")
-    parser.add_argument("out", help="safetensors if it ends in .safetensors, else a plain torch file")
+    parser.add_argument("out", help="a .safetensors file, a torch file such as .pt, or a folder for from_pretrained")
     parser.add_argument("--key", help="which of the checkpoint's models, if it has several")
     parser.add_argument("--trust", action="store_true", help="allow pickled objects, and so run the file's code")
 

@@ -46,7 +46,9 @@ def fused_on_the_hub():
 
 def lora():
     options = {"r": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
-    model = get_peft_model(llama(), LoraConfig(target_modules=["q_proj", "o_proj"], modules_to_save=["norm"], **options))
+    model = get_peft_model(
+        llama(), LoraConfig(target_modules=["q_proj", "o_proj"], modules_to_save=["norm"], **options)
+    )
     model.add_adapter("second", LoraConfig(target_modules=["up_proj"], **options))
     return model
 
@@ -59,7 +61,9 @@ def added_adapter():
 
 def tensors_in(folder):
     files = folder.rglob("*.safetensors")
-    return {f"{file.parent.relative_to(folder)}/{key}": value for file in files for key, value in load_file(file).items()}
+    return {
+        f"{file.parent.relative_to(folder)}/{key}": value for file in files for key, value in load_file(file).items()
+    }
 
 
 def configurations_in(folder):
