@@ -45,3 +45,11 @@ def test_a_strategy_that_names_only_its_share_of_the_data_gets_a_mesh_with_group
         return mesh.data_index, lite.all_gather(lite.global_rank, group).tolist()
 
     assert on_ranks(run, strategy=Pairs(), devices=4) == [(0, [0, 1])] * 2 + [(1, [2, 3])] * 2
+
+
+def test_groups_are_made_after_the_script_has_made_one_of_some_ranks():
+    def run(lite):
+        dist.new_group([0])
+        return lite.all_gather(lite.global_rank, lite.strategy.job.mesh.group("same_data")).tolist()
+
+    assert on_ranks(run, strategy=Pairs(), devices=4) == [[0, 1]] * 2 + [[2, 3]] * 2

@@ -22,6 +22,7 @@ from lite.errors import MisconfigurationException
 PRIVATE_NAMES: PrivateNames = (
     "torch._C._distributed_c10d._dump_fr_trace_json",  # `_dump_nccl_trace_json` exists only in builds with NCCL
     "torch.distributed.distributed_c10d._get_default_store",
+    "torch.distributed.distributed_c10d._process_group_name",
     "torch.distributed.distributed_c10d._world.pg_names",
 )
 
@@ -94,6 +95,22 @@ def live_groups() -> list[dist.ProcessGroup]:
 def default_store() -> dist.Store:
     """The store of torch's default group, which the script may have started itself."""
     return dist.distributed_c10d._get_default_store()
+
+
+def take_group_number() -> str:
+    """What torch would call the next group. The ranks count alike, also those that are not in a group."""
+    return dist.distributed_c10d._process_group_name([], use_hashed_name=False)
+
+
+def naming_next_group(name: str) -> AbstractContextManager[None]:
+    """A group's members find each other by its name. Where only they make it, torch would derive the name from how
+    many groups each is in, and they would never meet once a script has made a group of some of them."""
+    return patched(dist.distributed_c10d, "_process_group_name", lambda _: lambda *args, **kwargs: name)
+
+
+def without_splitting() -> AbstractContextManager[None]:
+    """Inside, a new group's members connect by themselves, since torch splits only a default group with a device."""
+    return patched(dist.group.WORLD, "bound_device_id", lambda _: None)
 
 
 def keeping_default_group() -> AbstractContextManager[None]:

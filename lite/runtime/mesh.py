@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lite.adapters.gloo import one_worker_per_group
-from lite.collectives.watchdog import group_timeout
+from lite.runtime.groups import make_groups_of, make_own_group
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ class Mesh:
         if key not in self._groups:
             members = self._lines(names).tolist()
             with self.making_groups():
-                own_group, _ = dist.new_subgroups_by_enumeration(members, group_timeout(self.timeout))
+                own_group = make_groups_of(members, self.timeout) if key else make_own_group(self.timeout)
+            assert own_group is not None
             self._groups[key] = own_group
         return self._groups[key]
 

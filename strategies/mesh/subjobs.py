@@ -1,7 +1,6 @@
 """A job as only some of its ranks see it, such as those of one pipeline stage."""
 
 from dataclasses import dataclass, field, fields
-from itertools import combinations
 from typing import Any
 
 import torch.distributed as dist
@@ -65,10 +64,9 @@ def job_along(job: Job, *names: str) -> Job:
 
 
 def make_groups(mesh: Mesh) -> None:
-    """torch makes a group only with all ranks of the job, and later a sub-job's ranks may be by themselves."""
-    names = [axis.name for axis in mesh.axes if axis.size > 1]
-    if len(names) < 2:
-        return
-    for count in range(len(names)):
-        for chosen in combinations(names, count):
+    """Make the groups that a sub-job's ranks may first need while they are by themselves. That takes all ranks."""
+    names = [axis.name for axis in mesh.axes]
+    within_a_stage = [name for name in names if name != "pipeline"]
+    for chosen in (*([name] for name in names), mesh.data_axes, within_a_stage):
+        if mesh.size(*chosen) > 1:
             mesh.group(*chosen)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from lite.adapters.tensors import without_subclass_overrides
 from lite.collectives.channel import Channel
 from lite.collectives.packing import from_bytes, to_bytes
-from lite.collectives.watchdog import group_timeout
+from lite.runtime.groups import make_groups_of
 from lite.runtime.job import Job
 
 from ..layout import gather
@@ -43,11 +43,9 @@ class Form(NamedTuple):
 def group_of_stages(job: Job, stages: Sequence[int], backend: str | None = None) -> dist.ProcessGroup | None:
     """A new group of this rank's counterparts on these stages, if it is on one. All ranks call this together."""
     mesh = job.mesh
-    pipelines = {tuple(mesh.seen_from(rank).ranks_along("pipeline")) for rank in range(mesh.world_size)}
-    members = [[ranks[stage] for stage in stages] for ranks in sorted(pipelines)]
-    group: dist.ProcessGroup
-    group, _ = dist.new_subgroups_by_enumeration(members, group_timeout(job.timeout), backend)
-    return group if mesh.index("pipeline") in stages else None
+    first_stage = mesh.seen_from(0).ranks_along(*(axis.name for axis in mesh.axes if axis.name != "pipeline"))
+    pipelines = [mesh.seen_from(rank).ranks_along("pipeline") for rank in first_stage]
+    return make_groups_of([[ranks[stage] for stage in stages] for ranks in pipelines], job.timeout, backend)
 
 
 def broadcast(call: str, tensors: Sequence[Tensor], source: int, job: Job) -> list[Tensor]:
