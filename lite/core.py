@@ -36,6 +36,7 @@ from lite.startup.runner import Runner
 from lite.startup.spellings import also_spelled, legacy_devices
 from lite.strategy import Strategy
 from lite.train.accumulate import Window, Windows
+from lite.train.deferred_logits import defer_logits
 from lite.train.forward_backward import forward_backward
 from lite.train.lookup import models_in
 from lite.train.training import Training
@@ -207,6 +208,7 @@ class LightningLite(LiteMembers):
         *optimizers: Optimizer,
         scheduler: Any = None,
         move_to_device: bool = True,
+        keep_logits: bool = True,
         _reapply_compile: bool = True,
     ) -> Any:
         """Return the wrapped model; with optimizers, that and each wrapped optimizer, then the scheduler if given.
@@ -217,10 +219,12 @@ class LightningLite(LiteMembers):
             optimizers: The model's optimizers. Use the returned ones from now on.
             scheduler: Returned as it is, for Fabric scripts. Schedulers need no setup.
             move_to_device: Whether to move the model to this rank's device. The sharding engines always do.
+            keep_logits: If False, a transformers model that is called with `labels` computes its loss in chunks, for
+                the tokens that have a label, and `.logits` refuses use. The loss and the gradients stay the same.
             _reapply_compile: Accepted for Fabric scripts. A compiled model stays compiled either way.
         """
         check_unwrapped(optimizers, Optimizer, "setup")
-        wrapped = self.setup_module(model, move_to_device)
+        wrapped = self.setup_module(model, move_to_device, keep_logits=keep_logits)
         others: list[Any] = [self._wrap_optimizer(optimizer) for optimizer in optimizers]
         link_optimizers(wrapped, others)
         if scheduler is not None:
@@ -228,18 +232,23 @@ class LightningLite(LiteMembers):
         self.call("on_after_setup", fabric=self, module=wrapped)
         return (wrapped, *others) if optimizers else wrapped
 
-    def setup_module(self, module: nn.Module, move_to_device: bool = True, _reapply_compile: bool = True) -> LiteModule:
+    def setup_module(
+        self, module: nn.Module, move_to_device: bool = True, _reapply_compile: bool = True, keep_logits: bool = True
+    ) -> LiteModule:
         """Return the wrapped model, as `setup` does without optimizers.
 
         Args:
             module: A plain or compiled module.
             move_to_device: Whether to move the model to this rank's device. The sharding engines always do.
             _reapply_compile: Accepted for Fabric scripts. A compiled model stays compiled either way.
+            keep_logits: As in `setup`.
         """
         check_unwrapped([module], nn.Module, "setup")
         self._lite_runner.require_launch("setup")
         self._lite_job.loop_channel.meet("setup")
         handle = self._lite_training.add_model(module, move_to_device)
+        if not keep_logits:
+            defer_logits(handle)
         link_module(handle.module, self, self._lite_reporter.callbacks, self.device if move_to_device else None)
         return LiteModule(module, handle, self._lite_training.setups.record(handle))
 

@@ -98,6 +98,13 @@ class ModelHandle:
         """Run the module, or one of its bound methods."""
         return call_with(self.job.precision, function, args, kwargs)
 
+    def sum_over_tokens(self, loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor) -> Tensor:
+        """The summed loss under `keep_logits=False`. Ranks that share a sequence may each compute a part of it.
+
+        `hidden` is the output layer's input, and `labels` has the label that each of its tokens predicts, or -100.
+        """
+        return loss_of(hidden, labels)
+
     def before_backward(self, loss: Tensor) -> None:
         """Called on every model, whether or not the loss depends on it."""
 
