@@ -245,6 +245,7 @@ class LightningLite(LiteMembers):
         """
         check_unwrapped([module], nn.Module, "setup")
         self._lite_runner.require_launch("setup")
+        self._lite_runner.watch_training()
         self._lite_job.loop_channel.meet("setup")
         handle = self._lite_training.add_model(module, move_to_device)
         if not keep_logits:
@@ -489,7 +490,9 @@ class LightningLite(LiteMembers):
             model: The model that is being trained. DeepSpeed needs it when there are several.
         """
         chosen = None if model is None else model_handle(model, self._lite_training, "forward_backward")
-        return forward_backward(window, step, self._lite_training, chosen)
+        loss = forward_backward(window, step, self._lite_training, chosen)
+        self._lite_reporter.latest["loss"] = loss  # the bar reads its value only when it draws
+        return loss
 
     # Talk
 

@@ -16,6 +16,8 @@ SWITCH = "LITE_DETECT_CLUSTER"
 OWN_LAUNCH = "LITE_LAUNCH"
 #: How `lite run` hands its flags to the script.
 COMMAND_LINE = "LITE_RUN_OPTIONS"
+#: Set by `lite run --profile`.
+PROFILE_FOLDER = "LITE_RUN_PROFILE"
 
 
 def detection_is_off(env: Mapping[str, str]) -> bool:

@@ -50,6 +50,7 @@ def _add_run(add_command: _AddCommand) -> None:
     parser.add_argument(
         "--max-restarts", type=int, help="how often to restart after a failure (default: 0; elastic: 10)"
     )
+    parser.add_argument("--profile", action="store_true", help="end with a table of where time and memory went")
     _add_script(parser)
 
 

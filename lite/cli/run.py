@@ -4,12 +4,13 @@ import json
 import os
 import socket
 import sys
+import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from lite.adapters.elastic import ELASTIC_VARIABLES, AgentPlan
-from lite.adapters.environment import COMMAND_LINE, SWITCH
+from lite.adapters.environment import COMMAND_LINE, PROFILE_FOLDER, SWITCH
 from lite.errors import MisconfigurationException, check_count, choice_name
 from lite.precision import precision_name
 from lite.runtime.cluster import LOOPBACK, Cluster
@@ -37,6 +38,7 @@ def run(
     main_address: str | None,
     main_port: int | None,
     max_restarts: int | None,
+    profile: bool,
     **flags: str | None,
 ) -> int:
     """Run this machine's part of the job, and return the exit code. The arguments are the command's flags.
@@ -67,6 +69,8 @@ def run(
         own_address=address_towards(this_machine.address) if machines.is_elastic else None,
     )
     variables = {COMMAND_LINE: json.dumps(flags)}
+    if profile:
+        variables[PROFILE_FOLDER] = os.path.abspath(time.strftime("lite-profile/%Y-%m-%d_%H-%M-%S"))
     if machines.is_elastic:
         variables |= ELASTIC_VARIABLES
     if num_nodes is not None and machines.most == 1:

@@ -60,7 +60,7 @@ class _Display:
     def _show(self, now: float) -> None:
         self._shown_at = now
         elapsed = max(now - self._began, 1e-9)
-        facts = [f"{name}={value:.4g}" for name, value in self._latest.items()]
+        facts = [f"{name}={float(value):.4g}" for name, value in self._latest.items()]
         if self._samples:
             facts.append(f"{self._samples / elapsed:,.0f} samples/s")
         facts += self._token_rates(elapsed)

@@ -1,4 +1,4 @@
-"""How much a job has computed, for the progress bar and `ThroughputMonitor`."""
+"""How large a job is and how much it has computed, for its first line, the progress bar and `ThroughputMonitor`."""
 
 from torch import nn
 
@@ -30,6 +30,24 @@ class Workload:
     def peak_flops(self) -> float | None:
         """Of one device, where it is known."""
         return peak_flops(self.job)
+
+    def parameter_counts(self) -> tuple[int, int]:
+        """The elements of all models' parameters, and those of them that this rank holds."""
+        total = own = 0
+        for model in self._training.models:
+            spread = model.pieces()
+            for name, weight in model.module.named_parameters():
+                piece = spread.get(name)
+                total += weight.numel() if piece is None else piece.shape.numel()
+                own += weight.numel() if piece is None else sum(part.numel() for part in piece.parts.values())
+        return total, own
+
+    def samples_so_far(self) -> int:
+        """What the open training passes have handed out, over all ranks. Theirs are taken to be like this rank's."""
+        passes = [current for current in self._training.accumulation.loops.passes if current.trained]
+        shards = self.job.mesh.data_count if self.job.in_step else 1
+        rounds = [(current, step) for current in passes for step in range(current.trained)]
+        return sum(current.round_total(step) or current.real_size(step) * shards for current, step in rounds)
 
     def flops_per_token(self) -> int | None:
         """An estimate for a dense model, without attention. None unless exactly one model is set up."""

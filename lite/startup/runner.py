@@ -1,21 +1,26 @@
 """What happens on each rank around the user's code."""
 
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from lite.adapters.data import capturing_arguments
 from lite.adapters.distributed import before_groups_are_destroyed, keeping_default_group
+from lite.adapters.environment import PROFILE_FOLDER
 from lite.adapters.exits import Outcome, ScriptEnd
 from lite.collectives.packing import dumps
 from lite.collectives.watchdog import FINISHED
 from lite.errors import CollectiveError, MisconfigurationRuntimeError
 from lite.integrations import hydra
 from lite.loggers.reporter import Reporter
+from lite.loggers.start_line import StartLine
 from lite.nested import walk
+from lite.profiling.profile import Profile
 from lite.runtime.launch import ForkLauncher, Launcher, SpawnLauncher
 from lite.runtime.launch.agent import report_unsaved_stops, started_by_lite_run
 from lite.runtime.launch.connection import Connection
@@ -39,6 +44,7 @@ class Runner:
         self._closes_at_exit = False
         #: Whether `lite run` stands in for the launch, unless the script turns out to call it.
         self._awaits_first_use = False
+        self._is_watching = False
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Run `function` on every rank, and return rank 0's result."""
@@ -91,6 +97,16 @@ class Runner:
             )
         if not self.running and (self.strategy.needs_group or self.job.device.type == "cuda"):
             self.launcher.join()
+
+    def watch_training(self) -> None:
+        """From the first `setup` on, a run says what it is doing."""
+        if self._is_watching:
+            return
+        self._is_watching = True
+        StartLine(self._training)
+        if PROFILE_FOLDER in os.environ:
+            self.clean_up_at_the_end()
+            Profile(self._training, Path(os.environ[PROFILE_FOLDER]))
 
     def clean_up_at_the_end(self) -> None:
         """Make sure that the job's cleanup runs, also in a script of one process that never launches."""

@@ -232,7 +232,7 @@ class Training:
         self.accumulation.after_step()
         if self.job.in_step and self.job.cluster.world_size > 1:
             self.replicas.after_step(optimizer)
-        for listener in self.step_listeners:
+        for listener in tuple(self.step_listeners):  # one may remove itself
             listener(models)
 
     def _check_weights(self, model: ModelHandle) -> None:

@@ -1,0 +1,1 @@
+"""`lite run --profile`: where a run's time and memory went."""

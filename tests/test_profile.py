@@ -1,0 +1,145 @@
+"""What a run says about itself: its first line, and `lite run --profile`."""
+
+import gzip
+import json
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lite import LightningLite
+from lite.adapters.environment import PROFILE_FOLDER
+from lite.profiling import phases
+from lite.profiling.phases import Phase
+from lite.profiling.report import Measured, table
+from lite.profiling.trace import exposed_communication
+from lite.train.training import Training
+from tests.support import ROOT, assert_close, forked, run_python, write_script
+
+DATA = torch.arange(960.0).view(96, 10).sin()
+
+
+def train(lite, samples=12):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(10, 10), nn.Linear(10, 10))
+    model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    for window in lite.accumulate(lite.setup_dataloaders(DataLoader(DATA, 3)), samples=samples):
+        lite.forward_backward(window, lambda batch: model(batch).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+    return lite.full_state_dict(model)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "mesh", "own"), [("ddp", "DDPStrategy replicate=2", 220), ("fsdp", "FSDPStrategy shard=2", 110)]
+)
+def test_the_first_line(strategy, mesh, own, capfd):
+    forked(strategy).launch(train)
+    lines = [line for line in capfd.readouterr().err.splitlines() if line.startswith("Lite trains")]
+    assert lines == [
+        f"Lite trains on 2 x cpu | 32-true | {mesh} | 220 parameters, {own} on rank 0 | 12 samples per step"
+    ]
+
+
+def test_each_phase_gets_its_own_time(tmp_path, monkeypatch, capfd):
+    clock = [0.0]
+    monkeypatch.setattr(phases, "perf_counter", lambda: clock[0])
+    monkeypatch.setenv(PROFILE_FOLDER, str(tmp_path / "traces"))
+
+    def taking(milliseconds, result=None):
+        clock[0] += milliseconds / 1000
+        return result
+
+    class SlowToSave:
+        def state_dict(self):
+            return taking(16, {})
+
+        def load_state_dict(self, state):
+            pass
+
+    def run(lite):
+        model = nn.Linear(10, 1)
+        model.register_forward_hook(lambda *_: taking(2))
+        model.weight.register_hook(lambda _: taking(4))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer.register_step_pre_hook(lambda *_: taking(8))
+        model, optimizer = lite.setup(model, optimizer)
+        loader = lite.setup_dataloaders(DataLoader(DATA, 8, collate_fn=lambda rows: taking(50, torch.stack(rows))))
+        for step, batch in enumerate(loader):
+            backward = torch.Tensor.backward if step % 2 else lite.backward
+            backward(model(batch).sum())
+            optimizer.step()
+            taking(1)
+            if step > 1:
+                lite.save({"slow": SlowToSave()}, tmp_path / "saved")
+
+    original = Training.step
+    LightningLite("cpu").launch(run)
+    output = capfd.readouterr().err
+    times = {name: float(value) for name, value in re.findall(r"^  (\w[\w ]*?) +([\d.]+) ms", output, re.MULTILINE)}
+    expected = {"data": 50, "forward": 2, "backward": 4, "optimizer": 8, "checkpoints": 16, "rest of the loop": 1}
+    assert times == expected | {"waiting for other ranks": 0, "step": 81}
+    assert "profile of 10 steps" in output and "Most likely to help: more `num_workers`" in output
+    assert Training.step is original
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_profile_changes_no_weight_and_traces_each_rank(strategy, tmp_path, monkeypatch, capfd):
+    expected = forked(strategy).launch(train)
+    monkeypatch.setenv(PROFILE_FOLDER, str(tmp_path))
+    monkeypatch.setenv("LITE_SHARED_MEMORY", "0")
+    assert_close(forked(strategy).launch(train), expected, 1e-6)
+    assert capfd.readouterr().err.count("slowest rank") == 1
+    for rank in range(2):
+        events = json.loads(gzip.decompress((tmp_path / f"rank-{rank}.json.gz").read_bytes()))["traceEvents"]
+        assert sum(event["name"] == "optimizer" for event in events) == 5
+        assert any(event["name"].startswith("gloo:") for event in events)  # the name by which waits are found
+
+
+def test_a_run_that_is_too_short_says_so(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv(PROFILE_FOLDER, str(tmp_path))
+    LightningLite("cpu").launch(train, samples=48)
+    assert "there is no profile, since the run had fewer than 3 steps" in capfd.readouterr().err
+
+
+def test_on_a_gpu_only_a_collective_beside_no_kernel_is_waiting():
+    def event(category, name, start, stop):
+        return {"ph": "X", "cat": category, "name": name, "ts": start * 1e6, "dur": (stop - start) * 1e6}
+
+    events = [
+        event("user_annotation", "forward", 0, 4),
+        event("user_annotation", "backward", 4, 12),
+        event("gpu_user_annotation", "backward", 5, 9),
+        event("cpu_op", "aten::mm", 0, 12),
+        event("kernel", "ncclDevKernel_AllGather", 0, 2),
+        event("kernel", "gemm", 1, 8),
+        event("kernel", "ncclDevKernel_ReduceScatter", 6, 11),
+    ]
+    waits = exposed_communication(events, on_gpu=True)
+    assert {phase: seconds for phase, seconds in waits.items() if seconds} == {"forward": 1, "backward": 3}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "padding", "advice"),
+    [
+        ({}, {}, None, "torch.compile"),
+        ({}, {}, 0.6, "lengths="),
+        ({Phase.WAITING: 2}, {Phase.WAITING: 2}, None, "accumulate(steps="),
+        ({Phase.WAITING: 2}, {Phase.FORWARD: 3}, None, "wait for rank 1"),
+        ({Phase.CHECKPOINTS: 1}, {Phase.CHECKPOINTS: 1}, 0.1, "blocking=False"),
+    ],
+)
+def test_the_advice_follows_the_largest_cost(first, second, padding, advice):
+    usual = dict.fromkeys(Phase, 0.0) | {Phase.FORWARD: 1, Phase.BACKWARD: 2}
+    ranks = [Measured(rank, usual | own, 2**30, padding) for rank, own in enumerate([first, second])]
+    assert advice in table(ranks, LightningLite("cpu")._lite_job)[-1]
+
+
+@pytest.mark.slow
+def test_the_command(tmp_path):
+    source = "from tests.test_profile import *\nlite = LightningLite()\nlite.launch()\ntrain(lite)"
+    script = write_script(tmp_path, f"import sys\nsys.path.append({str(ROOT)!r})\n{source}")
+    output = run_python("-m", "lite", "run", "--profile", "--devices", 2, script, cwd=tmp_path).stdout
+    assert "profile of 6 steps" in output and len(list(tmp_path.glob("lite-profile/*/rank-?.json.gz"))) == 2
