@@ -662,6 +662,7 @@ class LightningLite(LiteMembers):
         weights_only: bool = True,
         sharded: bool = False,
         blocking: bool = True,
+        filter: Mapping[str, Callable[[str, Any], bool]] | None = None,
     ) -> AutoSaver:
         """Resume `state` from `folder`. The result's `step()` saves every `every` calls, and on SIGTERM or SIGUSR1.
 
@@ -674,11 +675,13 @@ class LightningLite(LiteMembers):
                 trust.
             sharded: Whether each checkpoint is a folder, to which every rank writes its own part.
             blocking: Whether `step()` waits for the write. If not, it copies the state and a thread writes it.
+            filter: As in `save`, for models: `{"model": lambda name, _: "lora_" in name}` keeps only the adapters. It
+                must keep all weights that train. A resume leaves the other entries as the script has built them.
         """
         self._lite_runner.clean_up_at_the_end()
         if check := checked_run():
             folder = check.autosave_folder(folder)
-        return AutoSaver(self._lite_checkpoints, folder, state, every, keep, weights_only, sharded, blocking)
+        return AutoSaver(self._lite_checkpoints, folder, state, every, keep, weights_only, sharded, blocking, filter)
 
     # Report
 

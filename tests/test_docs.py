@@ -45,6 +45,15 @@ class Block(nn.Linear):
 def Transformer():
     return nn.Sequential(Block(4, 4), Block(4, 4))
 """,
+    "quantized.md": """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+name = "tiny"
+sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+LlamaForCausalLM(LlamaConfig(vocab_size=8, **sizes)).save_pretrained(name)
+lite = LightningLite(accelerator="cpu")
+lite.launch()
+""",
     "grid.md": """
 fields = [(torch.randn(2, 6, 6), torch.randn(2, 6, 6)) for _ in range(8)]
 """,

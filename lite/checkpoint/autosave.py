@@ -17,7 +17,7 @@ import torch
 from lite.adapters.exits import script_end
 from lite.adapters.threads import before_thread_pools_close
 from lite.checkpoint.archive import DamagedCheckpoint
-from lite.checkpoint.capture import Captured, generators_as_data, leaves_of, unsafe_values
+from lite.checkpoint.capture import Captured, Filters, generators_as_data, leaves_of, unsafe_values
 from lite.checkpoint.checkpoints import Checkpoints, SavedInsideStep
 from lite.checkpoint.last_step import EpochEnd, LastStep
 from lite.checkpoint.lock import FolderLock
@@ -56,6 +56,7 @@ class AutoSaver:
         weights_only: Whether pickled objects are refused.
         sharded: Whether each checkpoint is a folder, to which every rank writes its part.
         blocking: Whether `step` waits for the write.
+        filters: For some of the state's models, which entries are saved.
 
     Attributes:
         steps: The calls to `step` so far, those before the resume included.
@@ -71,6 +72,7 @@ class AutoSaver:
         weights_only: bool,
         sharded: bool = False,
         blocking: bool = True,
+        filters: Filters | None = None,
     ) -> None:
         check_count("every", every)
         check_count("keep", keep)
@@ -88,6 +90,9 @@ class AutoSaver:
         self._weights_only = weights_only
         self._sharded = sharded
         self._blocking = blocking
+        self._filters = filters
+        #: The dotted paths of the entries that the filters drop.
+        self._unsaved: set[str] = set()
         self._thread = threading.current_thread()
         self.steps = 0
         #: The step count of the checkpoint that a restart would resume from.
@@ -142,7 +147,8 @@ class AutoSaver:
         """Fail now, rather than at the first save or at the resume. Returns the names of the state's weights."""
         captured = Captured({}, self._training)
         with suppress(AttributeError):  # an object may have no state before its first update
-            captured = Captured(self._state, self._training)
+            captured = Captured(self._state, self._training, self._filters)
+            self._unsaved = captured.dropped_entries(self._filters or {})
         self._expected_nan = set(self._checkpoints.names_with_nan(captured)) - captured.unset_weights()
         if self._sharded:  # the first save may come when Python is shutting down, and can import it no more
             importlib.import_module("lite.adapters.checkpoint")
@@ -173,7 +179,7 @@ class AutoSaver:
                 opened = self._checkpoints.open(path.url, self._weights_only)
                 with_nan = opened.names_with_nan(among=weight_names - self._expected_nan)
                 if not with_nan:
-                    self._checkpoints.restore(path.url, opened, self._state, resumes=True)
+                    self._checkpoints.restore(path.url, opened, self._state, resumes=True, unsaved=self._unsaved)
                     self.steps = self._saved_steps = steps
                     self._job.say_once(f"resumed from {path.shown}.")
                     return
@@ -201,7 +207,7 @@ class AutoSaver:
         self._last_step.needs_lookup = True
         self._channel.together("saver.step", self._make_way)
         where = checkpoints.agree_on_path(self._path(self.steps).url)
-        content, with_nan = checkpoints.collect(state, self._sharded, None, self._expected_nan, surroundings)
+        content, with_nan = checkpoints.collect(state, self._sharded, self._filters, self._expected_nan, surroundings)
         if not with_nan:
             prune = partial(self._prune, self.steps)
             checkpoints.write(content, where, self._sharded, blocking, self._weights_only, prune)

@@ -131,6 +131,7 @@ class Captured:
             )
         #: The state with each live object replaced by its state dict. Rank 0's is saved.
         self.content = content if filters is None else _filtered(content, filters)
+        self._unfiltered = content
 
     def _convert(self, leaf: Any, path: Path) -> Any:
         if not is_live(leaf):
@@ -172,6 +173,25 @@ class Captured:
         training = self._training
         is_set_up = handle in [*training.models, *training.setups.optimizers]
         return is_set_up and (training.job.check_replicas or handle.sharded)
+
+    def dropped_entries(self, filters: Filters) -> set[str]:
+        """The dotted paths of what the filters have dropped. It refuses to drop what a resume would miss."""
+        dropped = set()
+        for key in filters:
+            handle = self._handles.get((key,))
+            if not isinstance(handle, ModelHandle):
+                raise MisconfigurationValueError(
+                    f"`autosave` resumes all of state[{key!r}], which is no model. Leave it out of `filter`."
+                )
+            names = self._unfiltered[key].keys() - self.content[key].keys()
+            for name, parameter in handle.module.named_parameters():
+                if parameter.requires_grad and plain_name(name) in names:
+                    raise MisconfigurationValueError(
+                        f"`filter` drops {key}.{plain_name(name)}, which trains, so a resume would lose its progress. "
+                        "Keep it by its name, or freeze it."
+                    )
+            dropped |= {dotted((key, name)) for name in names}
+        return dropped
 
     def unset_weights(self) -> set[str]:
         """The names of the `weights` that `empty_init=True` has left without values, and that so read as NaN."""

@@ -37,6 +37,7 @@ from lite.checkpoint.streams import restore_generators
 from lite.collectives.watchdog import group_timeout
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, uncompiled
+from lite.integrations.torchao import fit_nf4_weights
 from lite.nested import map_leaves, show_path, walk
 from lite.pieces import Piece, assemble, layouts, whole
 from lite.train.training import Training
@@ -187,6 +188,7 @@ class Checkpoints:
         weights: dict[str, Any] = whole(plain_weights(handle, self.training), keep_ties=True)
         if any(isinstance(value, Piece) for value in weights.values()):
             weights = assemble("full_state_dict", weights, self.job.channel)
+        fit_nf4_weights(handle.module, weights, unwrapped=False)
         return weights
 
     @torch.inference_mode(False)
@@ -270,7 +272,15 @@ class Checkpoints:
         return read_together(self._to_read(path), weights_only, self.job.loop_channel, self.job.cluster.node_rank)
 
     @torch.inference_mode(False)  # or an optimizer could not update the state that it gets
-    def restore(self, path: Any, opened: Opened, state: Any, strict: bool = True, resumes: bool = False) -> Any:
+    def restore(
+        self,
+        path: Any,
+        opened: Opened,
+        state: Any,
+        strict: bool = True,
+        resumes: bool = False,
+        unsaved: Collection[str] = (),
+    ) -> Any:
         """The second half. With `resumes`, the generators and loggers are restored even into a state of models."""
         if opened.foreign_writer is Writer.DEEPSPEED:
             opened = Opened(under_the_scripts_key(opened.content, state), {})
@@ -278,7 +288,7 @@ class Checkpoints:
         has_optimizer = any(isinstance(leaf, Optimizer) for leaf in leaves_of(state))
         if opened.own_entry.get("inside_step") and has_optimizer and not (source.same_strategy and source.objects):
             self._refuse_or_drop_gradients(source.shown, opened.own_entry, strict)
-        rest = Restore(self.training, state, source, strict).run()
+        rest = Restore(self.training, state, source, strict, unsaved).run()
         self._report_lost_values(state, opened.own_entry)
         self._restore_surroundings(state, opened.own_entry, resumes)
         return rest

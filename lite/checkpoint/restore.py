@@ -3,7 +3,7 @@
 import copy
 import inspect
 import operator
-from collections.abc import Mapping, MutableMapping, MutableSequence
+from collections.abc import Collection, Mapping, MutableMapping, MutableSequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -11,7 +11,7 @@ from torch.optim import Adam, Adamax, AdamW, Optimizer, RAdam
 from torch.optim.lr_scheduler import LRScheduler
 
 from lite.checkpoint.archive import DamagedCheckpoint
-from lite.checkpoint.capture import Path, handle_of, is_live, leaves_of
+from lite.checkpoint.capture import Path, dotted, handle_of, is_live, leaves_of
 from lite.checkpoint.values import ValueRestore, is_frozen
 from lite.errors import (
     CollectiveError,
@@ -20,6 +20,7 @@ from lite.errors import (
     MisconfigurationRuntimeError,
 )
 from lite.handles import ModelHandle, OptimizerHandle
+from lite.integrations.torchao import quantize_state
 from lite.nested import children, rebuilt, show_path
 from lite.pieces import whole
 from lite.train.loading import Misfit, WeightLoad, left_out
@@ -64,9 +65,13 @@ class Restore:
         state: The script's objects.
         source: The checkpoint.
         strict: Whether an absent or unused key is an error.
+        unsaved: The dotted paths of the models' entries that may be absent nevertheless, since a filter drops them.
     """
 
-    def __init__(self, training: Training, state: Any, source: Source, strict: bool) -> None:
+    def __init__(
+        self, training: Training, state: Any, source: Source, strict: bool, unsaved: Collection[str] = ()
+    ) -> None:
+        self._unsaved = unsaved
         self._training = training
         self._state = state
         self._source = source
@@ -183,7 +188,12 @@ class Restore:
             self._backups.append((target, copy.deepcopy(target.state_dict())))
             target.load_state_dict(planned.saved)
             return
-        skipped = left_out(self._weights.run(target.module, planned.saved, self._strict))
+        result = self._weights.run(target.module, planned.saved, self._strict and not self._unsaved)
+        if self._unsaved and result is not None:
+            missing = [key for key in result.missing_keys if dotted((*planned.path, key)) not in self._unsaved]
+            if problem := left_out(result._replace(missing_keys=missing)):
+                raise Misfit(type(target.module).__name__, f"the load {problem}")
+        skipped = left_out(result)
         if skipped and not self._strict:
             self._left_out.append(f"{skipped} in state{show_path(planned.path)}" if planned.path else skipped)
 
@@ -202,6 +212,8 @@ class Restore:
         for planned in self._optimizers:
             handle: OptimizerHandle = planned.target
             handle.load_state(planned.saved)
+            if not handle.sharded:
+                quantize_state(handle.optimizer)
             handle.load_private_state(planned.private)
         self._values.commit()
 

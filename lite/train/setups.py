@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.handles import ModelHandle, OptimizerHandle, WindowPosition, plain_name, uncompiled
+from lite.integrations.bitsandbytes import converting_4bit_layers
+from lite.integrations.torchao import unwrap_nf4_weights
 from lite.integrations.transformers_balancing import BalancingLoss
 from lite.runtime.job import Job
 from lite.strategy import Strategy
@@ -129,8 +131,10 @@ class Setups:
         self.free_dropped_models()
         module = uncompiled(module)
         originals = {plain_name(name): tensor for name, tensor in module.named_parameters(remove_duplicate=False)}
-        with self._strategy.converting():
+        with converting_4bit_layers(module, self._job.device), self._strategy.converting():
             converted = convert_model(module, self._job)  # on the meta device this touches no memory
+        if self._strategy.needs_group:
+            unwrap_nf4_weights(converted)
         # A script that places the model itself may keep weights on the meta device, as offloading does.
         from_meta = leave_meta_device(converted, self._job) if move_to_device and self._job.in_step else None
         unset = from_meta or self.skipped_initializers.take(converted, self._job)

@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 
 from lite.adapters.optim import is_hook_table
 from lite.errors import MisconfigurationException
+from lite.integrations.bitsandbytes import is_8bit_optimizer
+from lite.integrations.torchao import is_low_bit_optimizer
 from lite.runtime.job import Job
 
 
@@ -52,6 +54,8 @@ def step_scope(optimizer: Optimizer, device: torch.device) -> StepScope | None:
         return _KNOWN[kind]
     if kind.__module__.startswith(_ELEMENTWISE_PACKAGES):
         return StepScope.ELEMENT
+    if is_8bit_optimizer(optimizer) or is_low_bit_optimizer(optimizer):  # miniatures are too small to be quantized
+        return StepScope.TENSOR
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             return _Trials(optimizer, device).scope()

@@ -12,6 +12,7 @@ from lite.collectives.ops import Collectives
 from lite.collectives.packing import to_bytes
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.handles import OptimizerHandle
+from lite.integrations.bitsandbytes import describe_scales
 from lite.runtime.job import Job
 
 from .hooks import GradientHooks
@@ -101,7 +102,7 @@ def check_same_model(module: nn.Module, job: Job, own_buffers: Collection[str] =
 def describe(name: str, tensor: Tensor) -> str:
     """What must be equal about a tensor on all ranks, for it to travel."""
     dtype = "" if tensor.dtype is torch.float32 else f" {tensor.dtype}"
-    return f"{name} {tuple(tensor.shape)}{dtype}"
+    return f"{name} {tuple(tensor.shape)}{dtype}{describe_scales(tensor)}"
 
 
 def differences(call: str, own: Sequence[str], ranks: Job | Collectives) -> str:

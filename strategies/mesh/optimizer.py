@@ -96,6 +96,8 @@ class FSDPOptimizer(OptimizerHandle):
                 group["params"][position] = shard
                 if shard is not given and given in state:
                     state[shard] = self._state_like(shard, state.pop(given))
+                    for _, leaf in walk(state[shard]):
+                        guard(leaf, self.job)
         self._parameter_ids = {id(parameter) for parameter in self.parameters()}
 
     # Gradients
@@ -175,7 +177,7 @@ class FSDPOptimizer(OptimizerHandle):
             with unguarded([*parameters, *gradients, *self._state_values(), *others]):
                 yield
         finally:
-            for value in self._state_values():  # the first step makes them
+            for _, value in walk(list(self.optimizer.state.values())):  # the first step or a load makes them
                 guard(value, self.job)
 
     def _state_values(self) -> list[Any]:
@@ -218,9 +220,7 @@ class FSDPOptimizer(OptimizerHandle):
             has_values = isinstance(leaf, (Tensor, Stored))
             if not (isinstance(parameter, DTensor) and has_values and leaf.shape == parameter.shape):
                 return leaf.clone() if isinstance(leaf, DTensor) else whole(leaf)
-            shard = split_like(parameter, leaf)
-            guard(shard, self.job)
-            return shard
+            return split_like(parameter, leaf)
 
         return map_leaves(convert, entry)
 

@@ -14,6 +14,7 @@ from lite.adapters.nn import parameter_table
 from lite.adapters.storage import weak_storage
 from lite.adapters.tensors import gradient_hooks, in_backward, without_subclass_overrides
 from lite.errors import MisconfigurationException
+from lite.integrations.bitsandbytes import is_4bit
 from lite.runtime.job import Job
 from lite.tensors.aliases import StaleViews
 
@@ -87,6 +88,8 @@ class ShardedParameter:
         vars(self.shard).update(vars(original))  # marks such as `no_weight_decay`
         guard(self.shard, job, self)
         stand_for(self.gathered, self.shard)
+        if is_4bit(original):  # PEFT knows such a weight by its class
+            self.gathered.__class__ = type(original)
         self.gathered_redirection = Redirection(self.gathered, self._resolver(ShardedParameter._for_gathered))
         self.gathered_redirection.start()
         self.retire(original)
@@ -98,6 +101,9 @@ class ShardedParameter:
         self.original = original
         #: True inside `whole_weights`.
         self.is_whole = False
+        if is_4bit(original):  # its scales are among its attributes, and a merge of adapters makes new ones
+            vars(self.shard).update(vars(original))
+            vars(self.gathered).update(vars(original))
         if original.requires_grad:  # this node outlives the call only if a pending graph holds it
             with torch.inference_mode(False):
                 accumulator = get_gradient_edge(original).node

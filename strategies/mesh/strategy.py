@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lite.errors import MisconfigurationException, choice_name, invalid_choice
 from lite.fabric.policies import layers_chosen_by
 from lite.handles import Entry, ModelHandle, OptimizerHandle, plain_name
+from lite.integrations.torchao import is_low_bit_optimizer
 from lite.runtime.cluster import Cluster
 from lite.runtime.job import Job
 from lite.runtime.mesh import Axis
@@ -28,6 +29,7 @@ from .activation_checkpointing import recompute_in_backward
 from .adapter import policy_classes
 from .axes import DATA_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
 from .building import weights_in_files
+from .low_bit_optimizer import LowBitOptimizer
 from .model import FSDPModel
 from .no_shard import NoShardUnit
 from .optimizer import FSDPOptimizer
@@ -270,7 +272,8 @@ class MeshStrategy(Strategy):
         return ShardOptions(_SHARDING[self.sharding_strategy].reshard_after_forward, self.cpu_offload)
 
     def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
-        handle = FSDPOptimizer(optimizer, self._stage_job(), self._models)
+        kind = LowBitOptimizer if is_low_bit_optimizer(optimizer) else FSDPOptimizer
+        handle = kind(optimizer, self._stage_job(), self._models)
         return self._connected_pipeline().setup_optimizer(handle) if self.job.mesh.size("pipeline") > 1 else handle
 
     def forward_backward(self, batches: MicroBatches) -> Tensor:

@@ -8,6 +8,9 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+#: The dtypes of quantized weights. An older FSDP asks for a gradient on each new shard, which these cannot have.
+_PACKED = (torch.uint8, torch.int8) if torch.__version__ >= "2.13" else ()
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -93,9 +96,11 @@ def _by_unit(root: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, list[nn
 
 
 def shardable(parameters: list[nn.Parameter]) -> set[nn.Parameter]:
-    """FSDP needs rows to split, real floats, and one dtype for all of a unit's gradients."""
+    """FSDP needs rows to split, real floats or packed bytes, and one dtype for all of a unit's gradients."""
     candidates = [
-        parameter for parameter in parameters if parameter.ndim and parameter.numel() and parameter.is_floating_point()
+        parameter
+        for parameter in parameters
+        if parameter.ndim and parameter.numel() and (parameter.is_floating_point() or parameter.dtype in _PACKED)
     ]
     trained_sizes: Counter[torch.dtype] = Counter()
     for parameter in candidates:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from lite.errors import import_extra
 from lite.handles import ModelHandle, OptimizerHandle
+from lite.integrations.torchao import is_low_bit_optimizer
 from lite.strategy import Strategy
 
 from ..common.placeholders import guarded_data_assignment
@@ -45,6 +46,8 @@ class DDPShardedStrategy(Strategy):
         return ShardedModel(module, self.job)
 
     def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
+        if is_low_bit_optimizer(optimizer):
+            raise refusal(NAME, f"save the quantized state of torchao's {type(optimizer).__name__}")
         if not step_fits(optimizer, StepScope.TENSOR, self.job, NAME):
             name = type(optimizer).__name__
             raise refusal(NAME, f"run {name}: its step needs all gradients at once, and each rank has only some")

@@ -4,7 +4,7 @@ import gc
 import inspect
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,8 @@ from lite.adapters.nn import incompatible_keys
 from lite.collectives.channel import Channel
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, plain_name
+from lite.integrations.bitsandbytes import take_scales
+from lite.integrations.torchao import fit_nf4_weights
 from lite.nested import map_leaves
 from lite.pieces import Piece, Stored, assemble, is_dense, whole
 from lite.runtime.job import Job
@@ -57,11 +59,15 @@ class WeightLoad:
         self._weights: dict[int, Weight] = {}
         self._sharded_names: dict[ShardedWeight, str] = {}
         self._layers: list[LayerBackup] = []
+        self._at_commit: list[Callable[[], None]] = []
 
     def run(self, module: nn.Module, saved: Mapping[str, Any], strict: bool) -> Any:
         """Run the module's `load_state_dict`, with all its hooks, and return its result."""
         self._watch(module)
         state = self._readable(with_plain_keys(saved, module))
+        with self._writes:  # it reads what is used
+            self._at_commit += take_scales(module, state)
+            fit_nf4_weights(module, state)
         options = {"strict": strict} if _takes_strict(module) else {}
         with self._stand_ins(module), without_engine_hooks(module), accepting_plain_keys(module), self._writes:
             try:
@@ -116,6 +122,8 @@ class WeightLoad:
         for key, weight in self._weights.items():
             if key not in taken and weight.stage is Stage.DEFERRED:  # no set-up model has it
                 weight.start_use()
+        for action in self._at_commit:
+            action()
         for sharded in self._sharded_names:
             if sharded.requires_grad != sharded.original.requires_grad:  # a hook froze or thawed the stand-in
                 sharded.original.requires_grad_(sharded.requires_grad)
