@@ -455,6 +455,8 @@ class LightningLite(LiteMembers):
         weight: Callable[[Any], Any] | None = None,
         *,
         samples: int | None = None,
+        lengths: Iterable[float] | Callable[[Any], float] | None = None,
+        max_tokens: int | None = None,
     ) -> Iterable[Window]:
         """Windows of batches, whose mean losses add up to the gradient of one batch over all ranks.
 
@@ -463,6 +465,11 @@ class LightningLite(LiteMembers):
             steps: The number of batches per window on each rank, by default 1. Step the optimizer after each window.
             weight: Gives the number that a batch's loss is a mean over, such as its tokens. The default is its samples.
             samples: In place of `steps`, the number of samples per window over all ranks, on any process count.
+            lengths: With `samples`, regroups each window into batches of like length, which saves their padding. A
+                length for each sample of the dataset, in tokens or frames, or a function of a sample. With a sequence
+                the ranks also get even work. The loss must not depend on which samples share a batch.
+            max_tokens: Bounds a regrouped batch's samples times its greatest length. The default is the largest batch
+                that the loader could have made. A longer sample gets a batch to itself.
         """
         if samples is not None:
             check_count("samples", samples)
@@ -473,9 +480,9 @@ class LightningLite(LiteMembers):
         if weight is not None and not callable(weight):
             raise MisconfigurationException(f"`weight={weight!r}` must be a function from a batch to a number.")
         accumulation = self._lite_training.accumulation
-        if isinstance(loader, Progress):
-            return loader.around(Windows(loader.iterable, steps, weight, accumulation, samples))
-        return Windows(loader, steps, weight, accumulation, samples)
+        batches = loader.iterable if isinstance(loader, Progress) else loader
+        windows = Windows(batches, steps, weight, accumulation, samples, lengths, max_tokens)
+        return loader.around(windows) if isinstance(loader, Progress) else windows
 
     def forward_backward(
         self, window: Window, step: Callable[[Any], Tensor], *, model: nn.Module | None = None

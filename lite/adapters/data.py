@@ -26,8 +26,8 @@ def workers_are_running(loader: DataLoader[Any]) -> bool:
 
 @contextmanager
 def workers_owned_by(loader: DataLoader[Any], owner: object) -> Iterator[None]:
-    """Persistent workers keep the sampler that they started with, so those of another `owner` are replaced."""
-    if getattr(loader._iterator, _OWNER, owner) is not owner:
+    """Persistent workers keep their sampler and `collate_fn`, so those of another `owner` are replaced."""
+    if getattr(loader._iterator, _OWNER, owner) != owner:
         loader._iterator = None
     try:
         yield

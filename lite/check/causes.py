@@ -15,6 +15,10 @@ _SUMMED_LOSS = (
     "a summed loss, or one that is divided by a fixed batch size or by the process count. Lite averages over the "
     "ranks, so give `backward` the mean over this rank's batch."
 )
+_REGROUPED = (
+    "a loss or a layer that looks at the whole batch, such as a contrastive loss or BatchNorm, or one that padding "
+    "changes. `lengths=` puts other samples together than the loader does. Leave it out, or mask the padding."
+)
 #: In a batch's counts: no value is padding.
 _NO_PADDING = math.inf
 
@@ -123,6 +127,8 @@ def _cause_in_loss(comparison: Comparison, notes: list[str]) -> str:
     tokens = _counted_tokens(actual, expected, min(closeness, gap.size / 10))
     if tokens is not None:
         return _mean_over_tokens(tokens)
+    if actual.ranks[0].has_regrouped:
+        return _cause_in_notes(notes) or _REGROUPED
     if len(actual.ranks[0].batches) < len(expected.ranks[0].batches):
         return (
             "a statistic over the local batch, BatchNorm's included, or random numbers in a loop that accumulates "

@@ -45,6 +45,7 @@ class Recorder:
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._loaders: list[weakref.ref[Any]] = []
         training.observer = self
+        training.accumulation.follows_lengths = not plan.role.is_reference
         training.accumulation.loops.listeners.append(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -140,6 +141,7 @@ class Recorder:
         record.optimizer = type(optimizer).__name__
         record.settings = _settings(optimizer)
         record.has_loader = self._has_loader
+        record.has_regrouped = self._training.accumulation.has_regrouped
         record.input_rows = sum(_input_rows)
         _input_rows.clear()
         record.loader_lengths = [_length(loader()) for loader in self._loaders]

@@ -88,6 +88,8 @@ class RankStep:
     batches: list[Batch] = field(default_factory=list)
     #: Whether a loader that is set up has handed out anything yet.
     has_loader: bool = False
+    #: Whether `accumulate` has regrouped samples by their lengths.
+    has_regrouped: bool = False
     #: The batch count of each loader that is set up, or 0 if it has none.
     loader_lengths: list[int] = field(default_factory=list)
     #: The first dimensions of the models' inputs, added up.

@@ -166,13 +166,13 @@ class StartWorker:
             seed_generators(mixed(torch.initial_seed(), worker_id, self.shard))
 
 
-def seeded_parts(loader: DataLoader[Any], findings: Findings) -> dict[str, Any]:
+def seeded_parts(loader: DataLoader[Any], collate_fn: Callable[[Any], Any], findings: Findings) -> dict[str, Any]:
     """The attributes that a loader borrows while it makes its iterator."""
     if loader.num_workers:
         findings.share()
     return {
         "dataset": SeededDataset(loader.dataset, findings),
-        "collate_fn": _SeededCollate(loader.collate_fn, findings, loader.batch_sampler is not None),
+        "collate_fn": _SeededCollate(collate_fn, findings, loader.batch_sampler is not None),
         "worker_init_fn": StartWorker(loader.worker_init_fn),
     }
 

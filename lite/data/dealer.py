@@ -5,11 +5,13 @@ for a batch sampler, a whole batch. A round is what all ranks take in one step.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
@@ -22,10 +24,12 @@ from torch.utils.data import (
 
 from lite.data.drawing import end_shuffle, rank_zeros_chunk, shuffled_order, weighted_order
 from lite.data.keys import mixed
+from lite.data.lengths import LengthPlan, Lengths
 from lite.data.order import Order
 from lite.data.passes import START
 from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Plan, in_rounds
 from lite.data.splits import draws_differ, length_of
+from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
 _CHUNK = 1 << 18  # indices per message, which bounds the memory for a sampler that is all but endless
@@ -54,6 +58,11 @@ class Deal:
     #: What the script wishes for: windows of this many samples, and no fillers. `plan` says what it gets.
     window: int | None = None
     avoids_fillers: bool = False
+    #: The `lengths` of `accumulate`. The dealer regroups each window by them, unless its samples load `uncollated`.
+    lengths: Lengths | None = None
+    uncollated: bool = False
+    #: The lengths in each uncollated batch that has yet to arrive, where they come from a sequence.
+    lengths_ahead: deque[np.ndarray] = field(default_factory=deque)
     #: With `reproducible=True`, the pass's key.
     key: int | None = None
     #: The rounds, once the deal has started: `ledger` has those of a batch sampler, and `plan` all others.
@@ -146,7 +155,8 @@ class Dealer(DistributedSampler[Any]):
             place = deal.ledger.place(step)
         else:
             own = deal.plan.own_batch(step)
-            place = Place(deal.plan.bounds(step)[0], own.start, own.step)
+            start = deal.plan.bounds(step)[0]
+            place = Place(start, own.start, own.step) if isinstance(own, range) else Place(start, start, scattered=own)
         mesh = self.job.mesh
         if self.keeps_a_part or (deal.compares and not self.deals):
             place = place.among(mesh.data_index, mesh.data_count)
@@ -257,7 +267,14 @@ class Dealer(DistributedSampler[Any]):
     def cut_batches(self, deal: Deal) -> Iterator[list[Any]]:
         """This rank's batches, which need not be `per_step` of its samples after the other."""
         units = self._start(deal, self._source_units(deal))
-        if not self.deals and (deal.window is None or deal.compares or self.keeps_a_part):
+        if deal.lengths is not None and not deal.uncollated:
+            if deal.compares and not self.deals:
+                raise MisconfigurationException(
+                    "The ranks' samplers draw different samples, so the data seems to be split already. With "
+                    "`lengths`, say so: pass `shard=False` to `setup_dataloaders`, or `shard=True` if it is not split."
+                )
+            deal.plan = LengthPlan(**vars(deal.plan), lengths=deal.lengths)
+        elif not self.deals and (deal.window is None or deal.compares or self.keeps_a_part):
             yield from BatchSampler(self._keep(deal, units), self.per_step, self.drops)
             return
         deal.plan.window = deal.window
@@ -288,12 +305,13 @@ class Dealer(DistributedSampler[Any]):
                 rest = _as_list(held[used - held_from :])
                 held = rest + _as_list(chunk) if rest else chunk
                 held_from = used
+            if isinstance(plan, LengthPlan) and not plan.is_planned(step) and used < plan.end:
+                plan.add_window(_as_list(held[used - held_from : horizon - held_from]))
             start, used = plan.bounds(step)
             is_short = used - start < self.round_size if plan.window is None else plan.end < horizon
             if start == used or (self.drops and is_short):
                 return
-            own = plan.own_batch(step)
-            yield _as_list(held[own.start - held_from : own.stop - held_from : own.step])
+            yield _picked(held, plan.own_batch(step), held_from)
 
     @property
     def _chunk_size(self) -> int:
@@ -344,6 +362,14 @@ class Dealer(DistributedSampler[Any]):
 
 def _as_list(indices: Sequence[Any] | Tensor) -> list[Any]:
     return indices.tolist() if isinstance(indices, Tensor) else list(indices)
+
+
+def _picked(indices: Any, positions: Sequence[int], first: int) -> list[Any]:
+    """The indices at these positions of the order, of a stretch that begins at `first`."""
+    if isinstance(positions, range):
+        return _as_list(indices[positions.start - first : positions.stop - first : positions.step])
+    offsets = [position - first for position in positions]
+    return _as_list(indices[offsets]) if isinstance(indices, Tensor) else [indices[offset] for offset in offsets]
 
 
 def _batch_length(batch: Any) -> int:

@@ -26,6 +26,8 @@ class _Share:
     fillers: list[bool]
     #: For each real sample, a number that sorts it into the global order.
     positions: np.ndarray
+    #: How many of those the script's own DistributedSampler has added. They come last in that order.
+    repeats: int
 
 
 def gather_results(results: Any, current: Pass, job: Job) -> Any:
@@ -50,7 +52,8 @@ def _gather(results: Any, current: Pass, job: Job, whole_pass: bool) -> Any:
         results,
         [current.size(step) for step in steps],
         [current.is_filler(step) for step in steps],
-        np.concatenate([np.arange(0), *(_positions(current, step) for step in steps)]),
+        np.concatenate([np.arange(0), *map(current.sort_keys, steps)]),
+        sum(map(current.ends_in_padding, steps)),
     )
     shares = [own]
     limit = None
@@ -60,6 +63,8 @@ def _gather(results: Any, current: Pass, job: Job, whole_pass: bool) -> Any:
         shares = list(dict(job.channel.meet("loader.gather", (job.mesh.data_index, own))).values())
         if current.limit is not None:
             limit = current.limit - sum(current.size(step) for step in range(first_step)) * len(shares)
+        else:
+            limit = sum(len(share.positions) - share.repeats for share in shares)
     try:
         return _Merger(shares, current, limit).merge([share.results for share in shares], ())
     except MisconfigurationException as error:
@@ -73,14 +78,6 @@ def _gather(results: Any, current: Pass, job: Job, whole_pass: bool) -> Any:
             return _Merger(singles, current, limit).merge([share.results for share in shares], ())
         except MisconfigurationException:
             raise error from None
-
-
-def _positions(current: Pass, step: int) -> np.ndarray:
-    """Where whole batches take turns, the ranks' order settles the ties."""
-    if not current.interleaved:
-        return np.full(current.real_size(step), step)
-    place = current.place(step)
-    return place.start + np.arange(current.real_size(step)) * place.stride
 
 
 def _own_storage(leaf: Any) -> Any:

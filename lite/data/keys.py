@@ -22,7 +22,7 @@ def mixed(*parts: object) -> int:
 
 def sample_keys(pass_key: int, place: Place, count: int) -> list[int]:
     """A key for each of a batch's samples, from its position in the pass. The constants are SplitMix64's."""
-    positions = np.arange(place.start, place.start + count * place.stride, place.stride, dtype=np.uint64)
+    positions = place.positions(count).astype(np.uint64)
     words = positions * np.uint64(0x9E3779B97F4A7C15) + np.uint64(pass_key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)

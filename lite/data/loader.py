@@ -16,6 +16,7 @@ from lite.data.loops import OpenLoops
 from lite.data.moving import Mover, can_be_read_early, mover_for
 from lite.data.passes import END, STEP, Pass, Request, Split
 from lite.data.position import Position
+from lite.data.regrouped import RegroupedPass
 from lite.data.shard_generators import ShardGenerators, compare_generators
 from lite.data.streams import StreamReader
 from lite.errors import MisconfigurationException
@@ -55,6 +56,8 @@ class LiteDataLoader:
         self._pass: Pass | None = None
         self._watched_batches = 0
         self._loading_draws = False
+        #: Is shown the next pass's batches before they leave the host. The progress bar sets it.
+        self._onlooker: Callable[[Any], None] | None = None
         self._seed_workers()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,6 +84,7 @@ class LiteDataLoader:
         if current is None:
             return False
         self._loops.tracker.repeating = None
+        current = current.as_handed_out
         return not current.has_ended and current.handed > 0 and current.is_filler(current.handed - 1)
 
     def __getattr__(self, name: str) -> Any:
@@ -98,7 +102,7 @@ class LiteDataLoader:
         return len(self._reader)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._run(self._batches)
+        return self._run(self._batches, Request())
 
     def gather(self, results: Any) -> Any:
         """All ranks' per-sample results in the global order, each once and without fillers. Every rank calls this.
@@ -110,7 +114,7 @@ class LiteDataLoader:
         if self._pass is None:
             raise MisconfigurationException("`loader.gather` joins the results of a pass. Iterate the loader first.")
         self._loops.tracker.repeating = None
-        return gather_results(results, self._pass, self._job)
+        return gather_results(results, self._pass.as_handed_out, self._job)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's place in the data, which is that of the last update. It never communicates."""
@@ -124,12 +128,12 @@ class LiteDataLoader:
         """
         self._position.load_state_dict(state)
 
-    def _run(self, hand_out: HandOut, samples: int | None = None) -> Iterator[Any]:
+    def _run(self, hand_out: HandOut, request: Request) -> Iterator[Any]:
         """Open a pass now, and return an iterator over what `hand_out` makes of it: batches or windows.
 
         A plain loader draws its workers' seed at `iter`, not at the first `next`. `zip` shows the difference.
         """
-        return self._opened(hand_out, Request(samples))
+        return self._opened(hand_out, request)
 
     def _opened(
         self, hand_out: HandOut, request: Request, reopens: bool = False, after_load: bool = False
@@ -149,7 +153,7 @@ class LiteDataLoader:
         try:
             yield current  # to `_opened`. From here on, dropping the iterator closes the pass
             if not current.outdated:
-                if mover is not None and self._can_be_read_early:
+                if mover is not None and self._can_be_read_early and not current.is_uncollated:
                     current.batches = mover.looking_ahead(current.batches)  # beneath all that counts batches
                 with self._loops.fetching():
                     shard = self._begin(current)
@@ -199,6 +203,7 @@ class LiteDataLoader:
         loops = self._loops
         has_peers = self._job.cluster.world_size > 1
         batches = current.batches
+        onlooker, self._onlooker = self._onlooker, None
         while True:
             if loops.listeners:
                 with loops.fetching():
@@ -207,6 +212,8 @@ class LiteDataLoader:
                 batch = next(batches, END)
             if batch is END:
                 return
+            if onlooker is not None:
+                onlooker(batch)
             if mover is not None:
                 batch = mover.move(batch)
             step = current.handed
@@ -227,7 +234,10 @@ class LiteDataLoader:
         self._seed_workers()
         if self._shares_samples:
             self._adopt_generators()
-        return self._position.open(request, reopens)
+        current = self._position.open(request, reopens)
+        if request.lengths is not None and current.is_uncollated:
+            current.regrouped = RegroupedPass(request.lengths, self._reader.loader, self._job)
+        return current
 
     def _begin(self, current: Pass) -> ShardGenerators | None:
         """What happens at the first `next`."""

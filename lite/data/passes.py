@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
 import torch
 
 from lite.data.generators import Visit
 from lite.data.keys import PassKey, mixed, sample_keys
+from lite.data.lengths import Lengths
 from lite.data.listeners import BatchIdentity
 from lite.data.rounds import Ending, Place, Reading, Uneven, from_readings
 from lite.nested import count_samples, map_leaves
@@ -47,6 +49,8 @@ class Request:
 
     #: The number of samples in each window, for `accumulate(samples=)`.
     samples: int | None = None
+    #: What to regroup each window by.
+    lengths: Lengths | None = None
     #: With `reproducible=True`, what the pass's random numbers follow from.
     key: PassKey | None = None
 
@@ -66,6 +70,9 @@ class Pass:
     in_step = True
     #: Whether an incomplete last window of `accumulate(samples=)` is left out.
     drops = False
+    #: Whether it loads `Uncollated` samples, which `regrouped` makes into batches.
+    is_uncollated = False
+    regrouped: "Pass | None" = None
 
     def __init__(self) -> None:
         self.batches: Iterator[Any] = iter(())
@@ -126,6 +133,11 @@ class Pass:
         self.iterator: Callable[[], Any] = lambda: None
 
     @property
+    def as_handed_out(self) -> "Pass":
+        """The pass whose steps are the batches that the script gets."""
+        return self.regrouped or self
+
+    @property
     def is_waiting(self) -> bool:
         """Whether it has handed out a batch that no update has followed."""
         return not self.is_over and max(self.handed, self.window.stop) > self.seen
@@ -143,6 +155,8 @@ class Pass:
         self.in_loop = False
         self.has_ended = ended
         self.batches = iter(())
+        if self.regrouped is not None:
+            self.regrouped.close(ended)
 
     def feed_through(self, feed: Callable[[Iterator[Any]], Iterator[Any]]) -> bool:
         """Let each batch's indices pass through `feed` just before they load. False unless this process loads them."""
@@ -186,6 +200,11 @@ class Pass:
     def place(self, step: int) -> Place:
         """Where this rank's samples are in the order of one process."""
         return Place(step, step)
+
+    def sort_keys(self, step: int) -> np.ndarray:
+        """What sorts the batch's real samples into the global order. The ranks' order settles any ties."""
+        size = self.real_size(step)
+        return self.place(step).positions(size) if self.interleaved else np.full(size, step)
 
     def identity(self, batch: Any, step: int, first_step: int, regrouped: bool = False) -> BatchIdentity:
         """What listeners are told of a batch. `first_step` is that of its window, or else `step`."""
@@ -245,7 +264,7 @@ class Pass:
             elif self.fillers_from is None:
                 self.fillers_from = step
                 self.filler_size = last_size or replies[suppliers[0]][2][0]
-                last = map_leaves(_alias, last)
+                last = as_filler(last)
             step += 1
             yield last
 
@@ -260,6 +279,6 @@ def counts_its_samples(job: Job) -> bool:
     return job.mesh.leads_data or not job.in_step
 
 
-def _alias(leaf: Any) -> Any:
+def as_filler(batch: Any) -> Any:
     """Fillers are known by their tensors' identity, so they must not share those with the batch that they repeat."""
-    return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
+    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, batch)

@@ -198,7 +198,7 @@ class Position:
         steps = 0
         passes = self._passes if self._next_training is None else self._next_training
         if current is not None:
-            if current.handed in current.window and current.handed != current.window.start:
+            if current.as_handed_out.handed in current.as_handed_out.window[1:]:
                 raise MisconfigurationException(
                     "A loader cannot be saved in the middle of an `accumulate` window. Save after `optimizer.step()`."
                 )

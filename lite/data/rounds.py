@@ -6,9 +6,11 @@ take in one step.
 
 import math
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from lite.errors import MisconfigurationException
 
@@ -26,6 +28,14 @@ class Place(NamedTuple):
     #: That of the batch's first sample, and the distance to the next.
     start: int
     stride: int = 1
+    #: Each sample's, for a batch that has been regrouped by length.
+    scattered: Sequence[int] | None = None
+
+    def positions(self, count: int) -> np.ndarray:
+        """Those of the batch's first `count` samples."""
+        if self.scattered is not None:
+            return np.array(self.scattered[:count], dtype=np.int64)
+        return self.start + np.arange(count) * self.stride
 
     def among(self, index: int, count: int) -> "Place":
         """For a place in one rank's own order: the same, if `count` such orders take turns."""
@@ -114,12 +124,12 @@ class Plan:
                 return int(end) - self.turns, int(end)
         return int(min(start, end)), int(min(stop, end))
 
-    def positions(self, step: int, turn: int) -> range:
+    def positions(self, step: int, turn: int) -> Sequence[int]:
         """The positions of one rank's real samples in a round."""
         start, stop = self.bounds(step)
         return range(start + turn, stop, self.turns)
 
-    def own_batch(self, step: int) -> range:
+    def own_batch(self, step: int) -> Sequence[int]:
         """The positions of this rank's batch. A filler repeats the round's last sample."""
         own = self.positions(step, self.own_turn)
         return own or range(*self.bounds(step))[-1:]

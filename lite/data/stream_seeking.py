@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from lite.adapters.data import replaced_attributes
+from lite.adapters.data import replaced_attributes, workers_owned_by
 from lite.data.order import Order
 from lite.data.passes import END
 from lite.data.stream_state import (
@@ -22,6 +22,7 @@ from lite.data.stream_state import (
     own_state,
     state_keeper,
 )
+from lite.data.uncollated import Uncollated
 from lite.errors import MisconfigurationException
 from lite.integrations.datasets import shuffle_states
 from lite.nested import count_samples
@@ -44,12 +45,15 @@ class Collated(NamedTuple):
     drew: bool = False
     #: The fingerprints of its samples, while the ranks compare those.
     marks: tuple[bytes | None, ...] = ()
+    #: Its samples, where they are to be regrouped. The batch then serves to compare the ranks and to resume.
+    uncollated: Uncollated | None = None
 
 
 class _Counter:
     """Stands in for a loader's `collate_fn` and `worker_init_fn`, to count the samples whatever a batch's class is."""
 
-    def __init__(self, loader: DataLoader[Any], marks: int) -> None:
+    def __init__(self, loader: DataLoader[Any], marks: int, keeps_samples: bool) -> None:
+        self._keeps_samples = keeps_samples
         self._marks_left = marks // max(1, loader.num_workers)
         self._collate_fn = loader.collate_fn
         self._worker_init_fn = loader.worker_init_fn
@@ -65,10 +69,11 @@ class _Counter:
         size = len(samples) if self._is_batched else None
         marks = tuple(map(fingerprint, samples if self._is_batched else [samples])) if self._marks_left > 0 else ()
         self._marks_left -= len(marks)
+        uncollated = Uncollated(samples).copy() if self._keeps_samples else None
         batch = self._collate_fn(samples)
         drew = self._generators_at_start is not None and self._generators_at_start != generators_checksum()
         self._generators_at_start = None
-        return Collated(batch, count_samples(batch) if size is None else size, drew, marks)
+        return Collated(batch, count_samples(batch) if size is None else size, drew, marks, uncollated)
 
 
 class SeekableStream:
@@ -83,6 +88,8 @@ class SeekableStream:
         self.latest = Collated(None, 0)
         #: Of how many samples the next pass takes fingerprints.
         self.samples_to_mark = 0
+        #: Whether the next pass brings each batch's samples along.
+        self.keeps_samples = False
         #: How many batches each pass has asked the stream for.
         self.pass_lengths: list[int] = []
         self._first_random: dict[str, Any] | None = None
@@ -151,9 +158,13 @@ class SeekableStream:
         return state
 
     def iterate(self) -> Iterator[Any]:
-        counter = _Counter(self.loader, self.samples_to_mark)
+        counter = _Counter(self.loader, self.samples_to_mark, self.keeps_samples)
         borrowed = {"collate_fn": counter, "worker_init_fn": counter.start_worker} if self.counts else {}
-        with guarded_workers(), replaced_attributes(self.loader, borrowed):
+        with (
+            guarded_workers(),
+            workers_owned_by(self.loader, self.keeps_samples),
+            replaced_attributes(self.loader, borrowed),
+        ):
             return map(self._note_size, iter(self.loader))
 
     def _note_size(self, item: Any) -> Any:

@@ -15,6 +15,7 @@ from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Reading, from_re
 from lite.data.splits import unclear_split
 from lite.data.stream_seeking import COMPARED_SAMPLES, Collated, SeekableStream
 from lite.data.stream_state import Landmark, Trail, fingerprint, own_state, state_keeper
+from lite.data.uncollated import refuse_own_iteration
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.integrations.datasets import shuffle_states
 from lite.nested import attributes
@@ -91,6 +92,9 @@ class StreamReader(SeekableStream):
 
     def open(self, number: int, position: dict[str, Any] | None, request: Request) -> Pass:
         """A pass from the stream's start, or from a saved position."""
+        self.keeps_samples = request.lengths is not None
+        if self.keeps_samples and not self.counts:
+            raise refuse_own_iteration(self.loader)
         self._take_antidote()
         if position is not None and self.split is Split.UNDECIDED:
             if position["split"]:
@@ -135,6 +139,7 @@ class StreamPass(Pass):
         self.drops = reader.loader.drop_last
         self.guessed = not reader.counts or reader.loader.batch_size is None
         self._samples = request.samples
+        self.is_uncollated = request.lengths is not None
         #: The rounds of a stream that is dealt out.
         self._ledger = Ledger()
         self._reader = reader
@@ -182,6 +187,7 @@ class StreamPass(Pass):
         reader = self._reader
         batches = self.batches
         if self._saved is not None:
+            reader.keeps_samples = self.is_uncollated
             with borrowed_generators():
                 batches = reader.from_position(self._saved, self._read)
         if self._at_first_next is None and not self._read:
@@ -222,7 +228,7 @@ class StreamPass(Pass):
         for collated in batches:
             self._sizes.append(collated.size)
             self._marks += collated.marks
-            yield collated.batch
+            yield collated.uncollated if self.is_uncollated else collated.batch
 
     def _refusing_overlap(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Streams that differ may be shuffles of the same samples, each under its rank's own seed."""

@@ -68,11 +68,11 @@ def iterates_plainly(loader: DataLoader[Any]) -> bool:
     return type(loader).__iter__ is DataLoader.__iter__
 
 
-def reporting_parts(loader: DataLoader[Any], shard: int) -> dict[str, Any]:
+def reporting_parts(loader: DataLoader[Any], collate_fn: Callable[[Any], Any], shard: int) -> dict[str, Any]:
     """The attributes that a loader with workers borrows while it makes its iterator."""
     parts: dict[str, Any] = {"worker_init_fn": StartWorker(loader.worker_init_fn, shard)}
     if iterates_plainly(loader):
-        parts |= {"dataset": _Dataset(loader.dataset), "collate_fn": _Collate(loader.collate_fn)}
+        parts |= {"dataset": _Dataset(loader.dataset), "collate_fn": _Collate(collate_fn)}
     return parts
 
 

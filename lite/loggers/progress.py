@@ -1,11 +1,12 @@
 """One progress bar for the whole job."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import cached_property
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
+from torch import Tensor
 from tqdm import tqdm
 
 from lite.data.loader import LiteDataLoader
@@ -40,6 +41,8 @@ class _Display:
         self._items = 0
         self._samples = 0
         self._waited = 0.0
+        #: The entries of the attention masks so far, and how many of them were padding.
+        self._masked = self._padding = 0
         self._workload = workload
         self._earlier_tokens = workload.tokens
 
@@ -47,6 +50,13 @@ class _Display:
         self._items += 1
         self._samples += samples
         self._waited += waited
+
+    def count_padding(self, batch: Any) -> None:
+        """Only a mask on the host counts, since reading one from a device would wait for it."""
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        if isinstance(mask, Tensor) and mask.is_cpu and mask.ndim == 2:
+            self._masked += mask.numel()
+            self._padding += mask.numel() - int(mask.count_nonzero())
 
     def show_if_due(self, now: float) -> None:
         if now - self._shown_at >= self._interval:
@@ -64,6 +74,8 @@ class _Display:
         if self._samples:
             facts.append(f"{self._samples / elapsed:,.0f} samples/s")
         facts += self._token_rates(elapsed)
+        if self._masked:
+            facts.append(f"padding {self._padding / self._masked:.0%}")
         facts.append(f"data wait {self._waited / elapsed:.0%}")
         postfix = ", ".join(facts)
         if self._bar is None:
@@ -120,11 +132,16 @@ class Progress(Generic[T]):
 
     def _shown(self, items: Iterator[T]) -> Iterator[T]:
         display = _Display(self._total(), self._latest, self._workload)
+        if isinstance(self.iterable, LiteDataLoader):
+            self.iterable._onlooker = display.count_padding
         asked_at = perf_counter()
         try:
             for item in items:
                 waited = perf_counter() - asked_at
                 display.count(self._samples(item), waited)
+                if not isinstance(self.iterable, LiteDataLoader):
+                    for batch in item._batches if isinstance(item, Window) else [item]:
+                        display.count_padding(batch)
                 yield item
                 asked_at = perf_counter()
                 display.show_if_due(asked_at)

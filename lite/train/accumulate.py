@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from lite.data.iterables import IterablePass
 from lite.data.keys import mixed
+from lite.data.lengths import Lengths
 from lite.data.listeners import BatchIdentity
 from lite.data.loader import LiteDataLoader
 from lite.data.loops import OpenLoops
 from lite.data.moving import Mover
-from lite.data.passes import Pass, counts_its_samples
+from lite.data.passes import Pass, Request, counts_its_samples
+from lite.data.regrouped import RegroupedPass
 from lite.data.rounds import overfull_window
 from lite.data.shares import WindowShares, planned_shares
 from lite.errors import CollectiveError, MisconfigurationException
@@ -60,6 +62,9 @@ class Accumulation:
         self.total_weight = 0.0
         #: The meeting of an open window whose weights may still be on their way.
         self.meeting: WindowShares | None = None
+        #: False in the run that `lite check` compares with, which shows what regrouping by length changes.
+        self.follows_lengths = True
+        self.has_regrouped = False
         #: How many loops over windows the script is in.
         self._open_windows = 0
         self._last_factor: float | None = None
@@ -218,10 +223,11 @@ class Window:
     ) -> None:
         self._batches = batches
         self._shares = shares
-        self._pass = current
+        self._source = current
+        self._pass = current.as_handed_out
         self._owner = cutter.owner
         self._mover = mover
-        self._steps = current.window
+        self._steps = self._pass.window
         self._regrouped = cutter.samples is not None and len(batches) > 1
         self._was_iterated = False
         #: Its place among the windows of its pass, and whether any of those can have a share other than 1.
@@ -255,10 +261,11 @@ class Window:
         self._was_iterated = True
         try:
             for step, batch in zip(steps, self._batches, strict=True):
+                self._source.handed = self._source.window.stop  # a regrouped batch may have samples of any step
                 current.handed = step + 1
                 self._enter(step - steps.start)
                 if loops.listeners:
-                    loops.announce(current, current.identity(batch, step, steps.start, self._regrouped))
+                    loops.announce(self._source, current.identity(batch, step, steps.start, self._regrouped))
                 if mover is None:
                     yield batch
                 else:
@@ -278,10 +285,13 @@ class Windows:
         weight: Callable[[Any], Any] | None,
         owner: Accumulation,
         samples: int | None = None,
+        lengths: Any = None,
+        max_tokens: int | None = None,
     ) -> None:
         self._loader = loader
+        checked = _checked_lengths(lengths, max_tokens, loader, samples, owner.job)
         # The generators must not refer to this object: with `_manual` that would be a cycle, which is freed late.
-        self._cutter = _Cutter(steps, samples, weight, owner)
+        self._cutter = _Cutter(steps, samples, checked if owner.follows_lengths else None, weight, owner)
         #: For a script that calls `next` on this object itself.
         self._manual: Iterator[Window] | None = None
 
@@ -302,12 +312,32 @@ class Windows:
 
     def __iter__(self) -> Iterator[Window]:
         if isinstance(self._loader, LiteDataLoader):
-            return self._loader._run(self._cutter.of_loader, self._cutter.samples)
+            return self._loader._run(self._cutter.of_loader, Request(self._cutter.samples, self._cutter.lengths))
         return self._cutter.of_iterable(self._loader)
 
     def __next__(self) -> Window:
         self._manual = self._manual or iter(self)
         return next(self._manual)
+
+
+def _checked_lengths(
+    lengths: Any, max_tokens: int | None, loader: Any, samples: int | None, job: Job
+) -> Lengths | None:
+    if lengths is None:
+        if max_tokens is not None:
+            raise MisconfigurationException("`max_tokens` bounds the batches that `lengths` makes. Pass `lengths` too.")
+        return None
+    if samples is None:
+        raise MisconfigurationException(
+            "`lengths` changes the number of batches in a window, so pass `samples`, the window's size over all "
+            "ranks, in place of `steps`."
+        )
+    if not isinstance(loader, LiteDataLoader):
+        raise MisconfigurationException(
+            f"`lengths` needs the loader that `setup_dataloaders` returned, but got a {type(loader).__name__}. Put "
+            "wrappers such as `tqdm` around `accumulate(...)`."
+        )
+    return Lengths(lengths, max_tokens, loader._reader.loader, job)
 
 
 @dataclass(frozen=True)
@@ -316,6 +346,7 @@ class _Cutter:
 
     steps: int
     samples: int | None
+    lengths: Lengths | None
     weight: Callable[[Any], Any] | None
     owner: Accumulation
 
@@ -330,7 +361,9 @@ class _Cutter:
     def of_loader(self, current: Pass, mover: Mover | None) -> Generator[Window, None, None]:
         job = self.owner.job
         loops = self.owner.loops
-        ranks_agree = self._ranks_agree()
+        ranks_agree = self._ranks_agree(current)
+        self.owner.has_regrouped |= self.lengths is not None
+        handed_out = current.as_handed_out
         by_plan = ranks_agree and self.weight is None
         # The weights travel during the first forward, since only the backward needs them.
         overlaps = ranks_agree and self.weight is not None and job.loop_channel.size > 1
@@ -346,9 +379,12 @@ class _Cutter:
                 current.window = range(current.handed, current.handed + len(batches))
                 if not batches:
                     return
-                shares: Sequence[Share] | None = planned_shares(current, job.mesh.data_count) if by_plan else None
+                if isinstance(handed_out, RegroupedPass):
+                    with loops.fetching() if loops.listeners else nullcontext():
+                        batches = handed_out.regroup(batches, current)
+                shares: Sequence[Share] | None = planned_shares(handed_out, job.mesh.data_count) if by_plan else None
                 if shares is None:
-                    meeting = WindowShares(batches, current, self.weight, job, on_total)
+                    meeting = WindowShares(batches, handed_out, self.weight, job, on_total)
                     if overlaps:
                         self.owner.meeting = meeting
                         shares = [partial(meeting.share, position) for position in range(len(batches))]
@@ -365,6 +401,7 @@ class _Cutter:
                 if overlaps:
                     meeting.wait()  # also where there was no backward
                 current.handed = current.window.stop
+                handed_out.handed = handed_out.window.stop
 
     def _has_shares(self, current: Pass) -> bool:
         if self.steps > 1 or self.samples is not None:
@@ -375,13 +412,19 @@ class _Cutter:
         ending = current.ending()
         return self.weight is not None or ending is None or ending.pattern is not None
 
-    def _ranks_agree(self) -> bool:
+    def _ranks_agree(self, current: Pass) -> bool:
         """Whether all ranks cut their windows alike. Checked once for a pass, so that its windows need no meeting."""
         channel = self.owner.job.loop_channel
-        replies = channel.meet("accumulate", (self.samples, self.steps, self.weight is None))
+        regrouping = self.lengths and (current.is_uncollated or self.lengths.checksum)
+        replies = channel.meet("accumulate", (self.samples, regrouping, self.steps, self.weight is None))
         if len({samples for samples, *_ in replies}) > 1:
             lines = [f"samples={samples}" for samples, *_ in replies]
             raise CollectiveError(f"`accumulate` needs the same `samples` on all ranks:{channel.table(lines)}")
+        if len({reply[1] for reply in replies}) > 1:
+            lines = ["no `lengths`" if reply[1] is None else f"checksum {reply[1]:08x}" for reply in replies]
+            raise CollectiveError(
+                f"`accumulate` needs the same `lengths` and `max_tokens` on all ranks:{channel.table(lines)}"
+            )
         return len(set(replies)) == 1
 
     def _read(self, current: Pass) -> list[Any]:

@@ -116,7 +116,7 @@ def test_workers_change_nothing_and_resume_exactly(persistent, tmp_path):
 
 
 def test_spawned_workers_can_be_given_the_dataset():
-    parts = seeded_parts(DataLoader(Augmented(), 2), Findings())
+    parts = seeded_parts(DataLoader(Augmented(), 2), torch.utils.data.default_collate, Findings())
     batch = Keyed([3, 3], keys=[1, 2])
     copied = pickle.loads(pickle.dumps(parts))
     one, other = (own["collate_fn"](own["dataset"].__getitems__(batch)) for own in (parts, copied))
