@@ -42,7 +42,7 @@ SLOW = re.compile(
     r"tests/(test_peft|test_neighbours|examples/test_examples|launch/test_machines|checkpoint/test_crashes"
     r"|conformance/test_meshes|strategies/test_pipeline_meshes|check/test_correct_scripts)\.py"
     r"|tests/conformance/test_(resume|same_answer)\.py.*offload"
-    r"|tests/conformance/test_techniques\.py.*(sharded|fsdp)_over_gloo"
+    r"|tests/conformance/test_techniques\.py.*in_shared_memory"
     # DeepSpeed's stage 1 shares its optimizer with stage 2, which stands for both in `make test`.
     r"|tests/conformance/.*deepspeed_stage_1"
     r"|tests/conformance/test_same_answer\.py.*((deepspeed_stage_.|find_unused_parameters_true)-3-|lower.*deepspeed)"

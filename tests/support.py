@@ -16,17 +16,27 @@ import types
 import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from lite import LightningLite
 from lite.runtime.processes import release_thread_pools
+from lite.strategies.common.transport import SWITCH
 from lite.strategy import make_strategy
 
 ROOT = Path(__file__).parent.parent
 #: The string parameters of the tests that pytest has selected. conftest.py fills it.
 SELECTED_PARAMETERS = set()
+
+# The tests take the path that GPUs take, unless they ask for `through_shared_memory`.
+os.environ.setdefault(SWITCH, "0")
+
+
+def through_shared_memory(wanted=True):
+    """For the jobs that start inside this context."""
+    return mock.patch.dict(os.environ, {SWITCH: str(int(wanted))})
 
 
 def forked(strategy="ddp", devices=2, timeout=120, accelerator="cpu", **options):

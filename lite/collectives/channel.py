@@ -31,6 +31,7 @@ from lite.collectives.meetings import (
     merge_along_tree,
     open_envelopes,
 )
+from lite.collectives.order import CollectiveOrder, Topic
 from lite.collectives.packing import dumps, exchange_bytes
 from lite.collectives.stack import user_line
 from lite.collectives.status import Progress, explain_skipped_step, peer_ended_error
@@ -66,6 +67,7 @@ class Channel:
         #: This rank's position among the members.
         self.rank = 0 if group is None else group.rank()
         self.size = len(self.ranks)
+        self.order = CollectiveOrder()
         self._collect_posted: Callable[[], Any] | None = None
         self._process_id = os.getpid()
         self._tree_thread: TreeThread | None = None
@@ -82,6 +84,16 @@ class Channel:
             message: Anything that can be pickled.
         """
         return self.post(call, message)()
+
+    def announce(self, topic: Topic) -> None:
+        """Call this before a collective on tensors. Ranks that come to different ones get an error.
+
+        In a loop that repeats itself it soon stops communicating: see `lite.collectives.order`.
+
+        Args:
+            topic: What the collective is about.
+        """
+        self.order.check(topic, self.meet)
 
     def broadcast(self, call: str, message: T | None, source: int = 0) -> T:
         """Return one rank's message on all ranks.
@@ -157,18 +169,19 @@ class Channel:
             return lambda: message
         return self._post(call, *_try_to_pickle(message), merge)
 
-    def wait(self, call: str, work: Any) -> None:
+    def wait(self, call: str, work: Any, *, is_meeting: bool = False) -> None:
         """Wait for a collective in slices, so that signals and the watchdog's verdict get through.
 
         Args:
             call: The name of the call.
             work: What torch returns for `async_op=True`.
+            is_meeting: For the channel's own use.
         """
         if self.device.type != "cpu" or self.watchdog is None:
             work.wait()
             return
         one_slice = timedelta(seconds=self.watchdog.clocks.tick)
-        with self.watchdog.tracker.waiting(call):
+        with self.watchdog.tracker.waiting(call, meeting_in=self.group if is_meeting else None):
             while True:
                 try:
                     work.wait(one_slice)
@@ -253,9 +266,11 @@ class Channel:
     ) -> Callable[[], Any]:
         assert self.group is not None
         exchange = DirectExchange(self.group, self.device, caller, pickled)
+        if self.watchdog is not None and self.device.type == "cpu":
+            self.watchdog.tracker.begin_meeting(self.group, "gloo")
 
         def finish() -> Any:
-            self.wait(caller.call, exchange.work)
+            self.wait(caller.call, exchange.work, is_meeting=True)
             envelopes = self._with_long_ones(caller.call, exchange.envelopes(), exchange.envelope)
             messages = [pickle.loads(message) for message in self._checked(open_envelopes(envelopes))]
             return messages if merge is None else functools.reduce(merge, messages)

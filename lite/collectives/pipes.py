@@ -1,10 +1,9 @@
-"""A barrier for ranks on one machine, which also checks that all of them are in the same exchange.
+"""A barrier for ranks on one machine.
 
 Ranks wait on pipes: a long wait sleeps, a dead peer shows as the end of a pipe, and the system call puts the reads and
 writes of shared memory in order on any processor. The pipes have no names, so nothing is left behind.
 """
 
-import hashlib
 import os
 import select
 import struct
@@ -13,46 +12,12 @@ import weakref
 from typing import NamedTuple
 
 from lite.collectives.channel import Channel
-from lite.collectives.status import Progress, explain_skipped_step
 from lite.errors import CollectiveError
 
-#: A `_Tag` in a pipe. A write of this size is atomic.
-_TAG = struct.Struct("<QQ8sQ32s192s")
-#: The ranks must agree on the first three fields.
-_COMPARED_BYTES = 24
+#: What a rank sends when it comes to the barrier: how often it has come, and a size. Such a short write is atomic.
+_TAG = struct.Struct("<QQ")
 #: Waking a sleeping process takes longer than a small exchange, so a rank first looks this long, in seconds.
 _SPIN = 300e-6
-
-
-class _Tag(NamedTuple):
-    """What a rank sends to the others when it comes to the barrier."""
-
-    barrier_count: int
-    size: int
-    digest: bytes
-    # For the error:
-    steps: int
-    call: bytes
-    subject: bytes
-
-
-class Topic:
-    """What an exchange is about. Ranks with different topics get an error instead of each other's values.
-
-    Args:
-        call: The name under which the user knows the call.
-        subject: What is exchanged, in the same words on all ranks.
-        rule: Opens the error if the ranks' topics differ.
-        advice: Ends that error.
-    """
-
-    def __init__(self, call: str, subject: str, rule: str, advice: str) -> None:
-        self.call = call
-        self.subject = subject
-        self.rule = rule
-        self.advice = advice
-        self.texts = (call.encode(), subject.encode())
-        self.digest = hashlib.blake2b(b" ".join(self.texts), digest_size=8).digest()  # a long text is sent only in part
 
 
 class OpenFile(NamedTuple):
@@ -126,35 +91,32 @@ class Barrier:
         self._spin = _SPIN if spins else 0.0
         self._watchdog.tracker.add_memory(self._name)
 
-    def wait(self, topic: Topic, size: int) -> None:
-        """Return once all ranks have come with the same topic and size. If they differ, raise on all.
+    def wait(self, call: str, size: int) -> None:
+        """Return once all ranks have come with the same size. If they differ, raise on all.
 
         Args:
-            topic: What the exchange is about.
-            size: How many bytes it concerns.
+            call: The name of the call.
+            size: How many bytes the collective concerns.
         """
         self.count += 1
-        tag = _TAG.pack(self.count, size, topic.digest, self._watchdog.tracker.steps, *topic.texts)
-        compared = tag[:_COMPARED_BYTES]
-        answers = []
-        all_agree = True
-        with self._watchdog.tracker.waiting(topic.call, self._name):
+        tag = _TAG.pack(self.count, size)
+        tags = []
+        with self._watchdog.tracker.waiting(call, self._name):
             try:
                 for writer in self._writers:
                     os.write(writer, tag)
             except BrokenPipeError:
-                raise self._watchdog.lost_peer(topic.call) from None
+                raise self._watchdog.lost_peer(call) from None
             for reader, poller in self._readers:
                 if not poller.poll(0):
                     self._wait_until_readable(poller)
                 answer = os.read(reader, _TAG.size)
                 if not answer:
-                    raise self._watchdog.lost_peer(topic.call)
-                answers.append(answer)
-                all_agree &= answer.startswith(compared)
-        if not all_agree:
-            answers.insert(self._rank, tag)
-            raise self._different_exchanges(answers, topic)
+                    raise self._watchdog.lost_peer(call)
+                tags.append(answer)
+        tags.insert(self._rank, tag)
+        if len(set(tags)) > 1:
+            raise self._mismatch(call, tags)
 
     def _wait_until_readable(self, poller: "select.poll") -> None:
         sleep_at = time.perf_counter() + self._spin
@@ -164,22 +126,14 @@ class Barrier:
         while not poller.poll(self._watchdog.clocks.tick * 1000):
             self._watchdog.check()
 
-    def _different_exchanges(self, tags: list[bytes], topic: Topic) -> CollectiveError:
-        table = ""
-        counts = set()
-        progress = {}
-        for rank, packed in zip(self._ranks, tags, strict=True):
-            tag = _Tag(*_TAG.unpack(packed))
-            counts.add(tag.barrier_count)
-            progress[rank] = Progress(tag.steps, _text(tag.call))
-            table += f"\n  rank {rank}: {_text(tag.subject)}, in `{_text(tag.call)}` ({tag.size} bytes)"
-        if len(counts) > 1:
-            return CollectiveError(f"An exception has interrupted an exchange, and the ranks cannot go on:{table}")
-        return CollectiveError(f"{topic.rule}:{table}\n{topic.advice}{explain_skipped_step(progress)}")
-
-
-def _text(field: bytes) -> str:
-    return field.rstrip(b"\0").decode(errors="ignore")  # it may have been cut inside a character
+    def _mismatch(self, call: str, tags: list[bytes]) -> CollectiveError:
+        counts, sizes = zip(*map(_TAG.unpack, tags), strict=True)
+        if len(set(counts)) > 1:
+            return CollectiveError(
+                f"An exception has interrupted a collective, and the ranks cannot go on in `{call}`."
+            )
+        table = "".join(f"\n  rank {rank}: {size} bytes" for rank, size in zip(self._ranks, sizes, strict=True))
+        return CollectiveError(f"The ranks send tensors of different sizes in `{call}`:{table}")
 
 
 def close_all(descriptors: list[int]) -> None:

@@ -18,9 +18,7 @@ import torch
 from torch import Tensor
 
 from lite.collectives.channel import Channel
-from lite.collectives.pipes import Barrier, OpenFile, Topic, close_all
-
-__all__ = ["SharedMemory", "Topic"]
+from lite.collectives.pipes import Barrier, OpenFile, close_all
 
 FOLDER = "/dev/shm"
 _TURNS = 3
@@ -65,7 +63,6 @@ class SharedMemory:
         self.size = channel.size
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._barrier = Barrier(channel, channel.broadcast("setup", f"memory {uuid.uuid4().hex}"))
-        self._models = 0
         offered: list[int] = []
         try:
             own_offer = channel.together("setup", lambda: self._offer(offered))
@@ -77,16 +74,11 @@ class SharedMemory:
         self._slot_starts = lru_cache(maxsize=256)(partial(_slot_starts, slots))
         self._cells = lru_cache(maxsize=None)(partial(_cells, slots))
 
-    def name_model(self) -> str:
-        """For the topics of a model that all ranks are setting up. It tells apart models of the same shape."""
-        self._models += 1
-        return f"model {self._models}"
-
-    def sum_(self, topic: Topic, flat: Tensor, factor: float = 1.0) -> None:
+    def sum_(self, call: str, flat: Tensor, factor: float = 1.0) -> None:
         """Replace a tensor with its sum over the ranks.
 
         Args:
-            topic: What the exchange is about.
+            call: The name of the call.
             flat: This rank's term.
             factor: The sum is multiplied by this.
         """
@@ -96,20 +88,20 @@ class SharedMemory:
             factor = 1.0
         size = flat.nbytes
         if size * self.size > _SMALL_BYTES:
-            self._sum_in_slices(topic, flat, factor)
+            self._sum_in_slices(call, flat, factor)
             return
         terms = self._slot_starts(self._turn(), dtype, flat.numel())
         terms[self.rank].copy_(flat)
-        self._barrier.wait(topic, size)
+        self._barrier.wait(call, size)
         _add_up(terms, flat, factor)
 
     def sum_for_owners(
-        self, topic: Topic, terms: Sequence[Sequence[Tensor]], results: Sequence[Tensor], factor: float = 1.0
+        self, call: str, terms: Sequence[Sequence[Tensor]], results: Sequence[Tensor], factor: float = 1.0
     ) -> None:
         """Give each rank the sums of the tensors that it owns. With one tensor for each, this is a reduce-scatter.
 
         Args:
-            topic: What the exchange is about.
+            call: The name of the call.
             terms: For each rank, this rank's terms of that rank's tensors. There is at least one tensor.
             results: One for each of `terms[rank]`, which may be the same tensors.
             factor: The sums are multiplied by this.
@@ -126,7 +118,7 @@ class SharedMemory:
             for peer in self._peers:
                 for piece in pieces[peer]:
                     cells[self.rank][peer][piece.in_cell].copy_(terms[peer][piece.position][piece.in_tensor])
-            self._barrier.wait(topic, size)
+            self._barrier.wait(call, size)
             for piece in pieces[self.rank]:
                 arrived = [row[self.rank][piece.in_cell] for row in cells]
                 own = terms[self.rank][piece.position][piece.in_tensor]
@@ -134,11 +126,11 @@ class SharedMemory:
                 arrived[self.rank] = own if self.rank < 2 else arrived[self.rank].copy_(own)
                 _add_up(arrived, results[piece.position][piece.in_tensor], factor)
 
-    def gather_(self, topic: Topic, parts: Sequence[Tensor]) -> None:
+    def gather_(self, call: str, parts: Sequence[Tensor]) -> None:
         """Fill each part from its rank. With parts of one length, this is an all-gather.
 
         Args:
-            topic: What the exchange is about.
+            call: The name of the call.
             parts: One for each rank, of any lengths.
         """
         dtype = parts[0].dtype
@@ -149,24 +141,24 @@ class SharedMemory:
             pieces = [part[start : start + width] for part in parts]
             own = pieces[self.rank]
             slots[self.rank][: own.numel()].copy_(own)
-            self._barrier.wait(topic, size)
+            self._barrier.wait(call, size)
             for peer in self._peers:
                 pieces[peer].copy_(slots[peer][: pieces[peer].numel()])
 
-    def all_equal(self, topic: Topic, message: bytes) -> bool:
+    def all_equal(self, call: str, message: bytes) -> bool:
         """Whether all ranks have the same message. It takes one round, whatever the length.
 
         Args:
-            topic: What the exchange is about.
+            call: The name of the call.
             message: This rank's.
         """
         digest = torch.frombuffer(bytearray(hashlib.sha256(message).digest()), dtype=torch.uint8)
         digests = self._slot_starts(self._turn(), torch.uint8, digest.numel())
         digests[self.rank].copy_(digest)
-        self._barrier.wait(topic, digest.nbytes)
+        self._barrier.wait(call, digest.nbytes)
         return all(torch.equal(digests[peer], digest) for peer in self._peers)
 
-    def _sum_in_slices(self, topic: Topic, flat: Tensor, factor: float) -> None:
+    def _sum_in_slices(self, call: str, flat: Tensor, factor: float) -> None:
         """Each rank adds up one slice of every chunk, and the others fetch the results one round later."""
         dtype = flat.dtype
         chunks = [chunk.tensor_split(self.size) for chunk in flat.split(self._cell_width(dtype) * self.size)]
@@ -177,7 +169,7 @@ class SharedMemory:
             if chunk is not None:
                 for peer in self._peers:
                     cells[self.rank][peer][: chunk[peer].numel()].copy_(chunk[peer])
-            self._barrier.wait(topic, flat.nbytes)
+            self._barrier.wait(call, flat.nbytes)
             if chunk is not None:
                 own = chunk[self.rank]
                 terms = [row[self.rank][: own.numel()] for row in cells]

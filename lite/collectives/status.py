@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from lite.errors import CollectiveError
 
-#: The meetings that take place inside an optimizer's step, before it counts as finished.
-STEP_CALLS = ("optimizer.step", "optimizer.step(closure)", "the replica check")
+#: How the names of the waits inside an optimizer's step begin. A wait in an engine goes by the method's name.
+STEP_CALLS = ("optimizer.step", "step", "the replica check")
 _PEER_ENDED = "peer_ended"
 
 
@@ -70,7 +70,7 @@ class Progress(NamedTuple):
 
     @property
     def inside_step(self) -> bool:
-        return self.waits_in in STEP_CALLS
+        return self.waits_in is not None and self.waits_in.startswith(STEP_CALLS)
 
 
 def explain_skipped_step(progress: Mapping[int, Progress]) -> str:

@@ -26,7 +26,7 @@ class _Wait(NamedTuple):
     """One of Lite's own waits."""
 
     call: str
-    #: The name of the shared memory, or of the meetings along a tree, that it is for. The recorder sees neither.
+    #: The name of the shared memory, or of a group's meetings, that it is for. The recorder knows neither.
     unrecorded: str | None
 
 
@@ -39,7 +39,7 @@ class _Position(NamedTuple):
 
 
 def _meetings(group_name: str) -> str:
-    """A group's meetings along its tree count as a group of their own."""
+    """A group's meetings count as a group of their own, so a rank in one is seen not to be in another collective."""
     return f"meetings {group_name}"
 
 
@@ -59,6 +59,8 @@ class WaitTracker:
         self._wait: _Wait | None = None
         self._waits_begun = 0
         self._unrecorded_begun: dict[str, int] = {}
+        #: By the recorder's name of a group, how many of its collectives were meetings.
+        self._recorded_meetings: dict[str, int] = {}
         self._ignored_groups = ended_groups
 
         # The watching thread writes these.
@@ -95,8 +97,16 @@ class WaitTracker:
         """This rank shares memory with those that give the same name. It counts as a group, whose waits they mark."""
         self._unrecorded_begun = self._unrecorded_begun | {name: 0}
 
-    def begin_meeting(self, group: dist.ProcessGroup) -> None:
-        """Count a meeting along the group's tree. From now on, nobody waits for this rank in it."""
+    def begin_meeting(self, group: dist.ProcessGroup, backend: str | None = None) -> None:
+        """Count a meeting. From now on, nobody waits for this rank in it.
+
+        Args:
+            group: Its ranks.
+            backend: If it is one of the group's collectives, the backend that records it.
+        """
+        if backend is not None:
+            recorded = f"{backend} {group.group_name}"
+            self._recorded_meetings[recorded] = self._recorded_meetings.get(recorded, 0) + 1
         name = _meetings(group.group_name)
         self._unrecorded_begun = self._unrecorded_begun | {name: self._unrecorded_begun.get(name, 0) + 1}
 
@@ -173,7 +183,7 @@ class WaitTracker:
 
         begun = dict.fromkeys([*own_groups(), *map(_meetings, own_group_names())], 0) | self._unrecorded_begun
         for record in records:
-            begun[record.group] = record.number
+            begun[record.group] = record.number - self._recorded_meetings.get(record.group, 0)
         waits_on = {record.group for record in running}
         wait = self._wait
         if wait is not None and wait.unrecorded is not None:

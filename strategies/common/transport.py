@@ -1,12 +1,16 @@
 """Choosing between shared memory and the process group, for the tensors that a strategy sends."""
 
+import os
 import weakref
 from typing import Any
 
 from lite.collectives.channel import Channel
-from lite.collectives.shared_memory import SharedMemory, Topic
+from lite.collectives.shared_memory import SharedMemory
+from lite.errors import invalid_choice
 from lite.runtime.job import Job
 
+#: With this environment variable at 0, CPU ranks use the process group, as GPUs do.
+SWITCH = "LITE_SHARED_MEMORY"
 #: One for each group of ranks, which all models and engines share. None where the group has to do without.
 _memories: "weakref.WeakKeyDictionary[Channel, SharedMemory | None]" = weakref.WeakKeyDictionary()
 
@@ -22,32 +26,36 @@ def shared_memory_of(job: Job, *, explains: bool = False) -> SharedMemory | None
     if channel.size == 1:
         return None
     if channel not in _memories:
-        _memories[channel] = _connect(job, explains) if _is_on_one_machine(job) else None
+        _memories[channel] = _connect(job, explains) if _may_share(job) else None
     return _memories[channel]
 
 
-def differing_messages(topic: Topic, message: Any, job: Job) -> list[Any] | None:
+def differing_messages(call: str, message: Any, job: Job) -> list[Any] | None:
     """As `Channel.differences`. Ranks that share memory already find out there that they agree, which is far quicker.
 
     Args:
-        topic: What the ranks compare.
+        call: The name of the call.
         message: Plain data with an exact `repr`, such as names and counts.
         job: The job, or that of some of its ranks.
     """
     channel = job.channel
     memory = _memories.get(channel)
-    if memory is not None and memory.all_equal(topic, repr(message).encode()):
+    if memory is not None and memory.all_equal(call, repr(message).encode()):
         return None
-    return channel.differences(topic.subject, message)
+    return channel.differences(call, message)
 
 
-def _is_on_one_machine(job: Job) -> bool:
-    cluster = job.cluster
-    if cluster.num_nodes == 1:
-        return True
-    if job.channel.size > cluster.local_size:
-        return False
-    return len(set(job.channel.meet("setup", cluster.node_rank))) == 1
+def _may_share(job: Job) -> bool:
+    """True if the ranks are on one machine, and none has turned shared memory off."""
+    setting = os.environ.get(SWITCH) or "1"
+    if setting not in ("0", "1"):
+        raise invalid_choice(SWITCH, setting, ("0", "1"))
+    machine = job.cluster.node_rank if setting == "1" else None
+    return job.channel.reduce("setup", machine, _if_equal) is not None
+
+
+def _if_equal(first: int | None, second: int | None) -> int | None:
+    return first if first == second else None
 
 
 def _connect(job: Job, explains: bool) -> SharedMemory | None:

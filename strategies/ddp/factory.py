@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn.parallel import DistributedDataParallel
 
 from lite.collectives.ops import Collectives
-from lite.collectives.shared_memory import SharedMemory, Topic
+from lite.collectives.shared_memory import SharedMemory
 from lite.errors import MisconfigurationException
 from lite.handles import Entry
 from lite.nested import walk
@@ -24,8 +24,6 @@ from .hook_state import hook_state_dict
 _AVERAGING_HOOKS = (default_hooks.__name__, powerSGD_hook.__name__)
 #: Below this mean number of elements, copying the gradients out of the buckets is quicker than making views.
 _WORTH_A_VIEW = 1 << 14
-_RULE = "The ranks are all-reducing the gradients of different models"
-_ADVICE = "Every rank must call `backward` for the same models in the same order."
 
 
 class DDPFactory:
@@ -101,8 +99,7 @@ class DDPFactory:
         may_share = self._group is None and next(module.parameters()).is_cpu
         memory = shared_memory_of(self._job, explains=True) if may_share else None
         if memory is not None:
-            topic = Topic("backward", f"the gradients of {memory.name_model()}", _RULE, _ADVICE)
-            ddp.register_comm_hook((memory, topic), _average_in_memory)
+            ddp.register_comm_hook(memory, _average_in_memory)
         elif self._job.mesh.world_size > 2:
             _fix_bucket_layout(ddp, module)
 
@@ -136,12 +133,11 @@ def _fix_bucket_layout(ddp: DistributedDataParallel, module: nn.Module) -> None:
         parameter.grad = None
 
 
-def _average_in_memory(state: tuple[SharedMemory, Topic], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    memory, topic = state
+def _average_in_memory(memory: SharedMemory, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     flat = bucket.buffer()
     if flat.is_sparse:
         return default_hooks.allreduce_hook(None, bucket)  # type: ignore[arg-type]
-    memory.sum_(topic, flat, 1 / memory.size)
+    memory.sum_("backward", flat, 1 / memory.size)
     future: torch.futures.Future[Tensor] = torch.futures.Future()
     future.set_result(flat)
     return future

@@ -1,6 +1,7 @@
 """Forward and gradient all-reduce of a model that every rank holds whole."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lite.adapters.tensors import in_backward
+from lite.collectives.order import Topic
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, plain_name
 from lite.runtime.job import Job
@@ -33,6 +35,7 @@ from .factory import DDPFactory
 from .hook_state import hook_state_dict, load_hook_state_dict
 from .tracker import GradientTracker
 
+_ADVICE = "Every rank must call `backward` for the same models in the same order."
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -61,6 +64,9 @@ class DDPModel(ModelHandle):
         self._is_partial_backward = False
         self._retired: DistributedDataParallel | None = None
         self.hooks = GradientHooks(factory.ranks)
+        channel = factory.ranks.channel
+        topic = Topic("backward", f"the gradients of {channel.order.name_model()}", _ADVICE)
+        self._announce = partial(channel.announce, topic)
 
         # A parameter can be in one DDP only, so one that is shared with an earlier model stays in that model's.
         own = set(map(id, module.parameters()))
@@ -93,7 +99,7 @@ class DDPModel(ModelHandle):
         self.finds_unused_parameters = self.ddp is not None and self.ddp.find_unused_parameters
         has_views = self.ddp is not None and self.ddp.gradient_as_bucket_view and self._factory.may_free_buckets
         self._views = BucketViews(self._bucketed) if has_views else None
-        self.tracker = GradientTracker(self.ddp, self._bucketed, self._views)
+        self.tracker = GradientTracker(self.ddp, self._bucketed, self._views, self._announce)
 
     def _restart_ddp(self) -> None:
         assert self.ddp is not None

@@ -23,8 +23,13 @@ class GradientTracker:
     """
 
     def __init__(
-        self, ddp: DistributedDataParallel | None, parameters: list[Tensor], views: BucketViews | None
+        self,
+        ddp: DistributedDataParallel | None,
+        parameters: list[Tensor],
+        views: BucketViews | None,
+        before_all_reduce: Callable[[], None],
     ) -> None:
+        self._before_all_reduce = before_all_reduce
         self._ddp = ddp
         self._parameters = parameters
         self._views = views
@@ -54,8 +59,10 @@ class GradientTracker:
         assert self._ddp is not None
         self.backward_id = adapter.backward_id()
         self.count += 1
-        if self.is_prepared and self._views is not None:
-            self._views.before_all_reduce()
+        if self.is_prepared:
+            self._before_all_reduce()
+            if self._views is not None:
+                self._views.before_all_reduce()
         # DDP is still waiting when the inner backward of a reentrant checkpoint begins or ends.
         is_reduced = self.is_prepared or adapter.is_waiting_for_gradients(self._ddp)
         self.is_prepared = False

@@ -47,6 +47,8 @@ PRIVATE_NAMES: PrivateNames = (
     f"{_GROUP}.post_forward",
     f"{_GROUP}.pre_backward",
     f"{_GROUP}.pre_forward",
+    f"{_GROUP}.unshard",
+    (_GROUP, "_all_gather_result"),
     (_GROUP, "_training_state"),
     (_GROUP, "fsdp_params"),
     (_GROUP, "reduce_grads"),
@@ -236,6 +238,9 @@ class UnitEvents(Protocol):
     def before_forward(self) -> None:
         """The weights may not be gathered yet."""
 
+    def before_gather(self) -> None:
+        """The all-gather is about to be launched, perhaps ahead of its time."""
+
     def after_gather(self) -> None:
         """Called without the overrides of tensor subclasses, in a forward or a backward."""
 
@@ -353,6 +358,11 @@ class FSDPUnit:
                 events.before_reduce()
             original(*args)
 
+        def unshard(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            if not group.is_unsharded and group._all_gather_result is None:
+                events.before_gather()
+            original(*args, **kwargs)
+
         def to_sharded(original: Callable[[], None]) -> None:
             try:
                 if group.is_unsharded:
@@ -370,6 +380,7 @@ class FSDPUnit:
         group.post_forward = partial(post_forward, group.post_forward)
         group.pre_backward = partial(pre_backward, group.pre_backward)
         group.post_backward = partial(post_backward, group.post_backward)
+        group.unshard = partial(unshard, group.unshard)
         group._to_sharded = partial(to_sharded, group._to_sharded)
         group._to_sharded_post_forward = partial(to_sharded, group._to_sharded_post_forward)
         group._to_unsharded = partial(to_unsharded, group._to_unsharded)

@@ -89,7 +89,7 @@ def apply_sharding(
             drop_values(original)
         del parameters
         release_freed_memory()
-    use_shared_memory(root.module, cut.sharded, job)
+    use_shared_memory(cut.sharded, job)
     return engines_of(list(cut.sharded))
 
 
@@ -152,7 +152,8 @@ def make_units(
     # The root does not need that hook: it stays gathered, and `finish_sync` gets its gradients.
     job.patches.hold(ignoring_warning(r"FSDP2-wrapped module \(FSDPEntry\) returned a view"))
     names = {id(shard): plain_name(name) for name, shard in model.named_parameters()}
-    layers = set(model.modules())
+    paths = {layer: plain_name(path) for path, layer in model.named_modules()}
+    model_name = job.channel.order.name_model()
     *_, root = engines.values()
     hooks = GradientHooks(job.collectives())
     unused = UnusedParameters(job_along(job, *DATA_AXES))
@@ -161,9 +162,10 @@ def make_units(
         parameters = []
         for record in engine.parameters:
             name = names[id(record.shard)]
-            record.holders = [(layer, key) for layer, key in record.holders if layer in layers]  # not `root.tied`
+            record.holders = [(layer, key) for layer, key in record.holders if layer in paths]  # not `root.tied`
             parameters.append(ShardedParameter(name, record, originals[name], engine, root, stale_views, job))
-        units.append(Unit(module, engine, parameters, hooks, unused, job))
+        unit_name = f"{paths[module]} of {model_name}" if paths.get(module) else model_name
+        units.append(Unit(unit_name, module, engine, parameters, hooks, unused, job))
     _refuse_direct_calls(model, units[-1])
     _refuse_copies(model)
     return units

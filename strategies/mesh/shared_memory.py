@@ -8,67 +8,50 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from lite.adapters.tensors import in_backward
-from lite.collectives.shared_memory import SharedMemory, Topic
+from lite.collectives.shared_memory import SharedMemory
 from lite.errors import MisconfigurationException
-from lite.handles import plain_name
 from lite.runtime.job import Job
 
 from ..common.transport import shared_memory_of
 from .subjobs import job_along
 
-ADVICE = (
-    "Name only layers that every rank runs in `auto_wrap_policy`, let no rank skip a batch or a `backward`, or use "
-    "`strategy='ddp_find_unused_parameters_true'`."
-)
-RULE = "A sharded model must run the same units on every rank, but the ranks are in different layers"
 
-
-def use_shared_memory(model: nn.Module, units: Iterable[Any], job: Job) -> None:
+def use_shared_memory(units: Iterable[Any], job: Job) -> None:
     """Do so if the ranks along the shard axis are CPU processes on one machine. All of them call this.
 
     Args:
-        model: The script's model.
         units: The modules that `fully_shard` was applied to.
         job: The job.
     """
     memory = shared_memory_of(job_along(job, "shard")) if job.device.type == "cpu" else None
     if memory is None:
         return
-    paths = {layer: plain_name(path) for path, layer in model.named_modules()}
-    model_name = memory.name_model()
     for unit in units:
-        name = f"{paths[unit]} of {model_name}" if unit in paths else model_name
-        unit.set_custom_all_gather(_AllGather(memory, name))
-        unit.set_custom_reduce_scatter(_ReduceScatter(memory, name))
+        unit.set_custom_all_gather(_AllGather(memory))
+        unit.set_custom_reduce_scatter(_ReduceScatter(memory))
 
 
 class _Communication:
+    def __init__(self, memory: SharedMemory) -> None:
+        self._memory = memory
+
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
 class _AllGather(_Communication):
-    def __init__(self, memory: SharedMemory, unit_name: str) -> None:
-        self._memory = memory
-        self._in_forward = Topic("forward", f"the weights of {unit_name}", RULE, ADVICE)
-        self._in_backward = Topic("backward", f"the weights of {unit_name}", RULE, ADVICE)
-
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> None:
         parts = output_tensor.view(self._memory.size, -1).unbind()
         parts[self._memory.rank].copy_(input_tensor)  # free where it is that part already, as FSDP makes it
-        self._memory.gather_(self._in_backward if in_backward() else self._in_forward, parts)
+        self._memory.gather_("backward" if in_backward() else "forward", parts)
 
 
 class _ReduceScatter(_Communication):
-    def __init__(self, memory: SharedMemory, unit_name: str) -> None:
-        self._memory = memory
-        self._topic = Topic("backward", f"the gradients of {unit_name}", RULE, ADVICE)
-
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> None:
@@ -76,4 +59,4 @@ class _ReduceScatter(_Communication):
             raise MisconfigurationException("On the CPU, FSDP cannot scale gradients by `set_gradient_divide_factor`.")
         factor = 1 / self._memory.size if op == dist.ReduceOp.AVG else 1.0
         terms = [[part] for part in input_tensor.view(self._memory.size, -1)]
-        self._memory.sum_for_owners(self._topic, terms, [output_tensor], factor)
+        self._memory.sum_for_owners("backward", terms, [output_tensor], factor)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from lite.adapters.tensors import without_subclass_overrides
+from lite.adapters.tensors import in_backward, without_subclass_overrides
+from lite.collectives.order import Topic
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
@@ -16,11 +17,18 @@ from .parameters import Engine, ShardedParameter
 from .side_losses import NODE_OWNERS
 from .unused_parameters import UnusedParameters
 
+_ADVICE = (
+    "A sharded model must run the same units on every rank, in the same order. Name only layers that every rank runs "
+    "in `auto_wrap_policy`, let no rank skip a batch or a `backward`, or use "
+    "`strategy='ddp_find_unused_parameters_true'`."
+)
+
 
 class Unit:
     """Passes the events in a unit's life on to its parameters.
 
     Args:
+        name: For errors. It is the same on all ranks.
         module: The module that holds the unit's weights.
         engine: What gathers them.
         parameters: The weights.
@@ -31,6 +39,7 @@ class Unit:
 
     def __init__(
         self,
+        name: str,
         module: nn.Module,
         engine: Engine,
         parameters: Sequence[ShardedParameter],
@@ -38,6 +47,7 @@ class Unit:
         unused: UnusedParameters,
         job: Job,
     ) -> None:
+        self._name = name
         self.module = module
         self.engine = engine
         self.parameters = parameters
@@ -83,6 +93,9 @@ class Unit:
         for parameter in self.parameters:
             parameter.check_in_model(parameter.gathered if is_gathered else parameter.shard)
         self._use_gathered()
+
+    def before_gather(self) -> None:
+        self._announce("weights")
 
     def after_gather(self) -> None:
         for parameter in self.parameters:
@@ -141,7 +154,8 @@ class Unit:
                     parameter.gathered.grad = earlier if new is None else earlier + new
 
     def before_reduce(self) -> None:
-        self.unused.before_reduce(self.parameters, self._has_run_backward)
+        if self.unused.before_reduce(self.parameters, self._has_run_backward):
+            self._announce("gradients")
         self._has_run_backward = False
 
     def before_free(self) -> None:
@@ -155,6 +169,10 @@ class Unit:
         self._redirect_gathered()
         if refusals:
             raise refusals[0]
+
+    def _announce(self, what: str) -> None:
+        call = "backward" if in_backward() else "forward"
+        self._job.channel.announce(Topic(call, f"the {what} of {self._name}", _ADVICE))
 
     def _use_gathered(self) -> None:
         for parameter in self.parameters:

@@ -1,13 +1,12 @@
 """fairscale's OSS and ShardedDataParallel, driven through their private side.
 
 ShardedDataParallel prepares in its forward and sends each gradient once after that. Its public methods cannot
-prepare one parameter, wait for what is on its way, or send the weights without a step of OSS's own optimizer.
+send some gradients, wait for what is on its way, or send the weights without a step of OSS's own optimizer.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,11 +20,10 @@ PRIVATE_NAMES: PrivateNames = (
     "fairscale.optim.OSS._param_to_rank",
     ("fairscale.optim.OSS", "buckets"),
     "fairscale.nn.data_parallel.ShardedDataParallel._consume_work_handles",
-    "fairscale.nn.data_parallel.ShardedDataParallel._setup_backward_hooks",
     ("fairscale.nn.data_parallel.ShardedDataParallel", "_bucket_flush_callback_set"),
-    ("fairscale.nn.data_parallel.ShardedDataParallel", "_grad_accs"),
     ("fairscale.nn.data_parallel.ShardedDataParallel", "_grad_hooks"),
     ("fairscale.nn.data_parallel.ShardedDataParallel", "_grad_to_be_reduced"),
+    ("fairscale.nn.data_parallel.ShardedDataParallel", "_manual_reduce"),
     ("fairscale.nn.data_parallel.ShardedDataParallel", "_trainable_params"),
 )
 
@@ -54,40 +52,28 @@ class Owners:
 
 
 class FairscaleReducer:
-    """ShardedDataParallel sends the gradients to their owners. It sends only those that are marked ready."""
+    """ShardedDataParallel sends the gradients to their owners, through the process group."""
 
     def __init__(self, owners: Owners) -> None:
         from fairscale.nn.data_parallel import ShardedDataParallel
 
-        parameters = owners.parameters
         self._oss = owners.oss
-        with all_trainable(parameters):
-            self._sharded_ddp = ShardedDataParallel(
-                nn.ParameterList(parameters),
+        with all_trainable(owners.parameters):
+            sharded_ddp = ShardedDataParallel(
+                nn.ParameterList(owners.parameters),
                 self._oss,
                 process_group=owners.group,
                 sync_models_at_startup=False,
                 reduce_buffer_size=0,  # gradients must stay views of a buffer, which `zero_grad` undoes
             )
-            self._sharded_ddp.refresh_trainable()
-        self._sharded_ddp._grad_to_be_reduced = [False] * len(parameters)
-        #: In fairscale's order, to which every `index` refers.
-        self.parameters: list[Tensor] = self._sharded_ddp._trainable_params
-        self.owners = owners.by_parameter
-
-    @property
-    def nodes(self) -> list[Any]:
-        """The autograd node of each parameter, on which fairscale has its hook."""
-        return list(self._sharded_ddp._grad_accs)
-
-    @property
-    def hooks(self) -> list[Any]:
-        return list(self._sharded_ddp._grad_hooks)
-
-    def hook_present_nodes(self) -> None:
-        """`refresh_trainable` would do it too, but also moves the weights to new buffers."""
-        with all_trainable(self.parameters):
-            self._sharded_ddp._setup_backward_hooks()
+            sharded_ddp.refresh_trainable()
+        # Its hooks would send the gradients in the order of their arrival, which may differ between the ranks.
+        for hook in sharded_ddp._grad_hooks:
+            hook.remove()
+        sharded_ddp._bucket_flush_callback_set = True  # nor is it to wait at the end of a backward
+        sharded_ddp._grad_to_be_reduced = [False] * len(owners.parameters)
+        self._sharded_ddp = sharded_ddp
+        self._indices = {parameter: index for index, parameter in enumerate(sharded_ddp._trainable_params)}
 
     def safe_to_reduce(self, gradient: Tensor) -> Tensor:
         """fairscale averages `.grad` in place, and autograd may make that a view of a gradient that still flows on.
@@ -96,23 +82,16 @@ class FairscaleReducer:
         """
         return gradient.clone() if is_view(gradient) else gradient
 
-    def mark_ready(self, index: int) -> None:
-        """Send this parameter's gradient once autograd has added to it, or at `send_ready`."""
-        self._sharded_ddp._grad_to_be_reduced[index] = True
-
-    def send_ready(self) -> None:
-        self._sharded_ddp.reduce()
-
-    def put_off_waiting(self) -> None:
-        """Do not wait at the end of the next backward."""
-        vars(self._sharded_ddp)["_bucket_flush_callback_set"] = True  # a module's `setattr` is slow
+    def send(self, parameters: list[Tensor]) -> None:
+        """Start to average these parameters' gradients on their owners."""
+        for parameter in parameters:
+            index = self._indices[parameter]
+            self._sharded_ddp._grad_to_be_reduced[index] = True
+            self._sharded_ddp._manual_reduce[index]()
 
     def wait(self) -> None:
         """Until the gradients that were sent have arrived, and are gone from the other ranks."""
         self._sharded_ddp._consume_work_handles()
-
-    def resume_waiting(self) -> None:
-        vars(self._sharded_ddp)["_bucket_flush_callback_set"] = False
 
     def broadcast_weights(self) -> None:
         self._oss._broadcast_params()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lite.errors import CollectiveError, MisconfigurationException
+from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, plain_name
 from lite.runtime.job import Job
 
@@ -20,7 +20,6 @@ from ..common.replicas import (
     by_position,
     check_same_model,
     copy_from_rank_zero,
-    differences,
 )
 from .gradients import is_elsewhere
 from .partition import NAME, Partition, changed_form, partition_of, without_placeholders
@@ -84,22 +83,11 @@ class ShardedModel(ModelHandle):
         self.buffers.before_backward()
         self.follow_changes()
         for partition in self.partitions:
-            partition.put_off_waiting()
+            partition.waits_by_itself = False
 
     def after_backward(self) -> None:
-        sent = [parameter for partition in self.partitions for parameter in partition.sent()]
-        if 0 < len(sent) < sum(partition.trainable() for partition in self.partitions):
-            for partition in self.partitions:
-                partition.check_nothing_passed_by()
-            # fairscale pairs gradients by position, so different parameters of one size would be averaged together.
-            used = [self.names[id(parameter)] for parameter in sent]
-            if table := differences("a backward that leaves parameters unused", used, self.job):
-                raise CollectiveError(
-                    f"Under {NAME!r} the loss must depend on the same parameters on every rank. They differ in:"
-                    f"{table}\nUse `strategy='ddp_find_unused_parameters_true'`."
-                )
         for partition in self.partitions:
-            partition.wait_for_sent()
+            partition.end_backward()
         if self.syncs:
             average_gradients(self._ownerless(), self.job)
 

@@ -41,7 +41,7 @@ class ShardedOptimizer(OptimizerHandle):
 
     @property
     def exchanges_in_step(self) -> bool:  # type: ignore[override]
-        """The weights are sent out after the step, so the meeting for that can overlap with it."""
+        """Apart from the new weights, whose broadcast is announced."""
         if any(parameter.requires_grad or parameter.grad is not None for parameter in self._ownerless):
             return True
         return any(partition.has_local_gradients for partition in self._partitions)
@@ -81,10 +81,8 @@ class ShardedOptimizer(OptimizerHandle):
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         if closure is None:
-            end_meeting = self._begin_meeting()
             with without_placeholders(self._partitions):
                 result = super().step(**kwargs)
-            end_meeting()
         else:
             self.job.channel.meet("optimizer.step")  # the closure's backward communicates
             result = self._step_with(closure, kwargs)
@@ -95,12 +93,6 @@ class ShardedOptimizer(OptimizerHandle):
         for model in self._sharded_models():
             model.buffers.after_step()
         return result
-
-    def _begin_meeting(self) -> Callable[[], object]:
-        """A rank that skips the step must not take the new weights for its next backward's gradients."""
-        if self._partitions and self._partitions[0].checks_broadcast:
-            return lambda: None
-        return self.job.channel.post("optimizer.step")
 
     def _step_with(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
         """The optimizer sees no placeholders. The closure, which is the script's code, does."""

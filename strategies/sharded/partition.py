@@ -4,24 +4,33 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter, or_
+from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
+from lite.collectives.order import Topic
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, WindowPosition, plain_name
 from lite.runtime.job import Job
 
 from ..common.adapter import after_this_backward
 from ..common.parameter_changes import has_new_node
+from ..common.sharding import refusal
 from ..common.transport import shared_memory_of
-from .adapter import FairscaleReducer, Owners
+from .adapter import FairscaleReducer, Owners, all_trainable
 from .gradients import GRADIENT_ELSEWHERE, GradientElsewhere, gradient_elsewhere, is_elsewhere
 from .memory import SharedMemoryReducer
 
 NAME = "ddp_sharded"
+#: Gradients wait until there are this many bytes for each rank, so that all owners have something to add at once.
+_BUCKET_BYTES = 4 << 20
+_ADVICE = (
+    f"Under {NAME!r} the loss must depend on the same parameters on every rank, in the same order. Let no rank skip a "
+    "`backward` or a step, or use `strategy='ddp_find_unused_parameters_true'`."
+)
 #: An index by the parameter's id. A partition keeps its parameters alive, so an id is not used twice.
 _BY_PARAMETER: "weakref.WeakValueDictionary[int, Partition]" = weakref.WeakValueDictionary()
 
@@ -57,14 +66,23 @@ class Partition:
         self._hooked = hooked
         self._model = None if model is None else weakref.ref(model)
         self._window = window
-        self._reducer = _reducer_for(parameters, job, model)
-        self.owners = self._reducer.owners
-        self.parameters = self._reducer.parameters
+        owners = Owners(parameters, job.mesh.group(*job.mesh.data_axes))
+        memory = shared_memory_of(job) if all(parameter.is_cpu for parameter in parameters) else None
+        self._reducer = FairscaleReducer(owners) if memory is None else SharedMemoryReducer(owners, memory)
+        self.owners = owners.by_parameter
+        self.parameters = parameters
+        named = [] if model is None else model.module.named_parameters()
+        names = {parameter: plain_name(name) for name, parameter in named}
+        self._names = [names.get(parameter, f"parameter {index}") for index, parameter in enumerate(parameters)]
+        self._model_name = job.channel.order.name_model()
         self._views = [parameter.data for parameter in self.parameters]
         # Gradients by their index: those sent in this backward, those not waited for yet, and those not sent at all.
         self._sent: list[int] = []
         self._in_flight: set[int] = set()
         self._local = {index for index, parameter in enumerate(self.parameters) if parameter.grad is not None}
+        #: Those of the sent ones that wait for their bucket to fill.
+        self._bucket: list[int] = []
+        self._bucket_bytes = 0
         #: Whether every gradient is known to be local or on its owner. A script may assign others after a step.
         self._accounted_for = bool(self._local)
         #: By index, one for each parameter that another rank owns.
@@ -73,33 +91,24 @@ class Partition:
             for index, parameter in enumerate(self.parameters)
             if self.owners[parameter] != job.mesh.data_index
         }
-        self._waits_by_itself = True
+        #: False inside `lite.backward`, which knows the outermost backward from those of reentrant checkpoints.
+        self.waits_by_itself = True
         self._hook_nodes()
         _BY_PARAMETER.update(dict.fromkeys(map(id, parameters), self))
 
     def _hook_nodes(self) -> None:
+        with all_trainable(self.parameters):
+            self._nodes = [get_gradient_edge(parameter).node for parameter in self.parameters]
         hooks = [
             node.register_prehook(partial(_arriving, weakref.ref(self), index))
-            for index, node in enumerate(self._reducer.nodes)
+            for index, node in enumerate(self._nodes)
         ]
-        self._unhook = weakref.finalize(self, _unhook, hooks + self._reducer.hooks)
+        self._unhook = weakref.finalize(self, _unhook, hooks)
 
     def follow_new_nodes(self) -> None:
-        if any(map(has_new_node, self.parameters, self._reducer.nodes)):
+        if any(map(has_new_node, self.parameters, self._nodes)):
             self._unhook()
-            self._reducer.hook_present_nodes()
             self._hook_nodes()
-
-    def check_nothing_passed_by(self) -> None:
-        """After a backward that sent only some gradients. A cast of a part of the model would look like that."""
-        if self._sent:
-            nodes = self._reducer.nodes
-            unsent = set(range(len(nodes))) - set(self._sent)
-            if any(has_new_node(self.parameters[index], nodes[index]) for index in unsent):
-                raise changed_form()
-
-    def trainable(self) -> int:
-        return sum(map(attrgetter("requires_grad"), self.parameters))
 
     def local(self) -> list[Tensor]:
         return [self.parameters[index] for index in sorted(self._local)]
@@ -112,7 +121,7 @@ class Partition:
         """Called just before autograd adds `new` to a parameter's gradient. Returns what is to be added."""
         self._accounted_for = True
         if index in self._in_flight:
-            self._reducer.wait()
+            self._wait()
         gradient = self.parameters[index].grad
         if gradient is not None:
             if is_elsewhere(gradient):
@@ -120,9 +129,9 @@ class Partition:
             elif index not in self._local:
                 gradient.detach().mul_(self.job.mesh.data_count)  # this average is about to be averaged again
         if self._syncs() and id(self.parameters[index]) not in self._hooked:
-            if self._waits_by_itself and not self._sent:  # the script has called `loss.backward()`
-                after_this_backward(self.wait_for_sent)
-            self._reducer.mark_ready(index)
+            if self.waits_by_itself and not self._sent:
+                after_this_backward(self.end_backward)
+            self._add_to_bucket(index)
             self._in_flight.add(index)
             self._sent.append(index)
             self._local.discard(index)
@@ -134,21 +143,41 @@ class Partition:
         model = None if self._model is None else self._model()
         return not self._window.continues if model is None else model.syncs
 
-    def put_off_waiting(self) -> None:
-        """Do not wait at the end of the next backward, so that the ranks can first compare what they have sent."""
-        self._reducer.put_off_waiting()
-        self._waits_by_itself = False
+    def _add_to_bucket(self, index: int) -> None:
+        """Autograd may have yet to add to this gradient. The earlier ones are complete by now."""
+        if self._bucket_bytes >= _BUCKET_BYTES * self.job.mesh.data_count:
+            self._send_bucket()
+        self._bucket.append(index)
+        self._bucket_bytes += self.parameters[index].nbytes
 
-    def sent(self) -> list[Tensor]:
-        return [self.parameters[index] for index in self._sent]
+    def _send_bucket(self) -> None:
+        # An exception may have ended the backward before a gradient was there.
+        indices = sorted(index for index in self._bucket if self.parameters[index].grad is not None)
+        self._bucket = []
+        self._bucket_bytes = 0
+        if not indices:
+            return
+        parameters = [self.parameters[index] for index in indices]
+        if any(parameter.grad is not None and parameter.grad.is_sparse for parameter in parameters):
+            raise refusal(NAME, "reduce sparse gradients")
+        names = ", ".join(self._names[index] for index in indices)
+        self.job.channel.announce(Topic("backward", f"the gradients of {self._model_name}: {names}", _ADVICE))
+        self._reducer.send(parameters)
+
+    def end_backward(self) -> None:
+        if 0 < len(self._sent) < len(self.parameters):  # a cast of a part of the model would look like this
+            unsent = set(range(len(self.parameters))) - set(self._sent)
+            if any(has_new_node(self.parameters[index], self._nodes[index]) for index in unsent):
+                raise changed_form()
+        self.wait_for_sent()
 
     def wait_for_sent(self) -> None:
         """Wait for the gradients that were sent."""
-        if self._sent or not self._waits_by_itself:
+        self.waits_by_itself = True
+        if self._sent:
             self._wait()
             self.mark_as_elsewhere(self._sent)
             self._sent.clear()
-            self._waits_by_itself = True
 
     def mark_as_elsewhere(self, indices: Iterable[int]) -> None:
         """These gradients have been averaged, and lie on their owners."""
@@ -189,9 +218,8 @@ class Partition:
         unsent = [index for index in self._local if self.parameters[index].grad is not None]
         self._local.clear()
         if unsent:
-            for index in unsent:
-                self._reducer.mark_ready(index)
-            self._reducer.send_ready()
+            for index in sorted(unsent):
+                self._add_to_bucket(index)
             self._wait()
             self.mark_as_elsewhere(unsent)
 
@@ -212,11 +240,6 @@ class Partition:
                 self.parameters[index].grad = torch.zeros_like(self.parameters[index])
         self._accounted_for = bool(self._local)
 
-    @property
-    def checks_broadcast(self) -> bool:
-        """Whether `broadcast` finds out by itself that a rank is in another collective."""
-        return isinstance(self._reducer, SharedMemoryReducer)
-
     def gradients_used(self) -> None:
         """Called after a step."""
         self._accounted_for = False
@@ -230,23 +253,13 @@ class Partition:
             if (parameter.dtype, parameter.device, parameter.shape) != (view.dtype, view.device, view.shape):
                 raise changed_form()
             parameter.data = view.copy_(parameter.data)
+        self.job.channel.announce(Topic("optimizer.step", f"the weights of {self._model_name}", _ADVICE))
         self._reducer.broadcast_weights()
 
     def _wait(self) -> None:
+        self._send_bucket()
         self._reducer.wait()
-        self._reducer.resume_waiting()
         self._in_flight.clear()
-
-
-def _reducer_for(
-    parameters: list[Tensor], job: Job, model: ModelHandle | None
-) -> FairscaleReducer | SharedMemoryReducer:
-    owners = Owners(parameters, job.mesh.group(*job.mesh.data_axes))
-    memory = shared_memory_of(job) if all(parameter.is_cpu for parameter in parameters) else None
-    if memory is None:
-        return FairscaleReducer(owners)
-    named = [] if model is None else model.module.named_parameters()
-    return SharedMemoryReducer(owners, memory, {id(parameter): plain_name(name) for name, parameter in named})
 
 
 @contextmanager

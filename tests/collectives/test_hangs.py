@@ -79,16 +79,17 @@ def test_a_rank_that_finishes_while_others_meet():
     assert "rank 1: finished" in message and f"rank 2: all_reduce at {line_of(run, 'all_reduce')}" in message
 
 
-@pytest.mark.parametrize("transport", ["shared memory", "gloo"])
-def test_a_rank_that_finishes_while_another_is_in_backward(transport):
+@pytest.mark.parametrize("shares_memory", ["0", "1"])
+def test_a_rank_that_finishes_while_another_is_in_backward(shares_memory, monkeypatch):
+    monkeypatch.setenv("LITE_SHARED_MEMORY", shares_memory)
+
     def run(lite):
         model = past_its_first_steps(lite)
         if lite.is_global_zero:
-            lite.backward(model(torch.ones(1)).sum()) if transport != "gloo" else dist.all_reduce(torch.ones(1))
+            lite.backward(model(torch.ones(1)).sum())
 
     message = failure_of(run)
-    call = "all_reduce" if transport == "gloo" else "backward"
-    assert "rank 1: finished" in message and f"rank 0: {call} at {line_of(run, 'lite.backward')}" in message
+    assert "rank 1: finished" in message and f"rank 0: backward at {line_of(run, 'lite.backward')}" in message
 
 
 def test_a_slow_rank_is_reported_but_no_error(monkeypatch, capfd):
@@ -312,7 +313,8 @@ def test_a_rank_that_is_merely_late_for_a_step_has_not_skipped_it():
 def test_a_wait_inside_a_step_that_another_rank_skipped_ends(strategy):
     def run(lite):
         model = lite.setup(nn.Linear(1, 1))
-        lite.backward(model(torch.ones(1)).sum())
+        for _ in range(2):  # from now on a backward does not meet the other rank first
+            lite.backward(model(torch.ones(1)).sum())
         if lite.is_global_zero:
             lite._lite_job.channel.meet("optimizer.step")
         lite.backward(model(torch.ones(1)).sum())

@@ -10,17 +10,14 @@ import torch
 
 from lite import CollectiveError
 from lite.collectives import shared_memory
-from lite.collectives.shared_memory import SharedMemory, Topic
+from lite.collectives.shared_memory import SharedMemory
 from tests.support import assert_close, forked, on_ranks
 
 #: With slots of `SLOT_BYTES`: the small sum, the sum in slices, and many rounds.
 SIZES = [1, 2, 31, 1001, 20_007]
 SLOT_BYTES = 4096
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.complex64]
-
-
-def topic(subject="gradients"):
-    return Topic("backward", subject, "The ranks are in different models", "Do the same.")
+CALL = "backward"
 
 
 def values(seed, size, dtype):
@@ -34,7 +31,7 @@ def mean_in_rank_order(seeds, size, dtype):
 def check_sums(memory, dtype):
     for size in SIZES:
         flat = values(memory.rank, size, dtype)
-        memory.sum_(topic(), flat, 1 / memory.size)
+        memory.sum_(CALL, flat, 1 / memory.size)
         assert_close(flat, mean_in_rank_order(range(memory.size), size, dtype))
 
 
@@ -42,7 +39,7 @@ def check_sums_for_owners(memory, dtype):
     """Rank 0 owns nothing, and each later rank one tensor more. The results take the place of the terms."""
     sizes = [[0, *SIZES[::-1][:owner]] for owner in range(memory.size)]
     terms = [[values(memory.rank, size, dtype) for size in owned] for owned in sizes]
-    memory.sum_for_owners(topic(), terms, terms[memory.rank], 1 / memory.size)
+    memory.sum_for_owners(CALL, terms, terms[memory.rank], 1 / memory.size)
     for owner, owned in enumerate(sizes):
         seeds = range(memory.size) if owner == memory.rank else [memory.rank]
         assert_close(terms[owner], [mean_in_rank_order(seeds, size, dtype) for size in owned])
@@ -52,7 +49,7 @@ def check_gathers(memory, dtype):
     expected = [values(rank, rank * 1501, dtype) for rank in range(memory.size)]
     parts = [torch.zeros_like(part) for part in expected]
     parts[memory.rank].copy_(expected[memory.rank])
-    memory.gather_(topic(), parts)
+    memory.gather_(CALL, parts)
     assert_close(parts, expected)
 
 
@@ -70,8 +67,8 @@ def test_all_ranks_get_the_bits_of_a_sum_in_rank_order(devices, monkeypatch):
             check_sums(memory, dtype)
             check_sums_for_owners(memory, dtype)
             check_gathers(memory, dtype)
-        assert memory.all_equal(topic(), b"same")
-        assert not memory.all_equal(topic(), b"long" * 5000 if memory.rank == 1 else b"")
+        assert memory.all_equal(CALL, b"same")
+        assert not memory.all_equal(CALL, b"long" * 5000 if memory.rank == 1 else b"")
         return [name for name in set(os.listdir("/dev/shm")) - before if "lite" in name]
 
     assert on_ranks(run, devices=devices) == [[]] * devices
@@ -81,9 +78,9 @@ def test_a_half_precision_mean_is_finite_where_the_sum_is_not():
     def run(lite):
         memory = SharedMemory(lite._lite_job.channel)
         small, large, owned = (torch.full([size], 60000, dtype=torch.float16) for size in (3, 1_300_007, 3))
-        memory.sum_(topic(), small, 0.5)
-        memory.sum_(topic(), large, 0.5)
-        memory.sum_for_owners(topic(), [[owned], [owned]], [owned], 0.5)
+        memory.sum_(CALL, small, 0.5)
+        memory.sum_(CALL, large, 0.5)
+        memory.sum_for_owners(CALL, [[owned], [owned]], [owned], 0.5)
         return torch.cat([small, large, owned]).unique().tolist()
 
     assert on_ranks(run) == [[60000]] * 2
@@ -94,7 +91,7 @@ def test_a_waiting_rank_sleeps():
         memory = SharedMemory(lite._lite_job.channel)
         time.sleep(0.5 * lite.global_rank)
         before = time.thread_time()
-        memory.sum_(topic(), torch.ones(4))
+        memory.sum_(CALL, torch.ones(4))
         return time.thread_time() - before
 
     assert on_ranks(run)[0] < 0.15
@@ -107,7 +104,7 @@ def test_a_dead_peer_is_noticed(tmp_path):
             time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGKILL)
         try:
-            memory.sum_(topic(), torch.ones(4))
+            memory.sum_(CALL, torch.ones(4))
         except CollectiveError as error:
             (tmp_path / "seen").write_text(str(error))
 
@@ -116,16 +113,12 @@ def test_a_dead_peer_is_noticed(tmp_path):
     assert "lost the connection" in (tmp_path / "seen").read_text()
 
 
-def test_different_sizes_or_topics_are_an_error_on_all_ranks():
+def test_different_sizes_are_an_error_on_all_ranks():
     def run(lite):
         memory = SharedMemory(lite._lite_job.channel)
         is_last = lite.global_rank == 2
-        with pytest.raises(CollectiveError, match=r"(?s)different models.*rank 1: .*16 bytes.*rank 2: .*20 bytes"):
-            memory.sum_(topic(), torch.ones(5 if is_last else 4))
-        with pytest.raises(CollectiveError, match=r"(?s)rank 1: first, in `backward`.*rank 2: second.*Do the same"):
-            memory.sum_(topic("second" if is_last else "first"), torch.ones(4))
-        with pytest.raises(CollectiveError, match="different models"):
-            memory.sum_(topic("a long name " * 100 + str(is_last)), torch.ones(4))
+        with pytest.raises(CollectiveError, match=r"(?s)different sizes.*rank 1: 16 bytes.*rank 2: .*20 bytes"):
+            memory.sum_(CALL, torch.ones(5 if is_last else 4))
         check_sums(memory, torch.float32)
 
     on_ranks(run, devices=3)
@@ -140,14 +133,14 @@ def test_a_rank_that_was_interrupted_in_its_wait_does_not_read_old_values():
         if lite.is_global_zero:
             memory._barrier._wait_until_readable = interrupt
             with pytest.raises(TimeoutError):
-                memory.sum_(topic(), torch.ones(4))
+                memory.sum_(CALL, torch.ones(4))
             del memory._barrier._wait_until_readable
         lite.barrier()
         if lite.is_global_zero:
             with pytest.raises(CollectiveError, match="interrupted"):
-                memory.sum_(topic(), torch.ones(4))
+                memory.sum_(CALL, torch.ones(4))
         else:
-            memory.sum_(topic(), torch.ones(4))
+            memory.sum_(CALL, torch.ones(4))
         lite.barrier()
 
     on_ranks(run)

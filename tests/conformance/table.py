@@ -9,16 +9,13 @@ import functools
 import gc
 import re
 import traceback
-from contextlib import nullcontext
-from unittest import mock
 
 import torch
 
 from lite import CollectiveError, LightningLite, MisconfigurationException, strategies
-from lite.collectives import shared_memory
 from tests.conformance.plain import Plain
 from tests.conformance.techniques import SECTIONS, TECHNIQUES
-from tests.support import ROOT, SELECTED_PARAMETERS, Cases
+from tests.support import ROOT, SELECTED_PARAMETERS, Cases, through_shared_memory
 
 PAGE = ROOT / "docs/features.md"
 EQUAL = "yes"
@@ -37,11 +34,11 @@ def stage_3_with_large_weights():
 COLUMNS = {
     "single_device": ("single_device", "One device"),
     "ddp": ("ddp", "`ddp`"),
-    "ddp_over_gloo": ("ddp", "`ddp`"),
+    "ddp_in_shared_memory": ("ddp", "`ddp`"),
     "ddp_sharded": ("ddp_sharded", "`ddp_sharded`"),
-    "ddp_sharded_over_gloo": ("ddp_sharded", "`ddp_sharded`"),
+    "ddp_sharded_in_shared_memory": ("ddp_sharded", "`ddp_sharded`"),
     "fsdp": ("fsdp", "`fsdp`"),
-    "fsdp_over_gloo": ("fsdp", "`fsdp`"),
+    "fsdp_in_shared_memory": ("fsdp", "`fsdp`"),
     "deepspeed_stage_1": ("deepspeed_stage_1", "DeepSpeed 1"),
     "deepspeed_stage_2": ("deepspeed_stage_2", "DeepSpeed 2"),
     "deepspeed_stage_3": (stage_3_with_large_weights, "DeepSpeed 3"),
@@ -61,8 +58,7 @@ def run(name, column):
     strategy, _ = COLUMNS[column]
     if column == "single_device":
         return [LightningLite(accelerator="cpu").launch(lambda lite: TECHNIQUES[name](lite))]
-    no_shared_memory = mock.patch.object(shared_memory, "FOLDER", "/absent")
-    with no_shared_memory if column.endswith("_over_gloo") else nullcontext():
+    with through_shared_memory(column.endswith("_in_shared_memory")):
         return _cases.results(name, strategy, label=column, timeout=60)
 
 

@@ -165,6 +165,7 @@ def test_a_window_exchanges_gradients_once():
 
 
 def test_without_shared_memory_it_says_so_and_still_resumes_exactly(monkeypatch, tmp_path, capfd):
+    monkeypatch.setenv("LITE_SHARED_MEMORY", "1")
     monkeypatch.setattr(shared_memory, "FOLDER", str(tmp_path / "absent"))
     straight = on_ranks(lambda lite: train_until(lite, 7, save=[(3, tmp_path / "c", False)]), devices=3)
     assert capfd.readouterr().err.count("gradients go through gloo") == 1

@@ -210,7 +210,7 @@ def test_ranks_that_run_different_units_get_an_error():
         model = lite.setup(Routed())
         lite.backward(model(torch.ones(1, 8), torch.tensor([lite.global_rank])).sum())
 
-    with pytest.raises(CollectiveError, match=r"(?s)same units.*specialists.0.*specialists.1.*auto_wrap_policy"):
+    with pytest.raises(CollectiveError, match=r"(?s)specialists.0.*specialists.1.*same units.*auto_wrap_policy"):
         on_ranks(run, strategy="fsdp")
 
 

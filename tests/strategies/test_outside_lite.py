@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parametrize, prune
 
 from lite import MisconfigurationException
-from lite.collectives import shared_memory
 from lite.strategies import BMUFStrategy
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import Net, loader, prepare, sgd, train
@@ -505,10 +504,9 @@ def warming_up():
     return BMUFStrategy(warmup_steps=99)
 
 
-def run(name, configuration, monkeypatch):
-    if configuration == "ddp_over_gloo":  # three ranks, so that `setup` runs a backward of its own
-        monkeypatch.setattr(shared_memory, "FOLDER", "/dev/null/absent")
-        return cases.results(name, devices=3, label=configuration)
+def run(name, configuration):
+    if configuration == "ddp":  # three ranks, so that `setup` runs a backward of its own
+        return cases.results(name, devices=3)
     if configuration == "bmuf":
         return bmuf_cases.results(name, strategy=warming_up)
     return cases.results(name, strategy=configuration)
@@ -516,7 +514,6 @@ def run(name, configuration, monkeypatch):
 
 REFUSED = {
     ("ddp", "one_layer_cast_and_cast_back"): "cast, moved or parametrized",
-    ("ddp_over_gloo", "one_layer_cast_and_cast_back"): "cast, moved or parametrized",
     ("ddp_sharded", "one_layer_cast_and_cast_back"): "cannot change its dtype",
     ("ddp_sharded", "resized_after_training"): "cannot change its dtype, device or shape",
     ("ddp_sharded", "wrapped_steps_in_hooks"): "inside the backward",
@@ -538,7 +535,7 @@ UNDER_BMUF = [
     *(name for configuration, name in REFUSED if configuration == "bmuf"),
 ]
 bmuf_cases = Cases({name: cases.functions[name] for name in UNDER_BMUF})
-CELLS = [(configuration, name) for configuration in ("ddp", "ddp_over_gloo", "ddp_sharded") for name in cases]
+CELLS = [(configuration, name) for configuration in ("ddp", "ddp_sharded") for name in cases]
 CELLS += [("bmuf", name) for name in UNDER_BMUF]
 
 
@@ -548,10 +545,10 @@ def expected():
 
 
 @pytest.mark.parametrize(("configuration", "name"), CELLS)
-def test_the_result_is_that_of_one_process_or_a_refusal(configuration, name, expected, monkeypatch):
+def test_the_result_is_that_of_one_process_or_a_refusal(configuration, name, expected):
     if (configuration, name) in REFUSED:
         with pytest.raises(MisconfigurationException, match=REFUSED[configuration, name]):
-            run(name, configuration, monkeypatch)
+            run(name, configuration)
         return
-    for result in run(name, configuration, monkeypatch):
+    for result in run(name, configuration):
         assert_close(result, expected[name], 1e-5)

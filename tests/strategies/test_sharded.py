@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from lite import LightningLite, MisconfigurationException
-from lite.collectives import shared_memory
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import Net, adamw, dataset, loader, prepare, sgd_with_momentum, train
 from tests.strategies import sharding_cases as cases
@@ -102,21 +101,11 @@ def test_each_gradient_and_its_state_live_on_one_rank():
     assert first and second and sorted([*first, *second]) == sorted(Net().state_dict())
 
 
-@pytest.mark.parametrize("folder", [shared_memory.FOLDER, "/absent"])
-def test_a_window_sends_each_gradient_once(folder, monkeypatch):
-    monkeypatch.setattr(shared_memory, "FOLDER", folder)
-
+def test_a_window_sends_each_gradient_once():
     def run(lite):
         model, optimizer = prepare(lite)
         calls, reduce = [], torch.distributed.reduce
         torch.distributed.reduce = lambda **kwargs: calls.append(1) or reduce(**kwargs)
-        sum_for_owners = shared_memory.SharedMemory.sum_for_owners
-
-        def counting(memory, topic, terms, *args):
-            calls.extend(1 for owned in terms for _ in owned)
-            sum_for_owners(memory, topic, terms, *args)
-
-        shared_memory.SharedMemory.sum_for_owners = counting
         for x, y in next(iter(lite.accumulate(loader(lite), steps=4))):
             lite.backward(F.mse_loss(model(x), y))
         optimizer.step()

@@ -62,7 +62,7 @@ def test_ranks_that_evaluate_different_layers_get_an_error(strategy):
     def run(lite):
         lite.setup(Alternatives())(torch.ones(4), lite.global_rank)
 
-    with pytest.raises(CollectiveError, match=r"(?s)different layers.*layers\.0.*layers\.1"):
+    with pytest.raises(CollectiveError, match=r"(?s)different (calls|layers).*layers\.0.*layers\.1"):
         on_ranks(run, strategy=strategy)
 
 

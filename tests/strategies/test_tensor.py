@@ -15,7 +15,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lite import LightningLite, MisconfigurationException
-from lite.collectives import shared_memory
 from lite.errors import CollectiveError
 from lite.strategies import MeshStrategy
 from tests.conformance.mesh_loops import muon, prepare, train, train_plainly
@@ -478,8 +477,8 @@ def test_a_loss_on_the_attention_weights_of_some_heads_is_refused():
         on_ranks(run, strategy="mesh:tensor=2")
 
 
-def test_ranks_without_shared_memory_exchange_through_their_group(monkeypatch):
-    monkeypatch.setattr(shared_memory, "FOLDER", "/absent")
+def test_ranks_on_one_machine_go_through_shared_memory(monkeypatch):
+    monkeypatch.setenv("LITE_SHARED_MEMORY", "1")
     build, plan = RIGHT["tied_vocabulary"]
     for result in on_ranks(functools.partial(trained, build, plan), strategy="mesh:tensor=2"):
         assert_close(result, train_plainly(build), 1e-5)

@@ -1,6 +1,7 @@
-"""The strategies over shared memory and over gloo. On one machine, the other tests reach only the first."""
+"""What holds over the process group, which the other tests use, holds through shared memory too."""
 
 import functools
+import os
 from unittest import mock
 
 import pytest
@@ -13,21 +14,29 @@ from lite.collectives import shared_memory
 from lite.collectives.shared_memory import SharedMemory
 from lite.collectives.watchdog import CLOCK_SCALE
 from lite.strategies.common import transport
-from lite.strategies.sharded import memory as sharded_memory
+from lite.strategies.sharded import partition
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import SCENARIOS, Net, adamw, prepare, train
 from tests.strategies.test_sharding import Alternatives
-from tests.support import Cases, assert_close, on_ranks
+from tests.support import Cases, assert_close, on_ranks, through_shared_memory
 
-SHARDED = ["ddp_sharded", "fsdp"]
+STRATEGIES = ["ddp", "ddp_sharded", "fsdp"]
 QUICK = ("adamw_with_groups", "accumulation", "clipping_by_norm", "gan", "windows_with_a_filler_and_clipping")
 quick = Cases({name: SCENARIOS[name] for name in QUICK})
 slow = Cases({name: scenario for name, scenario in SCENARIOS.items() if name not in (*QUICK, "lbfgs")})
 
 
 @pytest.fixture
-def over_gloo(monkeypatch):
-    monkeypatch.setattr(shared_memory, "FOLDER", "/absent")
+def in_shared_memory():
+    with through_shared_memory():
+        yield
+
+
+@pytest.fixture(params=["group", "memory"])
+def either_way(request, monkeypatch):
+    monkeypatch.setenv(CLOCK_SCALE, "0.1")
+    with through_shared_memory(request.param == "memory"):
+        yield
 
 
 @functools.cache
@@ -36,18 +45,18 @@ def reference(name):
 
 
 @pytest.mark.parametrize("name", [*quick, *(pytest.param(name, marks=pytest.mark.slow) for name in slow)])
-@pytest.mark.parametrize("strategy", SHARDED)
-def test_gloo_trains_as_one_process_does(strategy, name, over_gloo):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_shared_memory_trains_as_one_process_does(strategy, name, in_shared_memory):
     cases = quick if name in quick else slow
     for result in cases.results(name, strategy):
         assert_close(result, reference(name), 1e-5)
 
 
-@pytest.mark.parametrize("strategy", SHARDED)
-def test_both_ways_give_the_same_bits_on_two_ranks(strategy, monkeypatch):
+@pytest.mark.parametrize("strategy", ["ddp_sharded", "fsdp"])
+def test_both_ways_give_the_same_bits_on_two_ranks(strategy, in_shared_memory, monkeypatch):
     """The slots and buckets are so small that every exchange takes several rounds, as a real model's does."""
     monkeypatch.setattr(shared_memory, "_SLOT_BYTES", 128)
-    monkeypatch.setattr(sharded_memory, "_BUCKET_BYTES", 100)
+    monkeypatch.setattr(partition, "_BUCKET_BYTES", 100)
 
     def weights(lite, dtype):
         model, optimizer = prepare(lite, adamw, lambda: Net().to(dtype))
@@ -71,18 +80,91 @@ def test_both_ways_give_the_same_bits_on_two_ranks(strategy, monkeypatch):
     on_ranks(run, strategy=strategy)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
-def test_models_of_one_shape_are_not_mixed_up(strategy):
+@pytest.mark.parametrize(("settings", "shares"), [("11", True), ("00", False), ("10", False)])
+def test_any_rank_can_turn_shared_memory_off(settings, shares):
     def run(lite):
-        pairs = [prepare(lite), prepare(lite)]
-        losses = [model(torch.ones(5)).sum() for model, _ in pairs]
-        lite.backward(losses[lite.global_rank])
+        os.environ[transport.SWITCH] = settings[lite.global_rank]
+        return transport.shared_memory_of(lite._lite_job) is not None
 
-    with pytest.raises(CollectiveError, match=r"(?s)rank 0: .*model 1.*rank 1: .*model 2"):
+    assert on_ranks(run) == [shares] * 2
+
+
+def test_another_value_of_the_switch_is_refused(monkeypatch):
+    monkeypatch.setenv(transport.SWITCH, "off")
+    with pytest.raises(MisconfigurationException, match="LITE_SHARED_MEMORY"):
+        on_ranks(prepare)
+
+
+@pytest.mark.parametrize(("first_swap", "width"), [(0, 4), (3, 4), pytest.param(3, 9, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_models_are_not_mixed_up(strategy, first_swap, width, either_way):
+    """After a few steps a rank knows what to expect, and only the one that departs from it asks the others."""
+
+    def run(lite):
+        pairs = [prepare(lite, model=lambda: nn.Linear(4, 4)), prepare(lite, model=lambda: nn.Linear(4, width))]
+        for step in range(first_swap + 1):
+            swaps = step == first_swap and lite.global_rank == 1
+            for model, _ in pairs[::-1] if swaps else pairs:
+                lite.backward(model(torch.ones(4)).sum())
+            for _, optimizer in pairs:
+                optimizer.step()
+
+    with pytest.raises(CollectiveError, match=r"(?s)different calls.*rank 1: .*model 2"):
         on_ranks(run, strategy=strategy)
 
 
-def test_gradients_that_arrive_in_another_order_on_each_rank_go_to_the_right_parameters():
+class TwoOrders(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+
+    def forward(self, x, swaps):
+        first, second = reversed(self.layers) if swaps else self.layers
+        return second(first(x).tanh()).square().sum()
+
+
+def train_in_orders(lite, swaps):
+    model, optimizer = prepare(lite, model=TwoOrders)
+    for swapped in swaps:
+        lite.backward(model(torch.arange(4.0), swapped))
+        optimizer.step()
+        optimizer.zero_grad()
+    return lite.full_state_dict(model)
+
+
+@pytest.mark.parametrize("first_swap", [0, 3])
+@pytest.mark.parametrize("strategy", ["ddp_sharded", "fsdp"])
+def test_blocks_are_not_mixed_up(strategy, first_swap, either_way, monkeypatch):
+    monkeypatch.setattr(partition, "_BUCKET_BYTES", 1)  # as for large blocks
+
+    def run(lite):
+        train_in_orders(lite, [False] * first_swap + [lite.global_rank == 1])
+
+    with pytest.raises(CollectiveError, match=r"(?s)different calls.*rank 1: .*layers\."):
+        on_ranks(run, strategy=strategy)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_order_may_change_on_all_ranks_alike(strategy, monkeypatch):
+    monkeypatch.setattr(partition, "_BUCKET_BYTES", 1)
+    run = functools.partial(train_in_orders, swaps=[False, False, False, True, False, True, True])
+    assert_close(on_ranks(run, strategy=strategy), [run(Plain())] * 2, 1e-5)
+
+
+def test_a_rank_that_asks_is_noticed_in_the_group_that_carries_the_tensors(monkeypatch):
+    monkeypatch.setenv(CLOCK_SCALE, "0.1")
+
+    def run(lite):
+        group = torch.distributed.new_group()
+        channel = lite._lite_job.collectives(group).channel
+        channel.meet("first")
+        channel.meet("second") if lite.global_rank else torch.distributed.all_reduce(torch.ones(1), group=group)
+
+    with pytest.raises(CollectiveError, match=r"(?s)different calls.*rank 0: all_reduce.*rank 1: second"):
+        on_ranks(run)
+
+
+def test_gradients_that_arrive_in_another_order_on_each_rank_go_to_the_right_parameters(either_way):
     def loss(model, rank):
         x = torch.arange(4.0) + rank
         return model(model(x, rank), 1 - rank).square().sum()
@@ -104,12 +186,12 @@ def test_different_parameters_in_a_plain_backward_are_named():
         model, _ = prepare(lite, model=Alternatives)
         model(torch.ones(4), lite.global_rank).sum().backward()
 
-    with pytest.raises(CollectiveError, match=r"(?s)same parameters.*layers\.0\.weight.*layers\.1\.weight"):
+    with pytest.raises(CollectiveError, match=r"(?s)layers\.0\.weight.*layers\.1\.weight.*same parameters"):
         on_ranks(run, strategy="ddp_sharded")
 
 
 @pytest.mark.parametrize("with_gradients", [False, True])
-def test_different_units_are_an_error_over_gloo_too(with_gradients, over_gloo):
+def test_different_units_are_an_error(with_gradients):
     def run(lite):
         model = lite.setup(Alternatives())
         with torch.set_grad_enabled(with_gradients):
@@ -120,12 +202,9 @@ def test_different_units_are_an_error_over_gloo_too(with_gradients, over_gloo):
         on_ranks(run, strategy="fsdp")
 
 
-@pytest.mark.parametrize("folder", [shared_memory.FOLDER, "/absent"])
 @pytest.mark.parametrize("skipped", [0, 2])
-def test_a_sharded_step_that_one_rank_skips_is_named(skipped, folder, monkeypatch):
+def test_a_sharded_step_that_one_rank_skips_is_named(skipped, either_way):
     """After the last step that rank does not come to another exchange, but to the end of the job."""
-    monkeypatch.setattr(shared_memory, "FOLDER", folder)
-    monkeypatch.setenv(CLOCK_SCALE, "0.1")
 
     def run(lite):
         model, optimizer = prepare(lite)
@@ -148,7 +227,7 @@ def test_sparse_gradients_of_a_plain_parameter_are_refused():
         on_ranks(run, strategy="ddp_sharded")
 
 
-def test_only_the_shard_groups_within_one_machine_share_memory():
+def test_only_the_shard_groups_within_one_machine_share_memory(in_shared_memory):
     """Ranks 0 and 1 say that they are on one machine, and ranks 2 and 3 on two others."""
 
     def run(lite):

@@ -28,7 +28,9 @@ class Stream(NamedTuple):
 
 
 def key_words(keys: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor(keys, dtype=torch.int64, device="cpu").view(torch.int32).view(-1, 2).to(device)
+    """For `Stream.keys`. From pinned memory the copy to a GPU does not make the host wait."""
+    on_host = torch.tensor(keys, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    return on_host.view(torch.int32).view(-1, 2).to(device, non_blocking=True)
 
 
 def words(stream: Stream, shape: Sequence[int], lane: int = 0) -> Tensor:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from lite.adapters.tensors import write_count
 from lite.collectives.channel import Channel
-from lite.collectives.shared_memory import Topic
+from lite.collectives.order import Topic
 from lite.runtime.job import Job
 
 from ...common.transport import shared_memory_of
@@ -19,10 +19,10 @@ from ..layout import chunk_bounds
 from .draws import OwnDraws
 
 _CALL = "a layer that is split along the tensor axis"
-_RULE = "Ranks along the tensor axis must run the same layers on the same samples, but they differ"
-_ADVICE = "Take the same path through the model on all of them, and let none skip a `backward`."
-_SUM = Topic(_CALL, "a sum of the ranks' results", _RULE, _ADVICE)
-_JOIN = Topic(_CALL, "the ranks' features", _RULE, _ADVICE)
+_ADVICE = (
+    "Ranks along the tensor axis must run the same layers on the same samples. Take the same path through the model "
+    "on all of them, and let none skip a `backward`."
+)
 
 
 class TensorAxis:
@@ -92,9 +92,10 @@ class TensorAxis:
 
     def add_up(self, part: Tensor) -> Tensor:
         """`summed`, without a backward."""
+        self._announce(f"a sum of {part.numel()} values")
         total = part.detach().clone(memory_format=torch.contiguous_format)
         if self._memory is not None:
-            self._memory.sum_(_SUM, total.view(-1))
+            self._memory.sum_(_CALL, total.view(-1))
         else:
             self._channel.wait(_CALL, dist.all_reduce(total, group=self._channel.group, async_op=True))
         return total
@@ -103,14 +104,18 @@ class TensorAxis:
         """`joined`, without a backward."""
         _, longest = self.bounds(length, 0)
         padded = part.new_empty(self.size, *part.shape[:dimension], longest, *part.shape[dimension + 1 :])
+        self._announce(f"joining {padded.numel()} values")
         padded[self.index].narrow(dimension, 0, part.shape[dimension]).copy_(part.detach())
         if self._memory is not None:
-            self._memory.gather_(_JOIN, padded.flatten(1).unbind())
+            self._memory.gather_(_CALL, padded.flatten(1).unbind())
         else:
             work = dist.all_gather(list(padded), padded[self.index], group=self._channel.group, async_op=True)
             self._channel.wait(_CALL, work)
         lengths = [self.bounds(length, index)[1] for index in range(self.size)]
         return torch.cat([row.narrow(dimension, 0, own) for row, own in zip(padded, lengths, strict=True)], dimension)
+
+    def _announce(self, subject: str) -> None:
+        self.job.channel.announce(Topic(_CALL, subject, _ADVICE))
 
     def _spread(self, tensor: Tensor, placement: Any, **form: Any) -> DTensor:
         return DTensor.from_local(tensor, self.mesh, [placement], run_check=False, **form)
