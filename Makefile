@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet -c constraints.txt
 
-.PHONY: test slow-test gpu-test cluster-test lint demo bench bench-memory bench-scale bench-mesh crash-test grid-test mesh-test oldest-test newest-test clients-test
+.PHONY: test slow-test gpu-test cluster-test lint docs demo bench bench-memory bench-scale bench-mesh crash-test grid-test mesh-test oldest-test newest-test clients-test
 
 # torch goes first, so that nothing else chooses its version. torch-harmonics asks for a newer torch than it needs.
 # pip would compile on one core. Like pip, this passes over the files that do not compile.
@@ -20,7 +20,7 @@ $(VENV)/bench-ready: $(VENV)/ready
 	touch $@
 
 # Hundreds of processes import Lite, and the environment may forbid them to cache its bytecode.
-test: lint
+test: lint docs
 	$(BIN)/python -m compileall -q lite strategies
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile -q -m 'not slow'
 
@@ -41,6 +41,9 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy lite strategies
 	$(BIN)/lint-imports
+
+docs: $(VENV)/ready
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 demo: $(VENV)/ready
 	$(BIN)/python examples/digits.py --accelerator cpu --devices 2

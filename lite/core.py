@@ -52,10 +52,12 @@ class LightningLite(LiteMembers):
     """Runs your own training loop on any device, precision and strategy.
 
     Args:
-        accelerator: 'cpu', 'cuda', 'mps', 'gpu', 'tpu' or 'auto'.
+        accelerator: 'cpu', 'cuda', 'mps', 'gpu' (CUDA, else MPS) or 'tpu' (one device). Absent hardware is an error.
+            The default, 'auto', is CUDA, else MPS, else the CPU; several processes never run on MPS.
         strategy: A name such as 'ddp', 'fsdp' or 'deepspeed_stage_3', or a `Strategy`. The default is
             'single_device' for one device and 'ddp' for several.
-        devices: Per machine: a count, a list of indices, or -1 or 'auto' for all.
+        devices: Per machine: a count, a list of indices, or -1 or 'auto' for all. The default is all GPUs, or one
+            process on the CPU.
         num_nodes: The number of machines.
         precision: 32, 64, 16, 'bf16', '16-true' or 'bf16-true'.
         plugins: One `PrecisionPlugin`, in place of `precision`.

@@ -143,10 +143,17 @@ def test_readme_links_to_every_page():
     assert [page.name for page in PAGES[1:] if f"](docs/{page.name}" not in prose(PAGES[0])] == []
 
 
-def test_api_page_names_every_member():
-    text = prose(ROOT / "docs/api.md")
-    public = [name for name in vars(LightningLite) if not name.startswith("_")]
-    assert [name for name in public if not re.search(rf"`{name}[`(]", text)] == []
+def test_the_api_reference_has_a_docstring_for_every_member():
+    public = [name for name in dir(LightningLite) if not name.startswith("_")]
+    assert [name for name in public if not getattr(LightningLite, name).__doc__] == []
+
+
+def test_the_page_of_messages_has_errors_and_notes_in_whole():
+    page = pytest.importorskip("docs.generated_pages").messages_page()
+    assert "<code>accumulate</code> takes <code>steps</code> or <code>samples</code>, not both." in page
+    assert "saved … on …, and stopping." in page
+    assert "could save but not resume. Store dicts, lists, numbers, strings and tensors" in page
+    assert "Runs your own training loop" not in page
 
 
 def test_troubleshooting_quotes_real_messages():

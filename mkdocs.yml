@@ -1,0 +1,81 @@
+site_name: Lite
+site_description: Run a plain PyTorch training loop on any device, precision and parallel strategy
+strict: true
+use_directory_urls: false
+exclude_docs: "*.py"
+hooks: [docs/generated_pages.py]
+validation:
+  omitted_files: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, search.highlight]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 4
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}  # anchors as on GitHub
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            filters: ["!^_"]
+            members_order: source
+            group_by_category: false
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            docstring_section_style: list
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+
+nav:
+  - Lite: index.md
+  - Start:
+      - quickstart.md
+      - migrating.md
+  - Training:
+      - data.md
+      - precision.md
+      - collectives.md
+      - reproducible.md
+      - checkpoints.md
+      - resuming.md
+      - logging.md
+      - clusters.md
+      - check.md
+  - Strategies:
+      - strategies.md
+      - features.md
+      - fsdp.md
+      - mesh.md
+      - pipeline.md
+      - quantized.md
+      - deepspeed.md
+      - sharded.md
+      - bmuf.md
+      - rpc.md
+      - grid.md
+  - Reference:
+      - api.md
+      - cli.md
+      - troubleshooting.md
+      - messages.md
+      - changelog.md
+  - Measurements:
+      - speed.md
+      - memory.md
+      - scale.md
+      - hardware.md
+  - contributing.md
