@@ -80,3 +80,32 @@ def test_a_weight_that_counts_tokens_gives_their_rate_and_the_utilisation(capfd,
     by_samples, by_tokens = capfd.readouterr().err.splitlines()
     assert by_samples.endswith("2 samples/s, data wait 0%]")
     assert by_tokens.endswith("2 samples/s, 10 tokens/s, MFU ~50%, data wait 0%]")
+
+
+@pytest.mark.parametrize(
+    ("windows", "start", "total"),
+    [(None, 3, 8), ({"steps": 3}, 1, 3), ({"samples": 12}, 2, 6), ({"samples": 6}, 4, 11)],
+)
+def test_a_resumed_bar_starts_where_the_run_stopped(windows, start, total, monkeypatch):
+    """24 of 64 samples were used, in batches of another size."""
+    lite = LightningLite("cpu")
+    model = torch.nn.Linear(1, 1)
+    model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    first, second = lite.setup_dataloaders(DataLoader(torch.ones(64, 1), 4), DataLoader(torch.ones(64, 1), 8))
+    for batch in itertools.islice(first, 6):
+        lite.backward(model(batch).mean())
+        optimizer.step()
+    second.load_state_dict(first.state_dict())
+
+    terminal = Terminal()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    starts = []
+    monkeypatch.setattr(progress._Display, "show_if_due", lambda display, now: starts.append(display._bar.n))
+    for item in lite.progress(second if windows is None else lite.accumulate(second, **windows)):
+        if windows is None:
+            lite.backward(model(item).mean())
+        else:
+            lite.forward_backward(item, lambda batch: model(batch).mean() * 0 + 0.5)
+        optimizer.step()
+    assert starts[0] == start and f" {total}/{total} " in terminal.lines()[0]
+    assert ("loss=0.5," in terminal.lines()[0]) == (windows is not None)

@@ -60,6 +60,10 @@ class IndexedPass(Pass):
         self._at_first_next = position["first_next"] if "first_next" in position else self._generators()
         self._set_generators(present)
 
+    @property
+    def rounds_before(self) -> float:
+        return self._deal.skip / self._reader.dealer.round_size  # the saved run may have had other batches
+
     def feed_through(self, feed: Callable[[Iterator[Any]], Iterator[Any]]) -> bool:
         if not self._reader.loader.num_workers:
             self._deal.feed = feed

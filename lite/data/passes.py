@@ -138,6 +138,11 @@ class Pass:
         return self.regrouped or self
 
     @property
+    def rounds_before(self) -> float:
+        """How many batches of each rank lay before the position from which it resumed."""
+        return self.steps_before
+
+    @property
     def is_waiting(self) -> bool:
         """Whether it has handed out a batch that no update has followed."""
         return not self.is_over and max(self.handed, self.window.stop) > self.seen

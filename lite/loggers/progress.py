@@ -1,15 +1,16 @@
 """One progress bar for the whole job."""
 
+import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from functools import cached_property
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
-from torch import Tensor
 from tqdm import tqdm
 
 from lite.data.loader import LiteDataLoader
+from lite.loggers.padding import Padding
 from lite.loggers.workload import Workload
 from lite.nested import count_samples
 from lite.runtime.launch import is_interactive
@@ -38,11 +39,11 @@ class _Display:
         self._latest = latest
         self._began = perf_counter()
         self._shown_at = self._began
+        self._initial = 0
         self._items = 0
         self._samples = 0
         self._waited = 0.0
-        #: The entries of the attention masks so far, and how many of them were padding.
-        self._masked = self._padding = 0
+        self.padding = Padding()
         self._workload = workload
         self._earlier_tokens = workload.tokens
 
@@ -51,12 +52,11 @@ class _Display:
         self._samples += samples
         self._waited += waited
 
-    def count_padding(self, batch: Any) -> None:
-        """Only a mask on the host counts, since reading one from a device would wait for it."""
-        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        if isinstance(mask, Tensor) and mask.is_cpu and mask.ndim == 2:
-            self._masked += mask.numel()
-            self._padding += mask.numel() - int(mask.count_nonzero())
+    def start_at(self, position: int) -> None:
+        """A resumed loop has done so many items already. They do not count for the rates."""
+        self._initial = position
+        if self._bar is not None:
+            self._bar.initial = self._bar.n = self._bar.last_print_n = position
 
     def show_if_due(self, now: float) -> None:
         if now - self._shown_at >= self._interval:
@@ -74,16 +74,17 @@ class _Display:
         if self._samples:
             facts.append(f"{self._samples / elapsed:,.0f} samples/s")
         facts += self._token_rates(elapsed)
-        if self._masked:
-            facts.append(f"padding {self._padding / self._masked:.0%}")
+        if self.padding.share is not None:
+            facts.append(f"padding {self.padding.share:.0%}")
         facts.append(f"data wait {self._waited / elapsed:.0%}")
         postfix = ", ".join(facts)
+        position = self._initial + self._items
         if self._bar is None:
-            line = tqdm.format_meter(self._items, self._total or 0, elapsed, ncols=0, postfix=postfix)
+            line = tqdm.format_meter(position, self._total or 0, elapsed, 0, postfix=postfix, initial=self._initial)
             print(line, file=sys.stderr, flush=True)
         else:
             self._bar.set_postfix_str(postfix, refresh=False)
-            self._bar.update(self._items - self._bar.n)
+            self._bar.update(position - self._bar.n)
 
     def _token_rates(self, elapsed: float) -> list[str]:
         tokens = self._workload.tokens - self._earlier_tokens
@@ -133,15 +134,16 @@ class Progress(Generic[T]):
     def _shown(self, items: Iterator[T]) -> Iterator[T]:
         display = _Display(self._total(), self._latest, self._workload)
         if isinstance(self.iterable, LiteDataLoader):
-            self.iterable._onlooker = display.count_padding
+            self.iterable._onlooker = display.padding.count
         asked_at = perf_counter()
         try:
-            for item in items:
+            for number, item in enumerate(items):
                 waited = perf_counter() - asked_at
+                if number == 0:  # only now has a loader taken up its position
+                    display.start_at(self._items_before(item))
                 display.count(self._samples(item), waited)
                 if not isinstance(self.iterable, LiteDataLoader):
-                    for batch in item._batches if isinstance(item, Window) else [item]:
-                        display.count_padding(batch)
+                    display.padding.count(item)
                 yield item
                 asked_at = perf_counter()
                 display.show_if_due(asked_at)
@@ -154,6 +156,13 @@ class Progress(Generic[T]):
             return len(self.iterable) if isinstance(self.iterable, Sized) else None
         except TypeError:  # a loader of a stream
             return None
+
+    def _items_before(self, first: Any) -> int:
+        """How many batches or windows of this epoch came before the resume."""
+        if isinstance(first, Window):
+            return first.windows_before
+        current = self.iterable._pass if isinstance(self.iterable, LiteDataLoader) else None
+        return 0 if current is None else math.ceil(current.rounds_before)
 
     def _samples(self, item: Any) -> int:
         """Over all ranks, taking theirs to be as large as this rank's."""

@@ -15,6 +15,7 @@ from lite.checkpoint import AutoSaver, Checkpoints
 from lite.collectives.wait_tracker import WaitTracker
 from lite.data.loader import LiteDataLoader
 from lite.data.passes import END
+from lite.loggers.padding import Padding
 from lite.profiling.phases import Phase, Stopwatch
 from lite.profiling.report import Measured, table
 from lite.profiling.trace import Trace
@@ -51,6 +52,7 @@ class Profile:
         self._job = training.job
         self._folder = folder
         self._stopwatch = Stopwatch(self._job.device)
+        self._padding = Padding(may_wait=True)
         self._trace: Trace | None = None
         #: The steps after the warm-up.
         self._steps = -_WARM_UP_STEPS
@@ -88,6 +90,8 @@ class Profile:
         def timed(items: Any) -> Iterator[Any]:
             with closing(items):
                 while (item := self._timed(Phase.DATA, next)(items, END)) is not END:
+                    with self._stopwatch.timing(Phase.PROFILER):
+                        self._padding.count(item)
                     yield item
 
         return lambda *args, **kwargs: timed(self._timed(Phase.DATA, open_pass)(*args, **kwargs))
@@ -148,7 +152,7 @@ class Profile:
             seconds[phase] -= waited
             seconds[Phase.WAITING] += waited
         per_step = {phase: total / self._steps for phase, total in seconds.items()}
-        return Measured(rank, per_step, _peak_bytes(self._job.device), None)
+        return Measured(rank, per_step, _peak_bytes(self._job.device), self._padding.share)
 
 
 def _peak_bytes(device: torch.device) -> int:

@@ -225,6 +225,7 @@ class Window:
         self._shares = shares
         self._source = current
         self._pass = current.as_handed_out
+        self._cutter = cutter
         self._owner = cutter.owner
         self._mover = mover
         self._steps = self._pass.window
@@ -238,6 +239,16 @@ class Window:
     def samples(self) -> int:
         """The number of real samples on this rank."""
         return sum(self._pass.real_size(step) for step in self._steps)
+
+    @property
+    def windows_before(self) -> int:
+        """How many windows of the epoch lay before the position from which its pass resumed."""
+        source = self._source
+        if self._cutter.samples is None:
+            return math.ceil(source.rounds_before / self._cutter.steps)
+        if source.guessed:  # its places count no samples
+            return math.ceil(source.rounds_before / len(source.window))
+        return source.place(0).round_start // self._cutter.samples
 
     def share(self, position: int) -> float:
         """The factor for one batch's mean loss. It may wait for the other ranks."""
