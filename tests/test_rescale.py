@@ -54,7 +54,7 @@ def logs_the_loss(lite, loader, model, x, y):
 def logs_a_part_of_the_loss(lite, loader, model, x, y):
     mse, aux = losses(model, x, y)
     assert lite.all_reduce({"mse": mse.item(), "aux": aux.detach()})
-    lite.backward(mse + 0.1 * aux)
+    lite.backward(mse + 0.1 * aux, rescale=True)
     lite.all_reduce(len(x), reduce_op="sum").item()
 
 
@@ -62,7 +62,7 @@ def logs_sums_before_it_divides_by_a_constant(lite, loader, model, x, y):
     loss = 3 * loss_of(model, x, y)
     dist.all_reduce(loss.detach().clone())
     lite.all_reduce({"loss": loss.item() * len(x), "samples": len(x)}, reduce_op="sum").items()
-    lite.backward(loss / 3)
+    lite.backward(loss / 3, rescale=True)
 
 
 def reads_is_filler(lite, loader, model, x, y):
@@ -177,11 +177,16 @@ def test_two_readings_are_refused_in_the_first_steps():
         def by_mean_weight(loss, x):
             return loss / lite.all_reduce(x.abs().sum()).clamp(min=0.1).item()
 
+        def by_a_constant_after_logging(loss, x):
+            lite.all_reduce(loss.detach()).item()
+            return loss / 3
+
         def by_the_total(loss, x):
             return loss * (3 / torchs_sum(torch.tensor(len(x))).item())
 
-        assert steps_until_refused(lite, loader, "rescale=False", by_mean_weight) == 1
+        assert steps_until_refused(lite, loader, "rescale=False", by_mean_weight) == 0
         assert steps_until_refused(lite, loader, "rescale=False", by_the_total) == 0
+        assert steps_until_refused(lite, loader, "rescale=True", by_a_constant_after_logging) == 0
 
         model, optimizer = lite.setup(*make_model())
         with pytest.raises(MisconfigurationException, match="were assigned"):

@@ -1,7 +1,6 @@
 """Seeing what a script does around its loss without Lite: `loss.backward()`, and torch's own collectives."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +16,6 @@ from lite.adapters.tensors import in_backward, never_compiled
 
 PRIVATE_NAMES: PrivateNames = (
     "torch.autograd._get_sequence_nr",
-    "torch.autograd.graph.Node._input_metadata",
     "torch.autograd.graph.Node._sequence_nr",
 )
 
@@ -27,27 +25,9 @@ def autograd_clock() -> int:
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
-def operands_since(loss: Tensor, clock: int) -> tuple[list[float], bool]:
-    """The numbers that a loss has been multiplied or divided by since `autograd_clock` returned `clock`.
-
-    With them comes whether that is all: False if more has happened than arithmetic on single numbers.
-    """
-    operands = []
-    is_all = True
-    pending: list[Any] = [loss.grad_fn]
-    for node in pending:
-        if node is None or node._sequence_nr() < clock:
-            continue
-        inputs = [(parent, output) for parent, output in node.next_functions if parent is not None]
-        is_opaque = isinstance(node, torch.autograd.function.BackwardCFunction)
-        if is_opaque or any(math.prod(parent._input_metadata[output].shape) != 1 for parent, output in inputs):
-            is_all = False
-            continue
-        saved = [getattr(node, name, None) for name in ("_saved_self", "_saved_other")]
-        constants = [torch.as_tensor(value) for value in saved if value is not None]
-        operands += [value.real.item() for value in constants if value.numel() == 1 and not value.requires_grad]
-        pending += [parent for parent, _ in inputs if parent not in pending]
-    return operands, is_all
+def is_made_before(loss: Tensor, clock: int) -> bool:
+    """Whether the loss was complete when `autograd_clock` returned `clock`."""
+    return loss.grad_fn is None or loss.grad_fn._sequence_nr() < clock
 
 
 def around_backward(wrapper: Callable[..., None]) -> Any:

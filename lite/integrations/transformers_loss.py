@@ -1,13 +1,65 @@
 """How the models of transformers compute a loss from `labels`."""
 
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lite.integrations.transformers_plans import pretrained_models
+
+#: The names of models whose loss is a mean over their labels, by transformers' conventions.
+_PREDICTS_TOKENS = re.compile("ForCausalLM|LMHead|ForConditionalGeneration|Text2Text")
+_CLASSIFIES = re.compile("Classification|ForMaskedLM")
+#: These decoders take labels that are shifted already, as those do that are one half of an encoder-decoder.
+_TAKE_SHIFTED_LABELS = {"cpmant", "flaubert", "trocr", "xlm", "xlnet"}
+
+
+class LabelRule(NamedTuple):
+    """Which of its labels a model's loss is a mean over."""
+
+    model: str
+    #: Whether it is known for labels that have a row for each sample, and for any others.
+    knows_rows: bool
+    classifies: bool
+    #: Whether it leaves out the first label of a row, which no token predicts.
+    shifts: bool
+    #: Whether it divides a sum by `num_items_in_batch`. Other models pass over that argument.
+    takes_divisor: bool
+    ignored: int = -100
+
+    def is_by_sample(self, labels: Any) -> bool:
+        """True for a regression or for several classes at once, where no label can be ignored."""
+        return isinstance(labels, Tensor) and labels.is_floating_point() and (self.classifies or labels.ndim == 1)
+
+    def for_call(self, labels: Any, kwargs: dict[str, Any]) -> tuple[Any, "LabelRule | None"]:
+        """The labels that the loss is computed from, and the rule for them if there is one."""
+        if not isinstance(labels, Tensor) or not (labels.ndim == 1 or (labels.ndim == 2 and self.knows_rows)):
+            return labels, None
+        shifted = kwargs.get("shift_labels") if self.shifts else None
+        shifts = self.shifts and shifted is None
+        ignored = kwargs.get("ignore_index", self.ignored)
+        rule = LabelRule(self.model, self.knows_rows, self.classifies, shifts, self.takes_divisor, ignored)
+        return labels if shifted is None else shifted, rule
+
+    def count(self, labels: Tensor) -> float:
+        counted = labels[..., 1:] if self.shifts else labels
+        return int((counted != self.ignored).sum())
+
+
+def label_rule(model: Any) -> LabelRule:
+    names = " ".join(kind.__name__ for kind in type(model).__mro__)
+    config = model.config
+    has_encoder = any(getattr(owner, "is_encoder_decoder", False) for owner in (config, type(config)))
+    predicts_tokens = bool(_PREDICTS_TOKENS.search(names))
+    classifies = bool(_CLASSIFIES.search(names))
+    shifts = predicts_tokens and not has_encoder and config.model_type not in _TAKE_SHIFTED_LABELS
+    knows_rows = predicts_tokens or classifies or (has_encoder and model.can_generate())
+    is_stock = type(model).forward.__module__.startswith("transformers.")
+    takes_divisor = shifts and is_stock and "ForConditionalGeneration" not in names
+    return LabelRule(type(model).__name__, knows_rows, classifies, shifts, takes_divisor)
 
 
 class UncopiedHook:

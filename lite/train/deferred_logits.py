@@ -248,7 +248,7 @@ class DeferredLogits:
             if weight.device_mesh.mesh_dim_names != ("tensor",) or not weight.placements[0].is_shard(0):
                 reason = "its output layer is an FSDP unit of its own, or is not split by vocabulary"
                 raise _cannot(self._calls.name, reason)
-            channel = handle.job.collectives(weight.device_mesh.get_group()).channel
+            channel = Channel(weight.device_mesh.get_group(), handle.job.channel.watchdog, handle.job.device)
             weight = weight.to_local()
             bias = None if bias is None else bias.to_local()
         return ChunkedLoss(weight, bias, self.shape[-1], channel, self._product_dtype, self._transforms)

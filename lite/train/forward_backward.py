@@ -29,6 +29,7 @@ class _MicroBatches:
         self._identities: list[dict[Pass, BatchIdentity]] = []
         #: The position of the batch that `backward` and the random draws take for the current one.
         self._current = -1
+        self._accumulation.labels.is_evaluating = not torch.is_grad_enabled()
         self.code = getattr(step, "__code__", type(step))
 
     def __len__(self) -> int:
@@ -66,11 +67,12 @@ class _MicroBatches:
             self._return_to(position)
         if torch.is_grad_enabled():
             self._training.backward(loss, self._model, () if gradient is None else (gradient,), {}, None)
-        share = self._window.share(position)
+        share = self._accumulation.share_of(loss, None)
         value = loss.detach().sum(dtype=torch.promote_types(loss.dtype, torch.float32))
         return value * share if share else torch.zeros_like(value)  # the mean over no tokens is NaN
 
     def close(self) -> None:
+        self._accumulation.labels.is_evaluating = False
         self._batches.close()
 
     def _return_to(self, position: int) -> None:

@@ -3,7 +3,6 @@
 Refusals come in a loop's first steps where those show the cause, and only if the loop has such a step or may have one.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lite.adapters.backward import around_backward, autograd_clock, before_collectives, operands_since
+from lite.adapters.backward import around_backward, autograd_clock, before_collectives, is_made_before
 from lite.adapters.tensors import in_backward
 from lite.data.uneven import BatchTracker, Exchange, Source
 from lite.errors import MisconfigurationException
@@ -21,7 +20,7 @@ from lite.handles import graph_nodes
 from lite.nested import walk
 from lite.runtime.job import Job
 
-#: For so many steps of a loop, the values of the script's collectives are looked at. That may wait for a GPU.
+#: For so many steps of a loop, Lite looks for signs that the script weights its own loss.
 FIRST_STEPS = 4
 _REPLAYS = "the loop replays a loader's batches, as with `list(loader)` or `itertools.cycle`"
 _USE_WINDOWS = (
@@ -40,8 +39,8 @@ class Rescaler:
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         #: What the script has done since its last step that only makes sense if it weights its own loss.
         self.sign_of_weighting: str | None = None
-        #: By a backward's and a collective's turn in a step: what a loop's first loss was multiplied by in between.
-        self._operands: dict[tuple[int, int], list[float]] = {}
+        #: Autograd's clock when a model that was given the number to divide by has returned.
+        self._divided_at = 0
         #: Whether a backward has run since the last step.
         self.has_backward = False
         self._looks_for_cycle = True
@@ -79,8 +78,7 @@ class Rescaler:
         if len(sources) > 1 and self._shares_differ(sources, rescale):
             raise self._refusal("it follows batches of several loaders, whose shares differ")
         if rescale is None:
-            is_first = any(source.updates == 1 for source in sources)
-            self.refuse_own_weighting(loss, is_first, has_share=uneven is not None)
+            self.refuse_own_weighting(loss)
         if uneven is not None and uneven.doubtful and rescale is None:
             raise self._refusal(
                 "the loader does not collate them, and their first dimension may not count samples",
@@ -127,37 +125,28 @@ class Rescaler:
         if op != "other" and tracker.has_overlooked_filler:
             # A mean of the ranks' means is an estimate with or without a filler, and a gather may be of anything.
             tracker.report_filler(refuses=op == "sum" or tracker.rows_with_repeats in _lengths(data))
+        if isinstance(data, Tensor) and data.numel() > 2:  # an engine's, most often, which must not crowd out a count
+            return
         tracker.exchanges.append(Exchange(data, op in ("sum", "total"), autograd_clock()))
         del tracker.exchanges[:-16]  # a script without a loader never clears them
 
-    def _may_depend_on(self, loss: Tensor, exchange: Exchange, turn: int, has_share: bool) -> bool:
-        """Whether the loss may have been divided by a collective's result, and not by the same `k` in every step."""
-        numbers = _numbers(exchange.data, most=2 if exchange.is_sum else 1)  # a sum may travel with its count
-        if not numbers:
-            return False
-        operands, is_all = operands_since(loss, exchange.clock)
-        if is_all and not operands:
-            return False
-        counts = _counts(numbers)
-        may_be_a_total = exchange.is_sum or bool(counts)
-        if may_be_a_total and not is_all:
-            return True
-        earlier = self._operands.setdefault((self._tracker.backwards, turn), operands)
-        if earlier is not operands:
-            return earlier != operands
-        if has_share:  # there is no even step to compare with
-            return may_be_a_total
-        shards = self._job.mesh.data_count
-        return any(_follows_from(operand, count, count * shards) for operand in operands for count in counts)
+    def note_divisor(self, name: str) -> None:
+        self.sign_of_weighting = f"the model was given `{name}`"
+        self._divided_at = autograd_clock()
 
-    def refuse_own_weighting(self, loss: Tensor, is_first: bool, has_share: bool) -> None:
-        """Raise if the script may have weighted a loss. `has_share` says whether Lite would do so in this step."""
+    def forget_signs(self, loss: Tensor) -> None:
+        """For a divisor that Lite knows. If the loss is as the model returned it, that explains all signs."""
+        if is_made_before(loss, self._divided_at):
+            self.sign_of_weighting = None
+            self._tracker.forget_exchanges()
+
+    def refuse_own_weighting(self, loss: Tensor) -> None:
+        """Raise if the script may have weighted a loss. What it exchanged after making the loss is no part of that."""
         sign = self.sign_of_weighting
-        if is_first and self._tracker.backwards == 1:
-            self._operands.clear()
-        for turn, exchange in enumerate(self._tracker.exchanges):
-            if self._may_depend_on(loss, exchange, turn, has_share):
-                sign = "the ranks exchanged a number that it may have been divided by"
+        for exchange in self._tracker.exchanges:
+            most = 2 if exchange.is_sum else 1  # a sum may travel with its count
+            if not is_made_before(loss, exchange.clock) and _numbers(exchange.data, most):
+                sign = "the ranks exchanged a number before it was complete, and it may have been divided by that"
         if sign is not None:
             raise MisconfigurationException(
                 f"On rank {self._job.cluster.global_rank}, the script may have weighted this loss itself: {sign}. "
@@ -181,12 +170,6 @@ def _numbers(data: Any, most: int = 1) -> list[Any]:
 def _counts(numbers: list[Any]) -> list[Any]:
     """Those that may count something. A loss or an accuracy does not."""
     return [number for number in numbers if isinstance(number, Integral) or (number > 1 and number % 1 == 0)]
-
-
-def _follows_from(operand: float, count: float, total: float) -> bool:
-    """In an even step these are constants too: the count, its total, and a whole number over that total."""
-    candidates = [count, total, round(operand * total) / total] if total and 0 < operand <= 1 else [count, total]
-    return any(math.isclose(operand, candidate, rel_tol=1e-5) for candidate in candidates)
 
 
 def _lengths(data: Any) -> list[int]:

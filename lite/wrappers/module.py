@@ -69,7 +69,9 @@ class LiteModule(nn.Module):
             if record.inputs is not None:
                 record.inputs.before_call(args, kwargs)
             if kwargs and kwargs.get("num_items_in_batch") is not None:  # transformers' name
+                output = self._lite_handle.call(self._lite_target, args, kwargs)
                 self._lite_handle.window.note_divisor("num_items_in_batch")
+                return output
         if self._lite_record.balancing is not None:
             return self._lite_record.balancing.call(self._lite_handle, self._lite_target, args, kwargs)
         return self._lite_handle.call(self._lite_target, args, kwargs)

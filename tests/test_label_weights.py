@@ -1,0 +1,184 @@
+"""A transformers model that is called with `labels` gets one process's gradient on the whole step, with no `weight=`."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from lite import LightningLite, MisconfigurationException
+from strategies.mesh import MeshStrategy
+from tests.support import Cases, assert_close, on_ranks
+from tests.test_keep_logits import FAMILIES, build, gradients
+
+CAUSAL = "LlamaForCausalLM"
+LENGTHS = [20, 20, 2, 3, 9, 1, 20, 4, 2]
+
+
+def samples(name=CAUSAL):
+    generator = torch.Generator().manual_seed(0)
+    rows = []
+    for length in LENGTHS:
+        tokens = torch.randint(3, 50, (20,), generator=generator)
+        mask = (torch.arange(20) < length).long()
+        labels = (tokens % 2 if "Classification" in name else tokens).where(mask == 1, -100)
+        rows.append(
+            {"input_ids": tokens, "attention_mask": mask, "labels": labels[2] if "Sequence" in name else labels}
+        )
+    return rows
+
+
+def own_loss(model, batch):
+    return model(**batch).loss
+
+
+def with_labels_made_in_the_loop(model, batch):
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    return model(batch["input_ids"], batch["attention_mask"], labels=labels).loss
+
+
+def one_process(name=CAUSAL, size=9):
+    model = build(name)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for batch in DataLoader(samples(name), size):
+        own_loss(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+def prepared(lite, name=CAUSAL, rows=None):
+    model = build(name)
+    model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), 0.5))
+    return model, optimizer, lite.setup_dataloaders(DataLoader(rows or samples(name), 2))
+
+
+def in_windows(lite, name=CAUSAL, loss_of=own_loss, steps=5, rows=None):
+    model, optimizer, loader = prepared(lite, name, rows)
+    for window in lite.accumulate(loader, steps):
+        lite.forward_backward(window, lambda batch: loss_of(model, batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    return lite.full_state_dict(model)
+
+
+def bare(lite, backward, loss_of=own_loss):
+    model, optimizer, loader = prepared(lite)
+    for batch in loader:
+        backward(loss_of(model, batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    return lite.full_state_dict(model)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        CAUSAL,
+        "BartForCausalLM",
+        "BertForMaskedLM",
+        "T5ForConditionalGeneration",
+        "BertForTokenClassification",
+        "BertForSequenceClassification",
+    ],
+)
+def test_a_window_is_weighted_by_the_labels_that_the_model_counts(name, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "BartForCausalLM", FAMILIES["BartForConditionalGeneration"])
+    assert_close(in_windows(LightningLite("cpu"), name), one_process(name), 1e-6)
+
+
+def test_labels_that_are_made_from_the_padding_mask():
+    rows = [{key: value for key, value in row.items() if key != "labels"} for row in samples()]
+    assert_close(in_windows(LightningLite("cpu"), loss_of=with_labels_made_in_the_loop, rows=rows), one_process(), 1e-6)
+
+
+def test_an_evaluated_window_gives_the_mean_over_its_labels():
+    lite = LightningLite("cpu")
+    model, _, loader = prepared(lite)
+    with torch.no_grad():
+        (loss,) = [lite.forward_backward(one, lambda batch: model(**batch).loss) for one in lite.accumulate(loader, 5)]
+        assert_close(loss, own_loss(build(), default_collate(samples())), 1e-6)
+
+
+def test_what_cannot_be_counted_is_refused():
+    def with_a_prompt(model, batch):
+        return model(**batch | {"labels": batch["labels"].where(batch["input_ids"] > 20, -100)}).loss
+
+    def twice(model, batch):
+        return own_loss(model, batch) + with_a_prompt(model, batch)
+
+    for loss_of, message in [(with_a_prompt, "not those of the batch"), (twice, "several calls")]:
+        with pytest.raises(MisconfigurationException, match=f"{message}.*`weight=`"):
+            in_windows(LightningLite("cpu"), loss_of=loss_of)
+
+
+def test_a_loss_of_an_unknown_kind_is_refused_until_the_script_says_what_it_is():
+    def gradient(**options):
+        lite = LightningLite("cpu")
+        model = lite.setup(build("BertForPreTraining"))
+        for window in lite.accumulate([default_collate(samples()[:2])] * 2, 2):
+            for batch in window:
+                lite.backward(model(**batch, next_sentence_label=torch.tensor([0, 1])).loss, **options)
+        return gradients(model)
+
+    assert_close(gradient(rescale=True), {name: one / 2 for name, one in gradient(rescale=False).items()}, 1e-6)
+    with pytest.raises(MisconfigurationException, match="loss of BertForPreTraining"):
+        gradient()
+
+
+def with_a_divisor(lite, over_ranks, factor=1):
+    model, optimizer, loader = prepared(lite)
+    for window in lite.accumulate(loader, 5):
+        count = sum(0 if loader.is_filler else (batch["labels"][:, 1:] != -100).sum() for batch in window)
+        count = lite.all_reduce(count, reduce_op="sum") if over_ranks else count
+        for batch in window:
+            loss = model(**batch, num_items_in_batch=count).loss
+            lite.backward(loss if factor == 1 else loss * factor)
+        optimizer.step()
+    return lite.full_state_dict(model)
+
+
+#: Each with the number of samples in a step. The last step has a filler.
+LOOPS = {
+    "a window": (in_windows, 9),
+    "windows of one batch": (lambda lite: in_windows(lite, steps=1), 4),
+    "a bare loop": (lambda lite: bare(lite, lite.backward), 4),
+    "a plain backward": (lambda lite: bare(lite, torch.Tensor.backward), 4),
+    "the window's count as divisor": (lambda lite: with_a_divisor(lite, over_ranks=True), 9),
+    "the rank's count as divisor": (lambda lite: with_a_divisor(lite, over_ranks=False), 9),
+}
+loops = Cases({name: loop for name, (loop, _) in LOOPS.items()})
+
+
+@pytest.mark.parametrize("name", loops)
+def test_two_ranks_train_one_processs_weights(name):
+    assert_close(loops.results(name), [one_process(size=LOOPS[name][1])] * 2, 1e-6)
+
+
+def test_a_script_that_weights_by_tokens_itself_is_refused():
+    def run(lite):
+        def weighted(model, batch):
+            count = (batch["labels"] != -100).sum()
+            return own_loss(model, batch) * count / lite.all_reduce(count.float())
+
+        with pytest.raises(MisconfigurationException, match="rescale=False"):
+            with_a_divisor(lite, over_ranks=True, factor=2)
+        with pytest.raises(MisconfigurationException, match="rescale=False"):
+            bare(lite, lite.backward, weighted)
+
+    on_ranks(run)
+
+
+@pytest.mark.slow
+def test_a_pipeline_of_sharded_stages():
+    assert_close(on_ranks(in_windows, strategy=MeshStrategy(pipeline=2), devices=4), [one_process()] * 4, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_model_that_is_compiled_whole():
+    lite = LightningLite("cpu")
+    model = lite.setup(torch.compile(build(num_hidden_layers=0), backend="eager", fullgraph=True))
+    for window in lite.accumulate(DataLoader(samples(), 3), 3):
+        for batch in window:
+            lite.backward(own_loss(model, batch))
+    plain = build(num_hidden_layers=0)
+    own_loss(plain, default_collate(samples())).backward()
+    assert_close(list(gradients(model).values()), list(gradients(plain).values()), 1e-6)
