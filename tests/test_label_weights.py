@@ -1,4 +1,4 @@
-"""A transformers model that is called with `labels` gets one process's gradient on the whole step, with no `weight=`."""
+"""A transformers model that is called with `labels` gets the gradient of the whole step, with no `weight=`."""
 
 import pytest
 import torch

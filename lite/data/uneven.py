@@ -67,9 +67,9 @@ class BatchTracker:
         self.previously_in_use: list[Source] = []
         #: The last pass, if it had an uneven step and is over. The script may have kept its batches.
         self.ended: Source | None = None
-        #: The script's collectives since it got its latest batch, and how many backwards have run.
+        #: The script's collectives since it got its latest batch, and its call of a model with `labels`.
         self.exchanges: list[Exchange] = []
-        self.backwards = 0
+        self.labelled_call: Any = None
         #: For each open pass or window, the step that the script is in. The one that has handed out last comes last.
         self._steps: dict[object, tuple[Pass, int]] = {}
         #: Whether the current batch has only repeated samples.
@@ -109,7 +109,7 @@ class BatchTracker:
         source.new_batches += 1
         source.uneven = uneven
         source.was_uneven |= uneven is not None
-        self.ended = None
+        self.ended = self.labelled_call = None
         self.forget_exchanges()
 
     def close(self, current: Pass) -> None:
@@ -132,7 +132,6 @@ class BatchTracker:
     def note_update(self, is_step: bool = False) -> list[Source]:
         """The script trains, on the batches that were handed out since it last did. Returns their sources."""
         self._is_overlooked = False
-        self.backwards += not is_step
         fresh = [source for source in list(self._sources.values()) if source.new_batches]
         if fresh:
             self.previously_in_use = self.in_use
@@ -149,7 +148,6 @@ class BatchTracker:
 
     def forget_exchanges(self) -> None:
         self.exchanges.clear()
-        self.backwards = 0
 
     def has_cycled_pass(self) -> bool:
         return any(current.is_cycled() for current in list(self._sources))

@@ -24,6 +24,7 @@ from lite.data.shares import WindowShares, planned_shares
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.integrations import torchmetrics
 from lite.runtime.job import Job
+from lite.train.label_weights import LabelCounts, LabelWeights
 from lite.train.rescale import FIRST_STEPS, PlainCalls, Rescaler
 
 #: A batch's share of its window, or a function that waits for the other ranks' weights and returns it.
@@ -37,6 +38,7 @@ def _settled(share: Share) -> float:
 @dataclass
 class _BatchInUse:
     share: Share
+    step: int
     continues: bool
     #: Whether a `backward` has run since it was handed out.
     used: bool = False
@@ -49,6 +51,7 @@ class Accumulation:
         self.job = job
         self.loops = OpenLoops()
         self.rescaler = Rescaler(job, self.loops.tracker)
+        self.labels = LabelWeights(job, self.loops.tracker)
         self.plain_calls = PlainCalls(self._plain_factor, self.rescaler.note_exchange)
         #: The batch that `backward` is about, or None outside a window.
         self._current: _BatchInUse | None = None
@@ -79,6 +82,7 @@ class Accumulation:
         finally:
             self.plain_calls.paused = False
         self.rescaler.add_model(module)
+        self.labels.watch(module)
         torchmetrics.integrate(self.job)
         if self.job.in_step and self.job.mesh.data_count > 1:
             self.job.patches.hold(self.plain_calls)
@@ -94,7 +98,7 @@ class Accumulation:
 
     def note_divisor(self, name: str) -> None:
         """The script gives its model the number to divide the loss by."""
-        self.rescaler.sign_of_weighting = f"the model was given `{name}`"
+        self.rescaler.note_divisor(name)
 
     def count_weight(self, total: float) -> None:
         self.total_weight += total
@@ -126,7 +130,8 @@ class Accumulation:
 
     def enter_batch(self, window: "Window", share: Share, current: Pass, step: int, continues: bool) -> None:
         self._batches.pop(window, None)
-        self._batches[window] = self._current = _BatchInUse(share, continues)
+        self._batches[window] = self._current = _BatchInUse(share, step, continues)
+        self.loops.tracker.labelled_call = None
         self.continues = continues
         if self._is_distributed:
             self.loops.tracker.enter(window, current, step, self.job)
@@ -149,22 +154,42 @@ class Accumulation:
         self.rescaler.has_backward = True
         weight = None
         if self._current is not None:
-            weight = _settled(self._current.share)
+            weight = self.share_of(loss, rescale)
             self._use_batch(loss, weight, rescale)
         elif self._is_distributed and not self._open_windows and rescale is not False:
-            weight = self.rescaler.factor(loss, rescale)  # a loss beside a window, such as a penalty, has none
+            weight = self._bare_factor(loss, rescale)  # a loss beside a window, such as a penalty, has none
         if rescale is False:
             self._unweighted = weight = None
         self._last_factor = weight
         return weight
+
+    def share_of(self, loss: Tensor, rescale: bool | None) -> float:
+        """The share of the window's current batch. Without `weight=`, the labels that a model counts decide it."""
+        window, batch = next(reversed(self._batches.items()))
+        if window.may_count_labels and self.labels.applies(rescale):
+            window.has_shares = True
+            batch.share = window.share_by_labels(batch.step)
+            if self.labels.has_divisor:
+                self.rescaler.forget_signs(loss)
+        return _settled(batch.share)
+
+    def _bare_factor(self, loss: Tensor, rescale: bool | None) -> float | None:
+        """For a backward outside a window, on several ranks."""
+        factor = self.rescaler.factor(loss, rescale)
+        sources = self.loops.tracker.in_use
+        if not sources or self.job.mesh.data_count == 1 or not self.labels.applies(rescale):
+            return factor
+        if rescale is None and any(source.updates <= FIRST_STEPS for source in sources):
+            self.rescaler.refuse_own_weighting(loss)
+        is_filler = factor == 0
+        return self.labels.share(self.labels.count([None], [not is_filler], 0), 0, is_filler)
 
     def _use_batch(self, loss: Tensor, weight: float, rescale: bool | None) -> None:
         window = next(reversed(self._batches))
         if rescale is None and window.has_shares:
             if window.number >= FIRST_STEPS:  # a script that weights its loss has shown so by now
                 self.loops.tracker.forget_exchanges()
-            is_first = window.number == 0 and window is self._unweighted
-            self.rescaler.refuse_own_weighting(loss, is_first, has_share=True)
+            self.rescaler.refuse_own_weighting(loss)
         if len(self._batches) > 1 and rescale is not False:
             self._check_one_share(weight)
         for batch in self._batches.values():
@@ -174,10 +199,12 @@ class Accumulation:
     def _plain_factor(self, loss: Tensor) -> float | None:
         """For `loss.backward()`. In a window it has no weight, and the step is refused unless another backward had."""
         self.rescaler.has_backward = True
-        if self._open_windows or not self.rescaler.is_training:
+        if self._unweighted is not None and self.loops.tracker.labelled_call is not None:
+            self._unweighted.has_shares |= self._unweighted.may_count_labels
+        if self._open_windows or not (self.rescaler.is_training or self.loops.tracker.labelled_call):
             return None
         self.loops.tracker.note_update()
-        self._last_factor = self.rescaler.factor(loss, None)
+        self._last_factor = self._bare_factor(loss, None)
         return self._last_factor
 
     def closure_weight(self) -> float:
@@ -188,7 +215,7 @@ class Accumulation:
     def after_step(self) -> None:
         """Called after every optimizer step on a model that is set up."""
         self.loops.note_update()
-        self._last_factor = self.rescaler.sign_of_weighting = None
+        self._last_factor = self.rescaler.sign_of_weighting = self.loops.tracker.labelled_call = None
         if self._is_distributed:
             self.rescaler.after_step(is_in_window=self._open_windows > 0)
         if self._unweighted is not None and self._unweighted.number == 0 and self._unweighted.has_shares:
@@ -234,6 +261,8 @@ class Window:
         #: Its place among the windows of its pass, and whether any of those can have a share other than 1.
         self.number = number
         self.has_shares = has_shares
+        self.may_count_labels = cutter.weight is None and (has_shares or cutter.owner.job.mesh.data_count > 1)
+        self._label_counts: LabelCounts | None = None
 
     @property
     def samples(self) -> int:
@@ -253,6 +282,14 @@ class Window:
     def share(self, position: int) -> float:
         """The factor for one batch's mean loss. It may wait for the other ranks."""
         return _settled(self._shares[position])
+
+    def share_by_labels(self, step: int) -> float:
+        """The factor for the batch that a model has just had. The first call waits for the other ranks."""
+        labels = self._owner.labels
+        position = step - self._steps.start
+        if self._label_counts is None:
+            self._label_counts = labels.count(self._batches, list(map(self._pass.real_size, self._steps)), position)
+        return labels.share(self._label_counts, position, self._pass.is_filler(step))
 
     def _enter(self, position: int) -> None:
         """Make one of its batches the current one."""

@@ -116,7 +116,9 @@ class LabelWeights:
             position: That of the batch that the model has just had.
         """
         call = self._tracker.labelled_call
-        counts = [call.rule.count(call.on_host())] if len(batches) == 1 else _counts_ahead(call, batches, sizes, position)
+        counts = (
+            [call.rule.count(call.on_host())] if len(batches) == 1 else _counts_ahead(call, batches, sizes, position)
+        )
         own = [count if size else 0 for count, size in zip(counts, sizes, strict=True)]
         total = sum(own)
         mesh = self._job.mesh
