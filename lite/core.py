@@ -319,8 +319,10 @@ class LightningLite(LiteMembers):
                 are still unset at their first use get their layer's `reset_parameters`, or are refused.
         """
         self._lite_runner.require_launch("init_module")
-        skipping = self._lite_training.setups.skipped_initializers if empty_init else nullcontext()
-        with self._lite_job.precision.init_context(), self.strategy.init_module(empty_init), skipping:
+        setups = self._lite_training.setups
+        in_files = setups.weight_files.building(bool(empty_init))
+        skipping = setups.skipped_initializers if empty_init else nullcontext()
+        with self._lite_job.precision.init_context(), self.strategy.init_module(empty_init), in_files, skipping:
             yield
 
     @contextmanager
@@ -330,17 +332,14 @@ class LightningLite(LiteMembers):
         Every rank enters it. On leaving, all keep rank 0's values, and a weight that only other ranks changed raises.
 
         Args:
-            model: A model that is set up, or one from `init_module`. For a part of a model, all of it becomes whole.
+            model: A model. One that is not set up is whole already. For a part of a model, all of it becomes whole.
         """
         if not isinstance(model, nn.Module):
             raise MisconfigurationException(f"`whole_weights` takes a model, but got a {type(model).__name__}.")
         training = self._lite_training
-        handles = models_in(model, training.models)
         with ExitStack() as stack:
-            for handle in handles:
+            for handle in models_in(model, training.models):
                 stack.enter_context(training.whole_weights(handle))
-            if not handles:
-                stack.enter_context(training.strategy.whole_weights(model))
             yield
 
     def sharded_model(self) -> AbstractContextManager[None]:
@@ -634,7 +633,7 @@ class LightningLite(LiteMembers):
         """Load a file that holds one model's or optimizer's `state_dict` and nothing else.
 
         Args:
-            path: The file.
+            path: A torch file, a safetensors file, or a hub folder of safetensors files.
             obj: The model or optimizer to load it into.
             strict: Whether a missing or unexpected key is an error.
             weights_only: Whether to refuse pickled objects, which could run code. Pass False only for a file that you
@@ -659,6 +658,8 @@ class LightningLite(LiteMembers):
             model: A model of transformers, set up or part of one that is. If it has PEFT adapters, they are written.
             folder: A local folder, which rank 0 writes. A model in it is replaced, and other files stay.
         """
+        if check := checked_run():
+            folder = check.path_to_write(folder)
         self._lite_checkpoints.save_pretrained(model, folder)
 
     def autosave(

@@ -125,17 +125,14 @@ class Strategy(StrategyMembers):
         """Surrounds the user's code on every rank, once the process group is up."""
         return nullcontext()
 
+    @property
+    def shards_weights(self) -> bool:
+        """Whether `setup_model` spreads the weights over the ranks. Until then, `init_module` keeps them in files."""
+        return False
+
     def init_module(self, empty_init: bool | None) -> AbstractContextManager[Any]:
         """Surrounds the construction of a model. With `empty_init`, the core skips the initializers inside it."""
-        return self.job.device
-
-    def converting(self) -> AbstractContextManager[Any]:
-        """Surrounds the precision's conversion in `setup`, for weights that `init_module` has kept out of memory."""
-        return nullcontext()
-
-    def whole_weights(self, module: nn.Module) -> AbstractContextManager[Any]:
-        """As `ModelHandle.whole_weights`, for a module that is not set up, which `init_module` may have split."""
-        return nullcontext()
+        return nullcontext() if self.shards_weights else self.job.device
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         """Spread out a module that already has the precision's dtype.

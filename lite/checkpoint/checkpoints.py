@@ -28,8 +28,9 @@ from lite.checkpoint.capture import (
 from lite.checkpoint.foreign import Writer, under_the_scripts_key
 from lite.checkpoint.format import FIRST_VERSION, KEY, OWN_ENTRIES, OWN_STATE, PRETRAINED
 from lite.checkpoint.generators import generator_for_shard, generators_from_data, is_generator_data
+from lite.checkpoint.hub_weights import state_for
 from lite.checkpoint.opening import Opened, read_checkpoint, read_together
-from lite.checkpoint.pretrained import write_pretrained
+from lite.checkpoint.pretrained import outlines_of, write_pretrained
 from lite.checkpoint.restore import Restore, Source, with_own_values
 from lite.checkpoint.shards import Destination, prepare_folder, write_folder
 from lite.checkpoint.storage import Kind, Location, check_writable, reading, write_file, writing
@@ -284,6 +285,8 @@ class Checkpoints:
         """The second half. With `resumes`, the generators and loggers are restored even into a state of models."""
         if opened.foreign_writer is Writer.DEEPSPEED:
             opened = Opened(under_the_scripts_key(opened.content, state), {})
+        elif opened.is_safetensors and isinstance(state, nn.Module):
+            opened = Opened(self._state_for(state, opened.content, self._to_read(path)), {})
         source = self._source(path, opened)
         has_optimizer = any(isinstance(leaf, Optimizer) for leaf in leaves_of(state))
         if opened.own_entry.get("inside_step") and has_optimizer and not (source.same_strategy and source.objects):
@@ -292,6 +295,16 @@ class Checkpoints:
         self._report_lost_values(state, opened.own_entry)
         self._restore_surroundings(state, opened.own_entry, resumes)
         return rest
+
+    def _state_for(self, model: nn.Module, saved: dict[str, Any], where: Location) -> dict[str, Any]:
+        handle = self._model_handle(model, "load_raw")
+        channel = self.job.loop_channel
+        outlines = outlines_of(plain_weights(handle, self.training), "load", channel)
+        files = self.training.setups.weight_files
+        try:
+            return channel.together("load", lambda: state_for(uncompiled(handle.module), outlines, saved, where, files))
+        finally:
+            files.finish()
 
     def _refuse_or_drop_gradients(self, shown: str, own_entry: dict[str, Any], strict: bool) -> None:
         problem = (

@@ -10,6 +10,7 @@ from lite.checkpoint.capture import dotted, names_with_nan
 from lite.checkpoint.foreign import Writer, foreign_writer, read_foreign
 from lite.checkpoint.format import FIRST_VERSION, KEY, NEWEST_VERSION
 from lite.checkpoint.generators import generators_from_data
+from lite.checkpoint.safetensors_files import holds_safetensors, read_safetensors
 from lite.checkpoint.shards import read_folder
 from lite.checkpoint.storage import Kind, Location, reading
 from lite.collectives.channel import Channel, portable
@@ -26,6 +27,7 @@ class Opened(NamedTuple):
     own_entry: dict[str, Any]
     #: Who wrote it, if it is another framework's folder.
     foreign_writer: Writer | None = None
+    is_safetensors: bool = False
 
     def names_with_nan(self, among: Collection[str] | None = None) -> list[str]:
         """The weights in which the save found NaN. If it did not look, the tensors `among` these, or all, are read."""
@@ -48,7 +50,10 @@ def kind_of_checkpoint(where: Location) -> Kind:
 
 def read_checkpoint(where: Location, weights_only: bool, share: Share | None = None) -> Opened:
     """With a `share`, that part of the tensors is verified now. Without, a folder's are verified as they are read."""
-    if kind_of_checkpoint(where) is Kind.FILE:
+    kind = kind_of_checkpoint(where)
+    if holds_safetensors(where, kind):
+        return Opened(read_safetensors(where, kind), {}, is_safetensors=True)
+    if kind is Kind.FILE:
         content = read_file(where, weights_only, share or EVERYTHING)
     elif writer := foreign_writer(where):
         return Opened(read_foreign(where, writer, weights_only, share), {}, writer)

@@ -61,7 +61,7 @@ class _Writer:
         self._weights = weights
         self._folder = folder
         self._channel = channel
-        self._outlines = _outlines(weights, channel)
+        self._outlines = outlines_of(weights, _CALL, channel)
         self._draft = Path()
         #: By a tensor's name in the folder, the file that holds it.
         self._file_names: dict[str, str] = {}
@@ -124,14 +124,13 @@ class _Writer:
         return self._channel.broadcast(_CALL, self._channel.together(_CALL, act))
 
 
-def _outlines(weights: Mapping[str, Any], channel: Channel) -> dict[str, Tensor]:
-    """A tensor without values for each weight. Tied weights share one."""
+def outlines_of(weights: Mapping[str, Any], call: str, channel: Channel) -> dict[str, Tensor]:
+    """A tensor without values for each weight. Tied weights share one. All ranks call it together."""
     outline_of = keeping_ties(lambda value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
-    outlines = {
-        name: outline_of(value) for name, value in weights.items() if isinstance(value, (Tensor, Stored, Piece))
-    }
+    tensors = {name: value for name, value in weights.items() if isinstance(value, (Tensor, Stored, Piece))}
+    outlines = {name: outline_of(value) for name, value in tensors.items() if not nn.parameter.is_lazy(value)}
     spread = [name for name, value in weights.items() if isinstance(value, Piece)]
-    for name, layout in zip(spread, layouts(_CALL, {name: weights[name] for name in spread}, channel), strict=True):
+    for name, layout in zip(spread, layouts(call, {name: weights[name] for name in spread}, channel), strict=True):
         if layout.tied_to is not None:
             outlines[name] = outlines[spread[layout.tied_to]]
     return outlines

@@ -11,6 +11,7 @@ from lite.checkpoint.foreign import Writer, foreign_writer, outline_foreign
 from lite.checkpoint.format import FIRST_VERSION
 from lite.checkpoint.opening import check_version, kind_of_checkpoint, read_checkpoint, take_own_entry
 from lite.checkpoint.outline import UNREAD, TensorOutline, Unopened, read_outline
+from lite.checkpoint.safetensors_files import holds_safetensors, read_safetensors
 from lite.checkpoint.shards import UnfinishedCheckpoint, index_of, open_index
 from lite.checkpoint.storage import Kind, Location, local_file, reading
 from lite.errors import MisconfigurationException
@@ -56,7 +57,11 @@ def _show(where: Location) -> int:
 
 
 def _examine(where: Location) -> list[tuple[str, str]]:
-    is_sharded = kind_of_checkpoint(where) is Kind.FOLDER
+    kind = kind_of_checkpoint(where)
+    if holds_safetensors(where, kind):
+        status = "whole, as far as can be told: the format has no checksums"
+        return _rows(where, {"weights": read_safetensors(where, kind)}, status, "safetensors", "not recorded")
+    is_sharded = kind is Kind.FOLDER
     if is_sharded and (writer := foreign_writer(where)):
         return _examine_foreign(where, writer)
     main = index_of(where) if is_sharded else where

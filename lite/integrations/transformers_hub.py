@@ -2,10 +2,11 @@
 
 import copy
 import json
+import os
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ PRIVATE_NAMES: PrivateNames = (
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _MODELING = "transformers.modeling_utils"
 
 
@@ -114,6 +116,44 @@ def _groups_by_layer(model: Any, outlines: Mapping[str, Tensor], levels: int) ->
     for name, outline in outlines.items():
         layers[name.rsplit(".", levels)[0]][name] = outline
     return [ConversionGroup(list(layer), in_hub_form(model, layer)) for layer in layers.values()]
+
+
+# Loading
+
+
+@contextmanager
+def loading_in_one_thread() -> Iterator[None]:
+    """`from_pretrained` has threads that would convert all weights ahead, and unseen by a torch function mode."""
+    before = os.environ.get(_ONE_THREAD)
+    os.environ[_ONE_THREAD] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_ONE_THREAD, None)
+        if before is not None:
+            os.environ[_ONE_THREAD] = before
+
+
+def needs_conversion(model: Any, outlines: Mapping[str, Tensor], saved: Mapping[str, Any]) -> bool:
+    """Whether a folder's weights have other names or another layout than the model's."""
+    if not is_pretrained_model(model) or is_quantized(model):
+        return False
+    if not saved.keys() <= outlines.keys():
+        return True
+    if not hasattr(sys.modules[_MODELING], "revert_weight_conversion"):  # before version 5, only names changed
+        return False
+    return any(outline is not outlines.get(name) for name, outline in in_hub_form(model, outlines).items())
+
+
+def converted_weights(model: Any, folder: str, dtype: torch.dtype) -> dict[str, Tensor]:
+    """A folder's weights under the model's names. Those that need no work, and have this dtype, stay mapped."""
+    config = copy.deepcopy(model.config)
+    with torch.random.fork_rng(devices=[]):  # it initializes what the folder lacks
+        other, report = type(model).from_pretrained(
+            folder, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+    weights = {name: weight for name, weight in other.state_dict().items() if name not in report["missing_keys"]}
+    return weights | dict.fromkeys(report["unexpected_keys"], torch.empty(0))  # for a strict load to find
 
 
 # A checkpoint describes its models, so that `lite export` needs no script

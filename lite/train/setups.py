@@ -21,6 +21,7 @@ from lite.train.initialization import SkippedInitializers, UnsetWeights
 from lite.train.meta import MetaWeights, leave_meta_device
 from lite.train.registry import Registry
 from lite.train.unset_weights import stop_following_loads, unset_error
+from lite.train.weight_files import WeightFiles
 
 
 @dataclass
@@ -103,6 +104,7 @@ class Setups:
         self.models: Registry[ModelHandle] = Registry()
         self.optimizers: Registry[OptimizerHandle] = Registry()
         self.skipped_initializers = SkippedInitializers()
+        self.weight_files = WeightFiles(job, strategy)
         #: The names of parameters that no rank holds whole.
         self.sharded_names: set[str] = set()
         #: Whether a backward or a step is anything more than plain PyTorch's.
@@ -131,7 +133,7 @@ class Setups:
         self.free_dropped_models()
         module = uncompiled(module)
         originals = {plain_name(name): tensor for name, tensor in module.named_parameters(remove_duplicate=False)}
-        with converting_4bit_layers(module, self._job.device), self._strategy.converting():
+        with converting_4bit_layers(module, self._job.device), self.weight_files.converting():
             converted = convert_model(module, self._job)  # on the meta device this touches no memory
         if self._strategy.needs_group:
             unwrap_nf4_weights(converted)
@@ -139,6 +141,7 @@ class Setups:
         from_meta = leave_meta_device(converted, self._job) if move_to_device and self._job.in_step else None
         unset = from_meta or self.skipped_initializers.take(converted, self._job)
         model = self._strategy.setup_model(converted, move_to_device)
+        self.weight_files.finish()
         model.window = self._window
         self._note_replacements(originals, model)
         vars(model)["_lite_record"] = ModelRecord(unset, InputWatch.for_job(self._job), self._note_dropped_wrapper)

@@ -237,13 +237,6 @@ def partition(partitioner: Any, parameter: Any) -> None:
     partitioner._zero_init_param(parameter)
 
 
-@with_raw_access
-def convert_partition(parameter: Any, dtype: torch.dtype) -> None:
-    """For a parameter that is not gathered and has no engine yet."""
-    parameter.data = parameter.data.to(dtype)
-    parameter.ds_tensor.data = parameter.ds_tensor.data.to(dtype)
-
-
 def gather(parameters: Sequence[Any]) -> None:
     """On all ranks. The public `GatheredParameters` is a context that also releases what was gathered before it."""
     if parameters:

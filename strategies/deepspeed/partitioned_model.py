@@ -22,10 +22,9 @@ from ..common.placeholders import Placeholder, new_placeholder
 from ..common.replicas import check_same_model
 from . import adapter
 from .graphs import UnhookedNodes
-from .init_module import partition_all
 from .model import DeepSpeedModel
 from .parameters import managed_of
-from .partitioned_parameters import PartitionedParameter, drop_unreferenced
+from .partitioned_parameters import PartitionedParameter, drop_unreferenced, partition_all
 
 
 class PartitionedModel(DeepSpeedModel):

@@ -14,13 +14,15 @@ from torch import Tensor, nn
 
 from lite.adapters.tensors import without_subclass_overrides
 from lite.errors import MisconfigurationException
+from lite.handles import plain_name
 from lite.pieces import Stored, take, whole
 from lite.runtime.job import Job
-from lite.tensors.operators import CONVERSIONS, operation_name, tensors_in
+from lite.tensors.operators import operation_name, tensors_in
 
-from ..common.placeholders import Seal, new_placeholder, unseal
+from ..common.placeholders import Seal, unseal
 from . import adapter
 from .parameters import GradientGuard, ManagedParameter, WeightHistory, layout_of, managed_of, with_mixin
+from .runtime import starting
 
 _ALLOWED_WHEN_ABSENT = {
     *("grad", "requires_grad=", "requires_grad_", "backward"),
@@ -63,6 +65,8 @@ class PartitionedParameter(ManagedParameter):
     """Partitions a whole parameter, on all ranks, from rank 0's values."""
 
     def __init__(self, parameter: nn.Parameter, name: str, job: Job, partitioner: Any) -> None:
+        if job.mesh.rank != 0 and not parameter.untyped_storage().resizable():
+            _leave_file(parameter)
         parameter.data = parameter.data.to(job.device).contiguous()
         #: The whole values while they are not gathered, if the script may still have a view of them.
         self.kept: Tensor | None = parameter.data
@@ -147,19 +151,28 @@ class PartitionedParameter(ManagedParameter):
             if args[1] is not parameter:
                 self.load(args[1].expand(parameter.shape))
             return parameter
-        # Until there is an engine, `parameter.data = parameter.to(dtype)` works. `setup` needs that for the precision.
-        if operation in CONVERSIONS and not adapter.is_in_engine(parameter):
-            converted = func(parameter.new_empty(0), *args[1:], **kwargs)
-            placeholder = new_placeholder(converted, self._absence, parameter.shape)
-            vars(placeholder)["_lite_source"] = parameter
-            return placeholder
-        if operation == "data=" and getattr(args[1], "_lite_source", None) is parameter:
-            self.update_partition(self.kept)
-            self.kept = None
-            adapter.convert_partition(parameter, args[1].dtype)
-            self.layout = layout_of(parameter)
-            return None
         return NotImplemented
+
+
+def partition_all(module: nn.Module, config: dict[str, Any], job: Job) -> list[PartitionedParameter]:
+    """Partition the parameters that are still whole, with one at a time in memory, and give all their names."""
+    with starting(job) as deepspeed:
+        partitioner = adapter.new_partitioner(deepspeed, config, before_release)
+    partitioned = []
+    for name, parameter in module.named_parameters():
+        managed = managed_of(parameter) or PartitionedParameter(parameter, name, job, partitioner)
+        managed.rename(plain_name(name))
+        partitioned.append(managed)
+    drop_unreferenced(partitioned)
+    return partitioned
+
+
+def _leave_file(parameter: nn.Parameter) -> None:
+    """Rank 0's values are about to arrive. In a mapped checkpoint they would take memory until all of it is dropped."""
+    view = adapter.weak_view(parameter.data)
+    parameter.data = torch.empty_like(parameter.data)
+    if (still_used := view()) is not None:
+        parameter.data = still_used
 
 
 def before_release(parameter: Tensor) -> None:

@@ -2,8 +2,8 @@
 
 import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,7 +22,6 @@ from ..common.placeholders import guarded_data_assignment
 from ..common.replicas import broadcast_state, check_same_model, copy_from_rank_zero
 from . import adapter
 from .config import ZERO, check, for_engine, merge
-from .init_module import check_same_writes, partitioning, whole_before_setup
 from .model import DeepSpeedModel
 from .optimizer import DeepSpeedOptimizer
 from .parameters import is_trained
@@ -95,22 +94,9 @@ class DeepSpeedStrategy(Strategy):
         """
         return for_engine(self.config, self.job, _count_elements(module))
 
-    @contextmanager
-    def init_module(self, empty_init: bool | None) -> Iterator[None]:
-        self.job.patches.hold(guarded_data_assignment)
-        partitioned = partitioning(for_engine(self.config, self.job, 0), self.job) if self.stage == 3 else nullcontext()
-        with partitioned, super().init_module(empty_init):
-            yield
-
-    def whole_weights(self, module: nn.Module) -> AbstractContextManager[Any]:
-        if self.stage < 3:
-            return nullcontext()
-        if any(map(adapter.has_engine, module.modules())):
-            raise MisconfigurationException(
-                "This module is part of a model that is set up, or has such a part. Pass the model that `setup` "
-                "returned to `whole_weights`."
-            )
-        return whole_before_setup(module, self.engine_config(module), self.job)
+    @property
+    def shards_weights(self) -> bool:
+        return self.stage == 3
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         """The engine needs the model on its device, whatever `move_to_device` says."""
@@ -138,7 +124,6 @@ class DeepSpeedStrategy(Strategy):
                 raise MisconfigurationException("This model was partitioned by stage 3. Build a new one.")
             broadcast_state(module.to(job.device), job)
             return DeepSpeedModel(module, job, self.engine_config)
-        check_same_writes(module, job)
         self._place_buffers(module)
         if job.device.type == "cpu" and _count_elements(module) >= _LARGE:
             return_freed_memory()

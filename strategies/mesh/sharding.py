@@ -19,6 +19,7 @@ from lite.handles import Entry, plain_name
 from lite.nested import map_leaves
 from lite.runtime.job import Job
 from lite.tensors.aliases import StaleViews, refuse_tying_by_data
+from lite.tensors.pages import release_freed_memory
 
 from ..common.gathering import refuse_renormalizing
 from ..common.hooks import GradientHooks
@@ -27,7 +28,6 @@ from ..common.replicas import copy_from_rank_zero
 from ..common.sharding import refusal, refuse_sparse
 from .adapter import FSDPUnit, Holder, spread_like
 from .axes import DATA_AXES, strategy_name
-from .building import release_freed_memory
 from .layout import own_box
 from .no_shard import NoShardUnit, holders_of
 from .parameters import Engine, ShardedParameter

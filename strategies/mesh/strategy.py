@@ -1,12 +1,10 @@
 """The strategy itself: it arranges the ranks, and applies the parallelisms to a model in order."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
@@ -28,7 +26,6 @@ from ..common.sharding import refusal
 from .activation_checkpointing import recompute_in_backward
 from .adapter import policy_classes
 from .axes import DATA_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
-from .building import weights_in_files
 from .low_bit_optimizer import LowBitOptimizer
 from .model import FSDPModel
 from .no_shard import NoShardUnit
@@ -142,8 +139,6 @@ class MeshStrategy(Strategy):
         check_block_names(pipeline_cuts, pipeline)
         self.pipeline_cuts = pipeline_cuts
         self._pipeline: Pipeline | None = None
-        #: Whether `init_module` has put weights into files.
-        self._uses_files = False
         self.auto_wrap_policy = _checked_policy("auto_wrap_policy", auto_wrap_policy)
         self.activation_checkpointing_policy = _checked_policy(
             "activation_checkpointing_policy", activation_checkpointing_policy
@@ -198,15 +193,9 @@ class MeshStrategy(Strategy):
             f"job's {cluster.world_size} processes."
         )
 
-    def init_module(self, empty_init: bool | None) -> AbstractContextManager[Any]:
-        self._uses_files = self.job.cluster.world_size > 1
-        return weights_in_files(self.job, bool(empty_init)) if self._uses_files else nullcontext()
-
-    @contextmanager
-    def converting(self) -> Iterator[None]:
-        # A copy that has a history would be taken for an activation, and stay in memory.
-        with torch.no_grad(), weights_in_files(self.job, empty=True) if self._uses_files else nullcontext():
-            yield
+    @property
+    def shards_weights(self) -> bool:
+        return True
 
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         job = self.job

@@ -1,14 +1,17 @@
-"""`save_pretrained` and `lite export` write the folder that the model's own `save_pretrained` writes."""
+"""Hub folders: Lite writes what a model's own `save_pretrained` writes, and loads what `from_pretrained` loads."""
 
 import json
 import os
 import signal
+import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_model
 from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import Chunk, WeightConverter
@@ -202,3 +205,111 @@ def test_export_needs_the_configuration_and_all_weights_that_it_writes(tmp_path,
     assert main(["export", path, f"{tmp_path}/out"]) == 0
     lora().save_pretrained(tmp_path / "plain")
     assert_same_folder(tmp_path / "out", tmp_path / "plain")
+
+
+# Loading
+
+
+def test_load_raw_takes_a_safetensors_file_or_a_hub_folder(tmp_path):
+    def gpt2():
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 37, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+    def plain():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Linear(5, 5))
+        model[2].weight = model[0].weight
+        return model
+
+    llama().save_pretrained(tmp_path / "llama", max_shard_size=9000)
+    mixtral().save_pretrained(tmp_path / "mixtral")
+    gpt2().transformer.save_pretrained(tmp_path / "gpt2")  # without a prefix, as on the hub
+    save_model(plain(), tmp_path / "plain.safetensors")
+    sources = {llama: "llama", mixtral: "mixtral", gpt2: "gpt2/model.safetensors", plain: "plain.safetensors"}
+
+    def run(lite):
+        for build, name in sources.items():
+            model = build()
+            for weight in model.parameters():
+                nn.init.zeros_(weight)
+            model = lite.setup(model)
+            before = torch.get_rng_state()
+            lite.load_raw(tmp_path / name, model)
+            assert torch.equal(torch.get_rng_state(), before)
+            assert_close(dict(lite.full_state_dict(model)), dict(build().state_dict()))
+
+    on_ranks(run, strategy="fsdp", devices=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("strategy", "devices"), [("deepspeed_stage_3", 2), ("mesh:shard=2,tensor=2", 4), ("mesh:pipeline=2", 2)]
+)
+def test_load_raw_of_a_hub_folder_into_empty_weights(tmp_path, strategy, devices):
+    llama().bfloat16().save_pretrained(tmp_path, max_shard_size=5000)
+
+    def run(lite):
+        with lite.init_module(empty_init=True):
+            model = llama()
+        model = lite.setup(model)
+        lite.load_raw(tmp_path, model)
+        return dict(lite.full_state_dict(model))
+
+    expected = dict(llama().bfloat16().float().state_dict())
+    assert_close(on_ranks(run, strategy=strategy, devices=devices), [expected] * devices)
+
+
+def test_a_hub_folder_that_is_damaged_or_does_not_fit_changes_nothing(tmp_path, capsys):
+    lite = LightningLite("cpu")
+    model = llama()
+    transformers.LlamaForSequenceClassification(model.config).save_pretrained(tmp_path, max_shard_size=9000)
+    with pytest.raises(MisconfigurationException, match=r"unexpected keys \['score.weight'\]"):
+        lite.load_raw(tmp_path, model)
+    assert main(["inspect", str(tmp_path)]) == 0 and "safetensors" in capsys.readouterr().out
+    file = sorted(tmp_path.glob("*.safetensors"))[1]
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(MisconfigurationException, match=f"{file.name}.*damaged"):
+        lite.load_raw(tmp_path, model)
+    file.unlink()
+    with pytest.raises(MisconfigurationException, match=f"{file.name} is missing"):
+        lite.load_raw(tmp_path, model)
+    assert_close(model.state_dict(), llama().state_dict())
+
+
+def test_a_checkpoint_of_lite_opens_under_the_name_of_a_safetensors_file(tmp_path):
+    lite = LightningLite("cpu")
+    lite.save({"step": 3}, tmp_path / "model.safetensors")
+    assert lite.load(tmp_path / "model.safetensors") == {"step": 3}
+
+
+def mapped_files(model):
+    """The inodes of the files in which the large weights lie."""
+    inodes = set()
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, _, _, _, inode, *_ = line.split()
+        start, end = (int(address, 16) for address in addresses.split("-"))
+        if any(start <= weight.data_ptr() < end for weight in model.parameters() if weight.nbytes >= 1 << 16):
+            inodes.add(int(inode))
+    return inodes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("strategy", ["fsdp", slow("deepspeed_stage_3")])
+def test_the_ranks_share_one_file_of_converted_weights_and_keep_their_writes_apart(tmp_path, strategy):
+    sizes = SIZES | {"hidden_size": 128, "intermediate_size": 256}
+    config = transformers.MixtralConfig(**sizes, **HEADS, num_local_experts=2)
+    transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    load = partial(AutoModelForCausalLM.from_pretrained, tmp_path, dtype=torch.float32)
+
+    def run(lite):
+        with lite.rank_zero_first(), lite.init_module():
+            model = load()
+            if lite.global_rank == 1:
+                model.model.layers[0].mlp.experts.down_proj.data.fill_(7.0)
+        assert bool((model.model.layers[0].mlp.experts.down_proj == 7).all()) == (lite.global_rank == 1)
+        return mapped_files(model), dict(lite.full_state_dict(lite.setup(model)))
+
+    (first_files, first), (second_files, second) = on_ranks(run, strategy=strategy)
+    assert first_files == second_files and len(first_files) == 1 and first_files != {0}
+    assert_close([first, second], [dict(load().state_dict())] * 2)

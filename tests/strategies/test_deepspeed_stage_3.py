@@ -14,7 +14,7 @@ from torch import nn
 from lite import LightningLite, MisconfigurationException
 from lite.strategies import DeepSpeedStrategy
 from tests.conformance.plain import Plain
-from tests.conformance.scenarios import SCENARIOS, Block, Net, adamw, loader, prepare, sgd
+from tests.conformance.scenarios import SCENARIOS, Net, adamw, loader, prepare
 from tests.strategies.test_deepspeed import assert_like_plain, one_step, two_steps
 from tests.support import assert_close, on_ranks
 
@@ -209,26 +209,6 @@ def test_init_module_builds_the_same_model(strategy):
         return lite.full_state_dict(model)
 
     assert_like_plain(run, strategy, devices=3)
-
-
-@pytest.mark.parametrize(("precision", "dtype"), [(32, torch.float32), ("bf16-true", torch.bfloat16)])
-def test_init_module_never_holds_the_model_whole(precision, dtype):
-    def run(lite):
-        blocks, held = [], []
-        with lite.init_module(empty_init=precision != 32):
-            for _ in range(8):
-                blocks.append(Block(64))
-                with torch._C.DisableTorchFunction():
-                    held.append(sum(parameter.numel() for block in blocks for parameter in block.parameters()))
-            net = nn.Sequential(*blocks)
-        assert max(held) == 64 * 64 + 64
-        with torch._C.DisableTorchFunction():
-            assert all(parameter.untyped_storage().nbytes() == 0 for parameter in net.parameters())
-        assert sum(parameter.ds_tensor.numel() for parameter in net.parameters()) == 8 * max(held) // 2
-        model, _ = lite.setup(net, sgd(net))
-        assert {weight.dtype for weight in lite.full_state_dict(model).values()} == {dtype}
-
-    on_ranks(run, strategy=STAGE_3, precision=precision)
 
 
 @pytest.mark.parametrize("strategy", ["deepspeed", STAGE_3])

@@ -1,4 +1,4 @@
-"""`init_module` under FSDP."""
+"""`init_module` under FSDP and stage 3."""
 
 import os
 import re
@@ -85,10 +85,10 @@ def test_empty_init_draws_nothing_and_then_loads(tmp_path):
 
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak memory counter")
-@pytest.mark.parametrize("build", [deep, cloned])
-def test_no_rank_holds_the_whole_model(build):
+@pytest.mark.parametrize(("build", "strategy"), [(deep, "fsdp"), (cloned, "fsdp"), (deep, "deepspeed_stage_3")])
+def test_no_rank_holds_the_whole_model(build, strategy):
     def run(lite):
-        lite.setup(nn.Linear(2, 2))  # the first use of FSDP takes memory of its own
+        lite.setup(nn.Linear(2, 2))  # the first use of the engine takes memory of its own
         Path("/proc/self/clear_refs").write_text("5")
         idle = peak_bytes()
         with lite.init_module():
@@ -97,7 +97,7 @@ def test_no_rank_holds_the_whole_model(build):
         lite.setup(model)
         return built / size, (peak_bytes() - idle) / size
 
-    for built, sharded in on_ranks(run, strategy="fsdp", devices=4):
+    for built, sharded in on_ranks(run, strategy=strategy, devices=4):
         assert built < 0.25
         assert sharded < 0.75
 

@@ -12,10 +12,10 @@ from lite.adapters.nn import buffer_table, forward_hooks, parameter_table
 from lite.adapters.tensors import gradient_hooks, without_subclass_overrides
 from lite.collectives.packing import to_bytes
 from lite.runtime.job import Job
+from lite.tensors.pages import release_freed_memory
 
 from ...common.placeholders import drop_values, new_placeholder, seal, unseal
 from ..axes import STAGE_AXES
-from ..building import release_freed_memory
 from ..subjobs import job_along
 from .absent import absent_tensor, cannot_be_cut
 from .adapter import temporarily
