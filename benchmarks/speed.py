@@ -68,7 +68,14 @@ def gpu_cases():
 def cpu_cases():
     on_cpus = partial(on_ranks, "cpu")
     brief_ddp = partial(steps.ddp, rounds=6, steps=2, with_rivals=False)
-    found = {}
+    through_gloo = partial(without_shared_memory, on_cpus, 2)
+    against_ddp = partial(steps.ddp, work="five linears", with_rivals=False)
+    found = {
+        "gloo tiny step": partial(through_gloo, loops.tiny_step),
+        "gloo ddp": partial(through_gloo, against_ddp),
+        "gloo fsdp": partial(through_gloo, steps.engine, "fsdp", "five linears", rounds=20, strategy="fsdp"),
+        "gloo sharded": partial(through_gloo, against_ddp, strategy="ddp_sharded"),
+    }
     for form, sharded in {"file": False, "folder": True}.items():
         found[f"verified load {form}, resume"] = partial(chores.verified_load, sharded, with_optimizer=True)
         found[f"verified load {form}, weights"] = partial(chores.verified_load, sharded, with_optimizer=False)
@@ -84,6 +91,12 @@ def cpu_cases():
         found[f"scaling step {count}"] = partial(on_cpus, count, brief_ddp, "linear")
         found[f"scaling all_reduce {count}"] = partial(on_cpus, count, steps.collectives, "all_reduce", rounds=8)
     return found
+
+
+def without_shared_memory(case, *args, **kwargs):
+    """The path that GPUs, and CPU ranks on several machines, take."""
+    os.environ["LITE_SHARED_MEMORY"] = "0"
+    return case(*args, **kwargs)
 
 
 def bytes_sent(ranks):

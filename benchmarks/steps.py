@@ -29,6 +29,7 @@ def transformer(dropout=0.0):
 #: The model, and the shape of one rank's batch.
 WORK = {
     "linear": (linears, (32, 1024)),
+    "five linears": (partial(linears, 5, 1100), (32, 1100)),
     "linear x10": (partial(linears, 60), (32, 1024)),
     "transformer": (transformer, (4, 64, 256)),
 }

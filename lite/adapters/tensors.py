@@ -84,3 +84,9 @@ is_profiling = torch._C._autograd._profiler_enabled
 def never_compiled(function: Function) -> Function:
     """As `torch.compiler.disable`, which would import the compiler at once."""
     return cast(Function, _disable_dynamo(function))
+
+
+def run_while_tracing(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, likewise: the compiler calls it once, and keeps the result."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lite.adapters import PrivateNames
-from lite.adapters.tensors import gradient_hooks, is_profiling
+from lite.adapters.tensors import gradient_hooks, is_profiling, never_compiled, run_while_tracing
 
 PRIVATE_NAMES: PrivateNames = (
     "torch._C._current_graph_task_id",
+    "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx",
+    ("torch._dynamo.symbolic_convert.InstructionTranslatorBase", "one_graph"),
+    "torch.nn.parallel.DistributedDataParallel._active_ddp_module",
     ("torch.nn.parallel.DistributedDataParallel", "_has_rebuilt_buckets"),
     "torch.nn.parallel.DistributedDataParallel._check_reducer_finalized",
     "torch.nn.parallel.DistributedDataParallel._post_forward",
@@ -76,6 +79,23 @@ def forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         return ddp(*args, **kwargs)
     args, kwargs = ddp._pre_forward(*args, **kwargs)
     return ddp._post_forward(ddp._run_ddp_forward(*args, **kwargs))
+
+
+@never_compiled
+def set_active(ddp: DistributedDataParallel | None) -> None:
+    """While a DDP is active, the compiler cuts graphs at its buckets, so that their all-reduce overlaps the backward.
+
+    It looks as a graph begins. A call of this function ends the one before.
+    """
+    DistributedDataParallel._active_ddp_module = ddp
+
+
+@run_while_tracing
+def may_end_graph() -> bool:
+    """For code that the compiler is tracing: False under `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().one_graph
 
 
 def forward_has_prepared(ddp: DistributedDataParallel) -> bool:

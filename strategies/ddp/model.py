@@ -14,6 +14,7 @@ from lite.adapters.tensors import in_backward
 from lite.collectives.order import Topic
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, plain_name
+from lite.precision import call_with
 from lite.runtime.job import Job
 from lite.train.registry import Registry
 
@@ -178,13 +179,24 @@ class DDPModel(ModelHandle):
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = self.buffers.before_call(function)
         # Without gradients nothing is sent, so each rank may evaluate for as long as it likes.
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return super().call(function, args, kwargs)
+        if torch.compiler.is_compiling():
+            return self._call_compiled(function, args, kwargs)
         self._follow_resizes()
         self.hooks.expects_backward = True
         if self.ddp is None:
             return super().call(function, args, kwargs)
         return self._call_ddp(self.ddp, function, *args, **kwargs)
+
+    def _call_compiled(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a compiled wrapper. DDP's forward cannot be traced, so `before_backward` makes up for it."""
+        if not (torch.compiler.is_dynamo_compiling() and adapter.may_end_graph()):
+            return call_with(self.job.precision, function, args, kwargs)
+        adapter.set_active(self.ddp)
+        output = call_with(self.job.precision, function, args, kwargs)
+        adapter.set_active(None)
+        return output
 
     def _call_ddp(
         self, ddp: DistributedDataParallel, function: Callable[..., Any], /, *args: Any, **kwargs: Any

@@ -42,6 +42,7 @@ PRIVATE_NAMES: PrivateNames = (
     f"{_GROUP}._to_sharded",
     f"{_GROUP}._to_sharded_post_forward",
     f"{_GROUP}._to_unsharded",
+    f"{_GROUP}._wait_all_gather_streams_on_event",
     f"{_GROUP}.is_unsharded",
     f"{_GROUP}.post_backward",
     f"{_GROUP}.post_forward",
@@ -52,6 +53,8 @@ PRIVATE_NAMES: PrivateNames = (
     (_GROUP, "_training_state"),
     (_GROUP, "fsdp_params"),
     (_GROUP, "reduce_grads"),
+    f"{_PARAMETER}.free_unsharded_param",
+    f"{_PARAMETER}.init_dtype_attrs",
     (_PARAMETER, "_module_info"),
     (_PARAMETER, "_post_load_hook_handle"),
     (_PARAMETER, "_sharded_param_data"),
@@ -220,16 +223,32 @@ class FSDPParameter:
         """What a gather reads. In torch 2.9 any `Module.to` moves a padded shard, and this with it."""
         return self._record._sharded_param_data  # type: ignore[no-any-return]
 
-    def renew_buffer(self, shape: torch.Size) -> None:
+    def renew_buffer(self, shape: torch.Size, dtype: torch.dtype | None = None) -> None:
         """Point the gathered parameter to new memory. FSDP frees by resizing, which would break views of the old."""
         with torch.inference_mode(False):
-            buffer = torch.empty_like(self._record.all_gather_outputs[0])
+            buffer = torch.empty_like(self._record.all_gather_outputs[0], dtype=dtype)
             self._record.all_gather_outputs = [buffer]
             values = buffer[: shape.numel()].view(shape)
             if isinstance(self.gathered, DTensor):
                 self.gathered._local_tensor = values
             else:
                 self.gathered.data = values
+
+    def gather_as(self, dtype: torch.dtype, values: Tensor | None) -> None:
+        """Give this one parameter the dtype that a `MixedPrecisionPolicy` gives a unit. Its gradient keeps the shard's.
+
+        Args:
+            dtype: That of the gathered parameter from now on.
+            values: For a unit that is gathered just now.
+        """
+        self._record.param_dtype = None if dtype == self.shard.dtype else dtype
+        self._record.init_dtype_attrs = lambda policy: None  # each `unshard()` of the module would go back to that
+        self.renew_buffer(self.gathered.shape, dtype)
+        self.gathered.grad_dtype = self.shard.dtype
+        if values is None:
+            self._record.free_unsharded_param()
+        else:
+            self.gathered.data.copy_(values)
 
 
 class UnitEvents(Protocol):
@@ -272,6 +291,8 @@ class FSDPUnit:
         self._state = module._get_fsdp_state()
         #: None if the module has no sharded weights of its own.
         self._group = self._state._fsdp_param_group
+        #: The moment of the last write to the shards, until a gather has waited for it.
+        self._written: torch.Event | None = None
 
     @property
     def parameters(self) -> list[FSDPParameter]:
@@ -303,6 +324,10 @@ class FSDPUnit:
         """Free the gathered weights, unless the forward runs. A backward that is still to come gathers them again."""
         if self.is_gathered and not self.is_in_forward:
             self._module.reshard()
+
+    def after_write(self) -> None:
+        """FSDP reads the shards on a stream of its own, which follows the compute stream only as a forward begins."""
+        self._written = self._group.device_handle.current_stream().record_event()
 
     def set_reduces(self, reduces: bool) -> None:
         self._module.set_requires_gradient_sync(reduces, recurse=False)
@@ -361,6 +386,8 @@ class FSDPUnit:
         def unshard(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if not group.is_unsharded and group._all_gather_result is None:
                 events.before_gather()
+                group._wait_all_gather_streams_on_event(self._written)
+                self._written = None
             original(*args, **kwargs)
 
         def to_sharded(original: Callable[[], None]) -> None:

@@ -23,6 +23,7 @@ from ..common.probe import StepScope, step_scope
 from ..common.replicas import average_gradients
 from ..common.sharding import refusal
 from .axes import DATA_AXES, strategy_name
+from .half_weights import HalfWeights
 from .layout import as_piece, clear_gradients, fill, local_gradients
 from .no_shard import NoShardUnit
 from .references import Reference
@@ -46,7 +47,7 @@ class FSDPModel(GatheringModel):
         units: Its units, the root last.
         changes: Made before the model was sharded.
         stale_views: Likewise.
-        always_syncs: Whether gradients are reduced also in the middle of a window.
+        always_syncs: The strategy's `sync_every_backward`.
         trial: For a model that torch's own styles have split.
     """
 
@@ -59,7 +60,7 @@ class FSDPModel(GatheringModel):
         units: list[Unit],
         changes: ModuleChanges,
         stale_views: StaleViews,
-        always_syncs: bool,
+        always_syncs: bool | None,
         trial: ModelTrial | None,
     ) -> None:
         super().__init__(module, job)
@@ -88,6 +89,7 @@ class FSDPModel(GatheringModel):
         sharded_units = {unit.module: unit.engine for unit in units if unit.parameters}
         names = {layer: paths.get(layer, "") for layer in sharded_units}
         self._order = GatherOrder(names, job, lambda layer: not sharded_units[layer].is_gathered)
+        self._half_weights = HalfWeights(units if trial is None else [], job)  # a trial runs in float32
         self._layer_changes = list(changes.layers.values())
         for layer in self._layer_changes:
             layer.note_additions()
@@ -132,7 +134,8 @@ class FSDPModel(GatheringModel):
             if inspect.ismethod(function):
                 self._root.expect_method()
         try:
-            output = self._order.call(self._root.module, called, *args, **kwargs)
+            with self._half_weights.watching(function, self.module):
+                output = self._order.call(self._root.module, called, *args, **kwargs)
         except BaseException:
             self.forget_pass()
             raise
@@ -185,13 +188,17 @@ class FSDPModel(GatheringModel):
         self._hooks.compare_once()
         if self.is_whole:
             return
-        reduces = (
-            self._always_syncs or self.syncs or self._has_post_accumulate_hooks()
-        ) and not self._has_second_order_graphs
-        self._set_reduces(reduces)
+        reduces = self.syncs or self._reduces_early() or self._has_post_accumulate_hooks()
+        self._set_reduces(reduces and not self._has_second_order_graphs)
         if self._has_second_order_graphs:
             for unit in self._units:
                 unit.gather()
+
+    def _reduces_early(self) -> bool:
+        """True if a backward reduces though more follow before the step, so that no rank holds whole gradients."""
+        if self._always_syncs is None:
+            return self.job.mesh.size("shard") > 1 and not self.sync_paused
+        return self._always_syncs
 
     def _has_post_accumulate_hooks(self) -> bool:
         """FSDP calls those after it has reduced a gradient, so it must reduce in every backward."""

@@ -99,6 +99,9 @@ class NoShardUnit:
     def finish_backward(self) -> None:
         """Each gradient has been handed over already."""
 
+    def after_write(self) -> None:
+        """No other stream reads the weights."""
+
     def set_reduces(self, reduces: bool) -> None:
         """There is nothing to reduce."""
 

@@ -163,7 +163,7 @@ class ShardedParameter:
         if is_replaced or self.may_have_views or not self.writes.values.untyped_storage().resizable():
             earlier = weak_storage(self.writes.values.untyped_storage())
             record.renew_buffer(self.writes.values.shape)
-            self.writes.values = plain_part(self.gathered).detach()
+            self.writes.follow_new_memory()
             self.may_have_views = False
             if not is_replaced:  # otherwise a view is a copy in plain PyTorch too
                 self.stale_views.add(self.name, earlier)
@@ -265,7 +265,11 @@ class ShardedParameter:
     def give_zero_gradient(self) -> None:
         """For a reduction in which other ranks may have a gradient."""
         if not self._relays_later_hooks:  # such a hook would take the zeros for a use
-            self.gathered.grad = self.like_gathered(torch.zeros_like(plain_part(self.gathered)))
+            self.gathered.grad = self._zero_gradient()
+
+    def _zero_gradient(self) -> Tensor:
+        dtype = getattr(self.gathered, "grad_dtype", None)  # float32 for a weight that is gathered in half precision
+        return self.like_gathered(torch.zeros_like(self.writes.values, dtype=dtype))
 
     def set_requires_grad(self, requires_grad: bool) -> None:
         with without_subclass_overrides():
@@ -290,8 +294,8 @@ class ShardedParameter:
     def _visible_gradient(self) -> Tensor | None:
         if self.local_gradient is not None and not in_backward():
             message = (
-                f"The gradient of {self.name} has not been exchanged yet, as in the middle of `accumulate` or after "
-                "`no_backward_sync`. Clip with `lite.clip_gradients`, or use it inside `whole_weights`."
+                f"The gradient of {self.name} has not been exchanged yet, as after `no_backward_sync`. "
+                "Clip with `lite.clip_gradients`, or use it inside `whole_weights`."
             )
             return new_placeholder(local_tensor(self.shard), message, self.shape)
         gradient: Tensor | None = self.gradient
@@ -314,7 +318,7 @@ class ShardedParameter:
         """Autograd never sees the original, so its hooks run here. The first of them averages over the ranks."""
         with without_subclass_overrides():
             local = self.gathered.grad
-            local = self.like_gathered(torch.zeros_like(self.writes.values)) if local is None else local
+            local = self._zero_gradient() if local is None else local
         gradient = gather(local, local.device) if isinstance(local, DTensor) else local
         for hook in list(gradient_hooks(self.original)[0].values()):
             changed = hook(gradient)

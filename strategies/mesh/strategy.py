@@ -95,7 +95,8 @@ class MeshStrategy(Strategy):
         sharding_strategy: "FULL_SHARD"; "SHARD_GRAD_OP", which keeps the weights gathered from forward to backward;
             "HYBRID_SHARD", which keeps a copy of the model on each machine; or "_HYBRID_SHARD_ZERO2", which does both.
         device_mesh: The number of copies of the model, and the number of ranks per copy.
-        sync_every_backward: Whether gradients are exchanged also inside `accumulate` and `no_backward_sync`.
+        sync_every_backward: By default gradients are reduced to their shards in each backward of a window, but not
+            inside `no_backward_sync`. True reduces there too. False holds whole gradients until the window ends.
         state_dict_type: "full" or "sharded": the form that `save` writes where the script does not say.
         limit_all_gathers: Accepted for Fabric scripts. FSDP2 always limits them.
         start_method: "popen", "spawn" or "fork".
@@ -120,7 +121,7 @@ class MeshStrategy(Strategy):
         cpu_offload: Any = False,
         sharding_strategy: Any = "FULL_SHARD",
         device_mesh: tuple[int, int] | None = None,
-        sync_every_backward: bool = False,
+        sync_every_backward: bool | None = None,
         state_dict_type: str = "full",
         limit_all_gathers: bool = True,
         start_method: str | None = None,
@@ -219,7 +220,7 @@ class MeshStrategy(Strategy):
         changes.include_new_layers(module)
         units = make_units(module, engines, originals, stale_views, job)
         cannot_wait = any(isinstance(engine, NoShardUnit) or engine.converts_dtypes for engine in engines.values())
-        model = FSDPModel(module, job, units, changes, stale_views, self.sync_every_backward or cannot_wait, trial)
+        model = FSDPModel(module, job, units, changes, stale_views, cannot_wait or self.sync_every_backward, trial)
         self._models.add(model)
         return model
 

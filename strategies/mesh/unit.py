@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from lite.adapters.tensors import in_backward, without_subclass_overrides
+from lite.adapters.tensors import in_backward, without_function_overrides, without_subclass_overrides
 from lite.collectives.order import Topic
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
@@ -58,6 +58,7 @@ class Unit:
         self._hooked: dict[ShardedParameter, Tensor | None] | None = None
         self._method_follows = False
         self._has_run_backward = False
+        self._shard_writes = 0
         engine.report_to(self)
 
     def gather(self) -> None:
@@ -96,6 +97,10 @@ class Unit:
 
     def before_gather(self) -> None:
         self._announce("weights")
+        shard_writes = sum(parameter.shard_writes for parameter in self.parameters)
+        if shard_writes != self._shard_writes:
+            self._shard_writes = shard_writes
+            self.engine.after_write()
 
     def after_gather(self) -> None:
         for parameter in self.parameters:
@@ -160,12 +165,14 @@ class Unit:
 
     def before_free(self) -> None:
         refusals = []
-        with without_subclass_overrides():
+        with without_function_overrides():  # what Lite does to a weight is no use by the model
             for parameter in self.parameters:
                 try:
                     parameter.before_free()
                 except MisconfigurationException as refusal:  # the script may go on, so the others are freed properly
                     refusals.append(refusal)
+        if any(parameter.writes.has_written_back for parameter in self.parameters):
+            self.engine.after_write()
         self._redirect_gathered()
         if refusals:
             raise refusals[0]

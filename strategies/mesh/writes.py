@@ -27,7 +27,6 @@ class GatheredWrites:
         self._name = name
         self._gathered = gathered
         self._shard = shard
-        self._dtype = gathered.dtype
         self._is_split = is_split(gathered)
         self._own_rows = own_box(shard).within(own_box(gathered))
         #: The memory that FSDP gathers into.
@@ -40,11 +39,17 @@ class GatheredWrites:
         #: The values from the gather, or their row sums. None unless the weight is gathered.
         self._before: Tensor | None = None
         self._version = 0
+        #: Whether the last `before_free` has written to the shard.
+        self.has_written_back = False
 
     @property
     def is_replaced(self) -> bool:
         """Whether `.data` has been assigned since the gather."""
         return not plain_part(self._gathered).is_set_to(self.values)
+
+    def follow_new_memory(self) -> None:
+        """Lite itself has given the gathered weight other memory."""
+        self.values = plain_part(self._gathered).detach()
 
     def after_gather(self) -> None:
         self._version = write_count(self._gathered)
@@ -55,9 +60,10 @@ class GatheredWrites:
 
     def before_free(self) -> None:
         before, self._before = self._before, None
+        self.has_written_back = before is not None and (self.is_replaced or not is_copy_on_write(self.values))
         if before is None:
             return
-        if self.is_replaced or not is_copy_on_write(self.values):
+        if self.has_written_back:
             self._write_back(before if self._sums_early else _row_sums(before))
             self._sums_early = True
         else:
@@ -76,7 +82,7 @@ class GatheredWrites:
 
     def _write_back(self, earlier_sums: Tensor) -> None:
         values = plain_part(self._gathered).detach()
-        if values.shape != self.values.shape or values.dtype != self._dtype:
+        if values.shape != self.values.shape or values.dtype != self.values.dtype:
             raise MisconfigurationException(
                 f"{self._name} is sharded, and cannot become a {values.dtype} tensor of shape {tuple(values.shape)}. "
                 "Resize or convert the model before `setup`, or use `strategy='ddp'`."
@@ -84,7 +90,7 @@ class GatheredWrites:
         self.changes += _row_sums(values) - earlier_sums
         rows = self._own_rows.of(values)
         shard = local_tensor(self._shard).detach()
-        if rows.dtype != shard.dtype:  # under a `MixedPrecisionPolicy`, what was not written keeps its precision
+        if rows.dtype != shard.dtype:  # if it is gathered in half precision, what was not written keeps its precision
             exact = shard.to(rows.device)
             rows = torch.where(rows == exact.to(rows.dtype), exact, rows)
         shard.copy_(rows)

@@ -165,8 +165,8 @@ def test_activation_checkpointing_recomputes_with_the_same_dropout():
     assert (calls, more_calls) == (4, 8)
 
 
-@pytest.mark.parametrize("every_backward", [False, True])
-def test_a_window_exchanges_gradients_once_unless_told_otherwise(every_backward):
+@pytest.mark.parametrize("every_backward", [None, False])
+def test_a_window_holds_only_shards_of_the_gradients_unless_told_otherwise(every_backward):
     def run(lite):
         model, _ = prepare(lite)
         exchanged = []
@@ -175,7 +175,8 @@ def test_a_window_exchanges_gradients_once_unless_told_otherwise(every_backward)
             exchanged.append(not hasattr(model.stem.weight.grad, "lite_placeholder"))
         return exchanged
 
-    assert fsdp(run, sync_every_backward=every_backward) == [[every_backward, every_backward, True]] * 2
+    early = every_backward is None
+    assert fsdp(run, sync_every_backward=every_backward) == [[early, early, True]] * 2
 
 
 def test_hybrid_sharding_splits_within_a_node_and_replicates_across_nodes(tmp_path):
