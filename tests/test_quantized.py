@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Qwen2Config, 
 
 from lite import LightningLite, MisconfigurationException
 from lite.errors import CollectiveError
+from lite.strategies import MeshStrategy
 from tests.conformance.mesh_models import VOCABULARY, tokens
 from tests.conformance.plain import Plain
 from tests.support import Cases, assert_close, on_ranks
@@ -50,6 +51,10 @@ def linear_4bit(storage=torch.uint8):
     return layer
 
 
+def linear_int8():
+    return bnb.nn.Linear8bitLt(128, 128, has_fp16_weights=False).to("cpu")
+
+
 def linear_nf4():
     layer = nn.Linear(128, 128, bias=False)
     layer.weight = nn.Parameter(to_nf4(layer.weight.detach(), 64, 16), requires_grad=False)
@@ -76,7 +81,7 @@ def train(lite, state, batches):
     """Returns the model's output afterwards."""
     for batch in batches:
         own = batch.chunk(lite.world_size)[lite.global_rank]
-        lite.backward((state["model"](own) - own).square().mean())
+        lite.backward((state["model"](own) - own).square().mean(), model=state["model"])
         state["optimizer"].step()
         state["optimizer"].zero_grad()
     with torch.no_grad():
@@ -120,6 +125,7 @@ def trains_and_resumes(build, make_optimizer, tolerance, lite):
 RUNS = {
     "4bit": (functools.partial(adapted, linear_4bit), torch.optim.SGD, 1e-5),
     "4bit_in_floats": (functools.partial(adapted, lambda: linear_4bit(torch.float32)), torch.optim.SGD, 1e-5),
+    "int8": (functools.partial(adapted, linear_int8), torch.optim.SGD, 0.02),  # it rounds its inputs too
     "nf4": (functools.partial(adapted, linear_nf4), torch.optim.SGD, 1e-5),
     # A gradient's last bit can change a code of the state.
     "bitsandbytes_adamw": (dense, bnb.optim.AdamW8bit, 5e-3),
@@ -133,6 +139,8 @@ runs = Cases({name: functools.partial(trains_and_resumes, *run) for name, run in
     [
         *(("fsdp", name) for name in RUNS),
         *(pytest.param("ddp", name, marks=pytest.mark.slow) for name in RUNS),
+        pytest.param("deepspeed_stage_2", "nf4", marks=pytest.mark.slow),
+        *(pytest.param("deepspeed_stage_3", name, marks=pytest.mark.slow) for name in ("4bit", "nf4")),
         *(pytest.param("ddp_sharded", name, marks=pytest.mark.slow) for name in ("4bit", "nf4", "bitsandbytes_adamw")),
     ],
 )
@@ -194,6 +202,13 @@ def ranks_that_quantized_other_values_are_refused(lite):
 @pytest.mark.parametrize("name", cases)
 def test_under_fsdp(name):
     cases.results(name, "fsdp")
+
+
+@pytest.mark.slow
+def test_the_tensor_axis_refuses_a_4bit_layer():
+    strategy = MeshStrategy(tensor=2, tensor_plan={"*.base": "colwise_gather_output"})
+    with pytest.raises(MisconfigurationException, match="Linear4bit that the tensor axis cannot split"):
+        on_ranks(lambda lite: lite.setup(adapted(linear_4bit)), strategy=strategy)
 
 
 def test_a_true_precision_leaves_packed_floats_alone():
@@ -260,9 +275,8 @@ def finetune(lite, state, steps, saver=None):
         return model.eval()(input_ids=tokens(2)).logits
 
 
-@pytest.mark.parametrize(
-    ("strategy", "devices", "filters"), [("auto", 1, None), pytest.param("fsdp", 2, ADAPTERS, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "devices", "filters"), [("auto", 1, None), ("fsdp", 2, ADAPTERS)])
 def test_qlora_resumes_by_autosave(strategy, devices, filters, pretrained, tmp_path):
     def run(lite, folder, last_step):
         state = qlora(lite, pretrained, torch.bfloat16)
@@ -283,16 +297,22 @@ def test_qlora_resumes_by_autosave(strategy, devices, filters, pretrained, tmp_p
 
 
 @pytest.mark.slow
-def test_qlora_generates_and_merges_under_fsdp(pretrained):
+@pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
+def test_qlora_generates_and_merges(strategy, pretrained):
     def run(lite):
         state = qlora(lite, pretrained, compute=torch.bfloat16)
         trained = finetune(lite, state, 2)
         generated = state["model"].generate(input_ids=tokens(2), max_new_tokens=2, do_sample=False)
         with lite.whole_weights(state["model"]):
-            state["model"].merge_adapter()
+            if lite.is_global_zero:
+                state["model"].merge_and_unload()
+        if not lite.is_global_zero:  # it has rank 0's merged weights
+            state["model"].base_model.disable_adapter_layers()
         return trained, generated, finetune(lite, state, 0)
 
-    assert_close(on_ranks(run, strategy="fsdp")[0], run(Plain()), 0.02)
+    first, second = on_ranks(run, strategy=strategy)
+    assert_close(first, run(Plain()), 0.02)
+    assert_close(second, first)
 
 
 def test_a_filter_must_keep_what_a_resume_needs(tmp_path):

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lite.handles import plain_name
 from lite.tensors.checksums import checksum
 
 
@@ -30,13 +29,19 @@ def is_8bit_optimizer(optimizer: Optimizer) -> bool:
     return library is not None and isinstance(optimizer, library.Optimizer8bit) and given.args.optim_bits == 8
 
 
-def describe_scales(weight: Any) -> str:
-    """For the comparison of the ranks' models. Rank 0's packed values mean nothing with another rank's scales."""
+def scales_of(weight: Any) -> dict[str, Tensor]:
+    """The tensors without which a 4-bit weight's packed values mean nothing. Empty for any other weight."""
     if not is_4bit(weight) or weight.quant_state is None:
-        return ""
+        return {}
     state = weight.quant_state
-    scales = state.state2.absmax if state.nested else state.absmax
-    return f" quantized from values with checksum {int(checksum(scales))}"
+    nested = {"nested_absmax": state.state2.absmax, "nested_offset": state.offset} if state.nested else {}
+    return {"absmax": state.absmax} | nested
+
+
+def describe_scales(weight: Any) -> str:
+    """For the comparison of the ranks' models, since `setup` sends only the packed values."""
+    numbers = [int(checksum(scales)) for scales in scales_of(weight).values()]
+    return f" quantized from values with checksum {sum(numbers)}" if numbers else ""
 
 
 @contextmanager
@@ -56,12 +61,13 @@ def converting_4bit_layers(model: nn.Module, device: torch.device) -> Iterator[N
             layer.bias.data = layer.bias.data.to(layer.compute_dtype)
 
 
-def take_scales(model: nn.Module, state: dict[str, Any]) -> list[Callable[[], None]]:
+def take_scales(model: nn.Module, state: dict[str, Any], plain_name: Callable[[str], str]) -> list[Callable[[], None]]:
     """Take the scales out of a state that is about to be loaded. Return the functions that give them to the weights.
 
     Args:
         model: The model that will load the state.
         state: Tensors by their plain names.
+        plain_name: From the name of one of the model's parameters to its key in the state.
     """
     actions: list[Callable[[], None]] = []
     for path, layer in _4bit_layers(model).items():

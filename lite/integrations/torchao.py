@@ -65,12 +65,16 @@ class _NF4Parts(nn.Module):
 
     def keys(self, path: str, name: str) -> list[str]:
         """Those of the parts in a state dict."""
-        prefix = f"{path}.parametrizations.{name}".lstrip(".")
+        prefix = plain_name(f"{path}.parametrizations.{name}".lstrip("."))
         return [f"{prefix}.original{position}" for position in range(len(self.names))]
 
 
-def unwrap_nf4_weights(model: nn.Module) -> None:
-    """Make their codes and scales ordinary frozen parameters, which any engine can send, shard and compare."""
+def unwrap_nf4_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Make their codes and scales ordinary frozen parameters, which any engine can send, shard and compare.
+
+    Returns each weight by the plain name of its codes, which take its place in an optimizer.
+    """
+    replaced = {}
     for path, layer in list(model.named_modules()):
         for name, weight in list(layer.named_parameters(recurse=False)):
             if not _is_nf4(weight):
@@ -82,9 +86,8 @@ def unwrap_nf4_weights(model: nn.Module) -> None:
                 )
             parts = _NF4Parts(weight)
             parametrize.register_parametrization(layer, name, parts, unsafe=True)
-            # An optimizer may still hold the weight, which must not keep a whole copy alive.
-            parameters = layer.get_submodule(f"parametrizations.{name}").parameters()
-            vars(weight).update(zip(parts.names, parameters, strict=True))
+            replaced[parts.keys(path, name)[0]] = weight
+    return replaced
 
 
 def fit_nf4_weights(model: nn.Module, state: dict[str, Any], unwrapped: bool = True) -> None:
@@ -103,7 +106,7 @@ def fit_nf4_weights(model: nn.Module, state: dict[str, Any], unwrapped: bool = T
         in_parts = {name: steps[0] for name, steps in lists.items() if isinstance(steps[0], _NF4Parts)}
         for name, parts in (weights | in_parts).items():
             key = plain_name(f"{path}.{name}".lstrip("."))
-            part_keys = list(map(plain_name, parts.keys(path, name)))
+            part_keys = parts.keys(path, name)
             if unwrapped and name in in_parts:
                 if key in state:
                     state.update(zip(part_keys, parts.right_inverse(state.pop(key)), strict=True))

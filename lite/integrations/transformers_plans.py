@@ -13,6 +13,8 @@ _BERT = {
     "intermediate.dense": "colwise",
     "output.dense": "rowwise",
 }
+_T5_ATTENTION = {"[qkv]": "colwise", "o": "rowwise", "n_heads": "divide"}
+_T5_MLP = {"wi*": "colwise", "wo": "rowwise"}
 #: The plans of families that bring none, by the class of the layer at which the patterns begin.
 _PLANS = {
     # GPT-2's queries, keys and values are packed into one layer.
@@ -22,6 +24,12 @@ _PLANS = {
     "RobertaLayer": _BERT,
     "ViTAttention": {"[qkv]_proj": "colwise", "o_proj": "rowwise"},
     "ViTMLP": {"fc1": "colwise", "fc2": "rowwise"},
+    "T5Attention": _T5_ATTENTION,
+    "T5DenseActDense": _T5_MLP,
+    "T5DenseGatedActDense": _T5_MLP,
+    "MT5Attention": _T5_ATTENTION,
+    "MT5DenseActDense": _T5_MLP,
+    "MT5DenseGatedActDense": _T5_MLP,
 }
 #: Beside a colwise layer, these hold whole weights that meet its features. Not every family's plan says so.
 _ON_SPLIT_FEATURES = ("q_norm", "k_norm", "q_layernorm", "k_layernorm", "query_layernorm", "key_layernorm", "act_fn")
@@ -55,6 +63,9 @@ def vocabulary_styles(model: Any) -> dict[nn.Module, str]:
     is_plain = isinstance(embedding, nn.Embedding) and (output is None or is_plain_output)
     splits = is_plain and embedding.weight.numel() >= max(weight.numel() for weight in weights)
     styles = {embedding: "rowwise_split_input", output: "colwise_gather_output"}
+    for layer in model.modules():  # T5's encoder and decoder each have a layer of their own for this weight
+        if is_plain and isinstance(layer, nn.Embedding) and layer.weight is embedding.weight:
+            styles[layer] = styles[embedding]
     return {layer: style if splits else "replicate" for layer, style in styles.items() if layer is not None}
 
 
@@ -62,6 +73,25 @@ def layers_on_split_features(parent: nn.Module) -> list[nn.Module]:
     """For the attention or MLP around a colwise layer."""
     children = dict(parent.named_children()) if is_from_transformers(parent) else {}
     return [children[name] for name in _ON_SPLIT_FEATURES if name in children]
+
+
+def key_value_layers(attention: nn.Module) -> list[nn.Module]:
+    """The two projections of a grouped-query attention that have fewer heads. Empty for any other layer."""
+    children = dict(attention.named_children())
+    is_grouped = is_from_transformers(attention) and vars(attention).keys() >= {"head_dim", "num_key_value_groups"}
+    return [children["k_proj"], children["v_proj"]] if is_grouped and children.keys() >= {"k_proj", "v_proj"} else []
+
+
+def keep_one_key_value_head(attention: Any, copies: int) -> None:
+    """Describe a rank's part of an attention in which `copies` ranks share the queries of each key-value head."""
+    attention.num_key_value_groups //= copies
+    if "num_key_value_heads" in vars(attention):
+        attention.num_key_value_heads = 1
+
+
+def passes_position_bias(layer: nn.Module) -> bool:
+    """Whether it is T5's attention, which takes a bias for each head as `position_bias` and returns it second."""
+    return type(layer).__name__ in ("T5Attention", "MT5Attention") and is_from_transformers(layer)
 
 
 def asks_for_attention_weights(layer: nn.Module, kwargs: Mapping[str, Any]) -> bool:

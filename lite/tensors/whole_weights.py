@@ -16,6 +16,7 @@ from lite.adapters.nn import buffer_table, parameter_table, unsaved_buffer_names
 from lite.collectives.channel import Channel
 from lite.collectives.packing import to_bytes
 from lite.errors import CollectiveError
+from lite.integrations.bitsandbytes import scales_of
 from lite.pieces import is_dense
 from lite.tensors.checksums import checksums
 
@@ -70,7 +71,7 @@ class WeightSync:
             pass
 
     def _sync(self, snapshot: "_Snapshot") -> None:
-        tensors = snapshot.current_tensors()
+        tensors = _with_scales(snapshot.current_tensors())
         own = {name: _Report(snapshot.contents.get(name), after) for name, after in _contents(tensors).items()}
         rows = self._channel.differences(_END, own) or [{}]
         problems = []
@@ -121,7 +122,7 @@ class _Snapshot:
                     name = f"{path}.{key}".lstrip(".")
                     self._tensors[name] = tensor
                     self._layers[name] = layer, key
-        self.contents = _contents(self._tensors)
+        self.contents = _contents(_with_scales(self._tensors))
 
     def current_tensors(self) -> dict[str, Tensor]:
         """What stands in each tensor's place now, and the parameters that are new."""
@@ -135,6 +136,12 @@ class _Snapshot:
             if id(parameter) not in known:
                 tensors[f"the new {name}"] = parameter
         return tensors
+
+
+def _with_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A merge of adapters changes those of a 4-bit weight too."""
+    scales = {f"{name}.{key}": value for name, tensor in tensors.items() for key, value in scales_of(tensor).items()}
+    return tensors | scales
 
 
 def _contents(tensors: dict[str, Tensor]) -> dict[str, _Content]:

@@ -136,7 +136,7 @@ class Setups:
         with converting_4bit_layers(module, self._job.device), self.weight_files.converting():
             converted = convert_model(module, self._job)  # on the meta device this touches no memory
         if self._strategy.needs_group:
-            unwrap_nf4_weights(converted)
+            originals |= unwrap_nf4_weights(converted)
         # A script that places the model itself may keep weights on the meta device, as offloading does.
         from_meta = leave_meta_device(converted, self._job) if move_to_device and self._job.in_step else None
         unset = from_meta or self.skipped_initializers.take(converted, self._job)

@@ -1,7 +1,8 @@
 """Stage 3, where no rank holds the weights whole."""
 
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from lite.adapters.nn import parameter_table, uncompiled
 from lite.adapters.tensors import in_backward
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
+from lite.integrations.transformers_generation import generating_in_step
 from lite.nested import walk
 from lite.pieces import Piece
 
@@ -86,7 +88,8 @@ class PartitionedModel(DeepSpeedModel):
         self._unhooked.before_new_nodes()
         known = len(self._hooks.used_directly)
         try:
-            output = self._order.call(self.engine.module, function, *args, **kwargs)
+            with generating_in_step(self.module) if inspect.ismethod(function) else nullcontext():
+                output = self._order.call(self.engine.module, function, *args, **kwargs)
         except Exception:
             if not in_backward():  # activation checkpointing ends its second forward with an exception
                 self._hooks.abandon_forward()

@@ -196,7 +196,7 @@ def take_from_rank_zero(tensors: Sequence[Tensor], job: Job) -> None:
     for tensor in tensors:
         if tensor.layout != torch.strided:  # a sparse buffer, whose size only its own rank knows
             tensor.data = tensor.to(job.device)
-        elif job.mesh.rank == 0:
+        elif job.mesh.rank == 0 or type(tensor) not in (Tensor, nn.Parameter):  # a subclass may keep an alias
             tensor.data = tensor.detach().to(job.device).contiguous()
         else:
             tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype, device=job.device)

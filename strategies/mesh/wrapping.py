@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from lite.integrations.bitsandbytes import is_4bit
+
 #: The dtypes of quantized weights. An older FSDP asks for a gradient on each new shard, which these cannot have.
 _PACKED = (torch.uint8, torch.int8) if torch.__version__ >= "2.13" else ()
 
@@ -95,12 +97,17 @@ def _by_unit(root: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, list[nn
     return held
 
 
+def _is_packed(parameter: nn.Parameter) -> bool:
+    """Another class may keep its values in attributes too, as the int8 weights of bitsandbytes do."""
+    return parameter.dtype in _PACKED and (type(parameter) is nn.Parameter or is_4bit(parameter))
+
+
 def shardable(parameters: list[nn.Parameter]) -> set[nn.Parameter]:
     """FSDP needs rows to split, real floats or packed bytes, and one dtype for all of a unit's gradients."""
     candidates = [
         parameter
         for parameter in parameters
-        if parameter.ndim and parameter.numel() and (parameter.is_floating_point() or parameter.dtype in _PACKED)
+        if parameter.ndim and parameter.numel() and (parameter.is_floating_point() or _is_packed(parameter))
     ]
     trained_sizes: Counter[torch.dtype] = Counter()
     for parameter in candidates:

@@ -35,6 +35,7 @@ from tests.strategies.test_pipeline import gpt2
 from tests.support import Cases, assert_close, on_ranks
 
 _VIT = transformers.ViTModel
+_T5 = transformers.T5ForConditionalGeneration
 _ROBERTA = transformers.RobertaModel
 MLP_PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 ATTENTION_PLAN = {"blocks.*.[qkv]": "colwise", "blocks.*.out": "rowwise"}
@@ -116,9 +117,20 @@ class InHalfPrecision(nn.Module):
         return hidden.bfloat16()
 
 
-def with_lora():
-    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj", "lm_head"], init_lora_weights=False)
-    return get_peft_model(llama(), config)
+class SequenceToSequence(nn.Module):
+    def __init__(self, **changes):
+        super().__init__()
+        sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4, "vocab_size": VOCABULARY}
+        options = {"dropout_rate": 0.0, "decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"}
+        self.t5 = _T5(transformers.T5Config(**sizes | options | changes))
+
+    def forward(self, batch):
+        return self.t5(input_ids=batch[:, 1:], attention_mask=batch[:, 1:] > 9, decoder_input_ids=batch).logits
+
+
+def with_lora(**changes):
+    config = LoraConfig(r=2, target_modules=["q_proj", "v_proj", "down_proj", "lm_head"], init_lora_weights=False)
+    return get_peft_model(llama(**changes), config)
 
 
 SUMMED = {"blocks.*.between.weight": "replicated_with_grad_allreduce"}
@@ -141,6 +153,12 @@ RIGHT = {
     "positions_first": (functools.partial(Encoder, batch_first=False), None),
     "attention_weights_among_the_results": (functools.partial(llama, attn_implementation="eager"), None),
     "lora": (with_lora, None),
+    "one_key_value_head": (functools.partial(qwen, num_key_value_heads=1, attention_bias=True), None),
+    "one_key_value_head_with_lora": (
+        functools.partial(with_lora, num_key_value_heads=1, attn_implementation="eager"),
+        None,
+    ),
+    "t5": (SequenceToSequence, None),
     "bert": (bert, None),
     "gpt2": (gpt2, None),
     "an_addition_to_the_own_plan": (
@@ -318,6 +336,35 @@ def lite_has_plans_for_vit_and_roberta(lite):
 
 
 @case
+def t5_and_repeated_heads_generate_and_show_their_attention(lite):
+    options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_attentions": True}
+    for build, shown in (
+        (lambda: SequenceToSequence(attn_implementation="eager", feed_forward_proj="relu").t5, "cross_attentions"),
+        (functools.partial(llama, num_key_value_heads=1, attn_implementation="eager"), "attentions"),
+    ):
+        model = lite.setup(plain(build).eval())
+        found, expected = (each.generate(tokens(2), **options) for each in (model, plain(build).eval()))
+        assert_close((found.sequences, found[shown]), (expected.sequences, expected[shown]), 1e-5)
+        held = sum(getattr(weight, "to_local", weight.detach)().numel() for weight in model.parameters())
+        assert held <= 1.15 * sum(weight.numel() for weight in model.parameters()) / lite.world_size
+
+
+@case
+def t5_and_repeated_heads_take_dropout(lite):
+    """The trial refuses wrong draws, and the whole weights would drift apart with them."""
+    adapters = LoraConfig(r=2, target_modules=["k_proj"], lora_dropout=0.5, init_lora_weights=False)
+    for build in (
+        functools.partial(SequenceToSequence, dropout_rate=0.3),
+        lambda: get_peft_model(llama(num_key_value_heads=1, attention_dropout=0.3), adapters),
+    ):
+        model, _ = prepare(lite, build)
+        logits = logits_of(model.train(), tokens(2)).detach()
+        assert not logits.allclose(logits_of(model.eval(), tokens(2)))
+        first, second, *_ = lite.all_concat([logits], group=torch.distributed.group.WORLD)
+        assert_close(first, second)
+
+
+@case
 def flash_attention_is_tried_as_torchs_own(lite):
     def flash(layer, *args, **kwargs):
         calls.append(layer)
@@ -354,6 +401,12 @@ def test_a_split_model(mesh, name):
     cases.results(name, mesh, MESHES[mesh])
 
 
+@pytest.mark.slow
+def test_two_key_value_heads_on_four_ranks():
+    results = on_ranks(functools.partial(trained, qwen, None), strategy="mesh:tensor=4", devices=4)
+    assert_close(results[0], train_plainly(qwen), 1e-5)
+
+
 @slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_bf16(precision):
@@ -382,7 +435,11 @@ def test_a_compiled_model_and_offloaded_weights():
 REFUSED = {
     "no_plan": (Net, None, r"no plan of its own.*blocks\.\*\.up"),
     "no_match": (Net, {"block.*.up": "colwise"}, r"'block\.\*\.up' in `tensor_plan` matches no layer"),
-    "heads": (functools.partial(llama, num_key_value_heads=1), None, r"1 heads of .*k_proj do not divide"),
+    "heads": (
+        functools.partial(llama, hidden_size=24, num_attention_heads=6, num_key_value_heads=3),
+        None,
+        r"3 heads of .*k_proj do not divide",
+    ),
     "features": (functools.partial(Net, functools.partial(MLP, width=7)), MLP_PLAN, "7 output features.*do not divide"),
     "no_partner": (Net, {"blocks.*.up": "colwise"}, "up colwise, but no rowwise.*colwise_gather_output"),
     "not_linear": (Net, {"blocks.*.norm": "colwise"}, "LayerNorm that the tensor axis cannot split"),
@@ -462,10 +519,22 @@ def test_attention_weights_cover_all_heads():
         optimizer.step()
         return weights.detach(), lite.full_state_dict(model)
 
-    own_plan = {"[qkv]": "colwise", "out": "rowwise"}
+    own_plan = {"[qkv]": "colwise", "out": "rowwise", "": "gather_results"}
     for function, plan in ((torch.no_grad()(run), None), (run_own, own_plan)):
         results = on_ranks(function, strategy=MeshStrategy(tensor=2, tensor_plan=plan))
         assert_close(results, [function(Plain())] * 2, 1e-5)
+
+
+def test_a_further_split_result_must_be_declared():
+    def run(lite):
+        plan = {"[qkv]": "colwise", "out": "rowwise"}
+        lite.strategy.tensor_plan = plan
+        with pytest.raises(MisconfigurationException, match=r"'': 'gather_results'.*'': 'split_results'"):
+            lite.setup(ShowingAttention())(torch.ones(2, 3, 8))
+        lite.strategy.tensor_plan = plan | {"": "split_results"}
+        return lite.setup(ShowingAttention())(torch.ones(2, 3, 8))[1].shape
+
+    assert on_ranks(run, strategy="mesh:tensor=2") == [(2, 1, 3, 3)] * 2
 
 
 def test_a_loss_on_the_attention_weights_of_some_heads_is_refused():

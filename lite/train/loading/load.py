@@ -66,7 +66,7 @@ class WeightLoad:
         self._watch(module)
         state = self._readable(with_plain_keys(saved, module))
         with self._writes:  # it reads what is used
-            self._at_commit += take_scales(module, state)
+            self._at_commit += take_scales(module, state, plain_name)
             fit_nf4_weights(module, state)
         options = {"strict": strict} if _takes_strict(module) else {}
         with self._stand_ins(module), without_engine_hooks(module), accepting_plain_keys(module), self._writes:

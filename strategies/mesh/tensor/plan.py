@@ -53,6 +53,12 @@ _WHOLE = ("replicate", "keep_full_weight")
 SUMMED = "replicated_with_grad_allreduce"
 #: For an attribute, such as a number of heads, that is to describe this rank's part.
 DIVIDED = "divide"
+#: For a sublayer whose further results cover only this rank's heads: whether they are gathered, as attention weights
+#: should be, or stay so, as a cache must that the layer gets back.
+GATHERED_RESULTS = "gather_results"
+SPLIT_RESULTS = "split_results"
+#: These split nothing, and so may be added to a model's own plan.
+_ADDITIONS = (SUMMED, DIVIDED, GATHERED_RESULTS, SPLIT_RESULTS)
 _TORCH_LAYERS = {"self_attn": "colwise", "multihead_attn": "colwise", "linear1": "colwise", "linear2": "rowwise"}
 
 #: The attributes in which attention layers keep the number of their heads, and the width of one. They serve for errors.
@@ -76,6 +82,10 @@ class Plan:
     styles: dict[nn.Module, Style] = field(default_factory=dict)
     summed: list[Member] = field(default_factory=list)
     divided: list[Member] = field(default_factory=list)
+    #: `GATHERED_RESULTS` or `SPLIT_RESULTS`, for the sublayers that have such an entry.
+    results: dict[nn.Module, str] = field(default_factory=dict)
+    #: The attention layers with fewer key-value heads than there are ranks, and how many ranks use each head.
+    repeated: dict[nn.Module, int] = field(default_factory=dict)
 
     @property
     def has_torchs_styles(self) -> bool:
@@ -88,6 +98,8 @@ class Plan:
             {counterparts[layer]: style for layer, style in self.styles.items() if layer in counterparts},
             [(counterparts[layer], name) for layer, name in self.summed if layer in counterparts],
             [(counterparts[layer], name) for layer, name in self.divided if layer in counterparts],
+            {counterparts[layer]: entry for layer, entry in self.results.items() if layer in counterparts},
+            {counterparts[layer]: copies for layer, copies in self.repeated.items() if layer in counterparts},
         )
 
     def add(self, root: nn.Module, pattern: str, style: Any) -> bool:
@@ -103,7 +115,9 @@ class Plan:
             self.summed.extend(members + _parameters_in(layers))
             return bool(members or layers)
         for layer in layers:
-            if style in _WHOLE:
+            if style in (GATHERED_RESULTS, SPLIT_RESULTS):
+                self.results[layer] = style
+            elif style in _WHOLE:
                 self.styles.pop(layer, None)
             else:
                 self.styles[layer] = _fitted(layer, (_WAYS | _SYNONYMS).get(style, style))
@@ -121,7 +135,7 @@ def check_plan(given: Any) -> None:
         )
     for pattern, style in given.items():
         if not (_is_name_of_a_style(style) or isinstance(style, ParallelStyle)):
-            raise invalid_choice(f"tensor_plan[{pattern!r}]", style, [*_WAYS, SUMMED, DIVIDED])
+            raise invalid_choice(f"tensor_plan[{pattern!r}]", style, [*_WAYS, *_ADDITIONS])
 
 
 def resolve_plan(model: nn.Module, given: Mapping[str, Any] | None, ranks: int, matched: set[str]) -> Plan:
@@ -129,12 +143,12 @@ def resolve_plan(model: nn.Module, given: Mapping[str, Any] | None, ranks: int, 
 
     Args:
         model: The script's model.
-        given: The script's plan. If it is None, or says only what is summed or divided, the model's own applies.
+        given: The script's plan. If it is None, or splits no layer, the model's own applies.
         ranks: The size of the tensor axis.
         matched: The patterns that fitted one of the job's earlier models. It is added to.
     """
     plan = Plan({layer: plain_name(path) for path, layer in model.named_modules()})
-    if given is None or (given and all(style in (SUMMED, DIVIDED) for style in given.values())):
+    if given is None or (given and all(style in _ADDITIONS for style in given.values())):
         _add_own_plan(model, plan)
     for pattern, style in (given or {}).items():
         if plan.add(model, pattern, style):
@@ -144,11 +158,12 @@ def resolve_plan(model: nn.Module, given: Mapping[str, Any] | None, ranks: int, 
                 f"The pattern {pattern!r} in `tensor_plan` matches no {'integer' if style == DIVIDED else 'layer'}. "
                 f"A `*` stands for one level of a name. The layers that can be split are: {_splittable(plan)}."
             )
+    _repeat_key_value_heads(plan, ranks)
     parents = {child: layer for layer in model.modules() for child in layer.children()}
     for layer, style in plan.styles.items():
         if isinstance(style, Way):
             _check_kind(layer, plan.paths[layer], style)
-            _check_division(parents.get(layer, model), layer, plan.paths[layer], style, ranks)
+            _check_division(parents.get(layer, model), layer, plan, ranks)
         if style is Way.COLWISE:
             plan.summed.extend(_parameters_in(transformers_plans.layers_on_split_features(parents.get(layer, model))))
     for layer, name in plan.divided:
@@ -172,7 +187,7 @@ def widths(layer: Any) -> tuple[int, int]:
 
 
 def _is_name_of_a_style(style: Any) -> bool:
-    return isinstance(style, str) and style in (*_WAYS, *_SYNONYMS, *_WHOLE, SUMMED, DIVIDED)
+    return isinstance(style, str) and style in (*_WAYS, *_SYNONYMS, *_WHOLE, *_ADDITIONS)
 
 
 def _matching(pattern: str, root: nn.Module) -> list[nn.Module]:
@@ -218,6 +233,18 @@ def _add_own_plan(model: nn.Module, plan: Plan) -> None:
         )
 
 
+def _repeat_key_value_heads(plan: Plan, ranks: int) -> None:
+    """Their weights are still split evenly, so each is held once. A rank takes its head from the gathered output."""
+    for attention in plan.paths:
+        layers = transformers_plans.key_value_layers(attention)
+        if not layers or any(plan.styles.get(layer) is not Way.COLWISE for layer in layers):
+            continue
+        heads = widths(layers[0])[1] // vars(attention)["head_dim"]
+        if 0 < heads < ranks and ranks % heads == 0:
+            plan.repeated[attention] = ranks // heads
+            plan.styles.update(dict.fromkeys(layers, Way.COLWISE_GATHER_OUTPUT))
+
+
 def _fitted(layer: nn.Module, style: Style) -> Style:
     """torch's two styles in their default form get the checks that the names get."""
     given: Any = style
@@ -249,11 +276,14 @@ def _check_kind(layer: nn.Module, path: str, way: Way) -> None:
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    names = {name for name, _ in layer.named_parameters()}
-    return can_be_split(layer) and "weight" in names and names <= {"weight", "bias"}
+    weights = dict(layer.named_parameters())
+    has_float_weight = "weight" in weights and weights["weight"].is_floating_point()  # not a quantized one
+    return can_be_split(layer) and has_float_weight and weights.keys() <= {"weight", "bias"}
 
 
-def _check_division(parent: nn.Module, layer: Any, path: str, way: Way, ranks: int) -> None:
+def _check_division(parent: nn.Module, layer: Any, plan: Plan, ranks: int) -> None:
+    path = plan.paths[layer]
+    way: Any = plan.styles[layer]
     if way is Way.HEADS:
         _check_count(layer.num_heads, f"heads of {path}", ranks)
         return
@@ -263,7 +293,7 @@ def _check_division(parent: nn.Module, layer: Any, path: str, way: Way, ranks: i
         for width in _numbers(parent, _HEAD_WIDTHS):
             if outputs % width == 0:
                 _check_count(outputs // width, f"heads of {path}", ranks)
-        for count in _numbers(parent, HEAD_COUNTS):
+        for count in _numbers(parent, () if parent in plan.repeated else HEAD_COUNTS):
             _check_count(count, f"heads of {path}", ranks)
         _check_count(outputs, f"output features of {path}", ranks)
     elif way is not Way.COLWISE_GATHER_OUTPUT and not isinstance(layer, nn.Embedding):

@@ -10,21 +10,26 @@ from torch import Tensor, nn
 from lite.adapters.nn import parameter_table
 from lite.adapters.tensors import never_compiled
 from lite.errors import MisconfigurationException
-from lite.integrations.transformers_plans import asks_for_attention_weights, is_from_transformers
+from lite.integrations.transformers_plans import (
+    asks_for_attention_weights,
+    is_from_transformers,
+    passes_position_bias,
+)
 from lite.nested import map_leaves, walk
 
 from .axis import TensorAxis
 from .copies import ModelCopy, placements_of
 from .dropout import draw_apart_after
+from .heads import repeat_key_value_heads, with_whole_position_bias
 from .layers import apply_styles
-from .plan import DIVIDED, HEAD_COUNTS, SUMMED, Member, Plan, Way, pattern_of
+from .plan import DIVIDED, GATHERED_RESULTS, HEAD_COUNTS, SPLIT_RESULTS, SUMMED, Member, Plan, Way, pattern_of
 from .trial import Difference, Trial, split_dimension, trial_settings
 
 #: The attributes in which attention layers keep the width of all their heads together. They serve for errors.
 _WIDTHS = ("embed_dim", "all_head_size", "hidden_size", "inner_dim", "d_model", "dim", "n_embd")
 
-#: The paths of a sublayer's further results that cover only this rank's heads. Attention weights come with the
-#: dimension along which they are joined. Others stay split, since the layer may get them back, as it does a cache.
+#: The paths of a sublayer's further results that cover only this rank's heads. Each comes with the dimension
+#: along which it is gathered, or None if it stays split.
 SplitResults = dict[str, int | None]
 
 
@@ -78,7 +83,10 @@ class Sublayer:
         self._copy = ModelCopy(layer)
         shapes = [(name, weight.shape) for name, weight in layer.named_parameters()]
         members = [(pattern_of(plan.paths[owner]), name) for owner, name in plan.summed + plan.divided]
-        self._kind = f"{layer!r} {shapes} {[plan.styles.get(inner) for inner in layer.modules()]} {members}"
+        #: What becomes of split results. Those of transformers' layers are a cache, or weights that nobody asked for.
+        self._results = plan.results.get(layer, SPLIT_RESULTS if is_from_transformers(layer) else None)
+        styles = [plan.styles.get(inner) for inner in layer.modules()]
+        self._kind = f"{layer!r} {shapes} {styles} {members} {self._results}"
         #: Set after a call with gradients. One without does not show which inputs need them.
         self._split_results: SplitResults | None = None
         own_forward = _prepare(layer, plan, axis)
@@ -142,8 +150,15 @@ class Sublayer:
         results: SplitResults = {}
         for path, output in expected.outputs.items():
             if path not in whole:
-                is_joined = not is_from_transformers(self._layer) and not ((output < 0) | (output > 1)).any()
-                results[path] = split_dimension(found.outputs[path].shape, output.shape) if is_joined else None
+                dimension = split_dimension(found.outputs[path].shape, output.shape)
+                results[path] = dimension if self._results == GATHERED_RESULTS else None
+        if results and self._results is None:
+            pattern = pattern_of(self._plan.paths[self._layer])
+            raise MisconfigurationException(
+                f"{self._name} returns a further result that covers only this rank's heads or features. Add "
+                f"{ {pattern: GATHERED_RESULTS} } to `tensor_plan` if the script needs all, as of attention weights, "
+                f"or { {pattern: SPLIT_RESULTS} } if only this layer gets it back, as it does a cache."
+            )
         return results
 
     def _refusal(self, difference: Difference) -> MisconfigurationException:
@@ -170,13 +185,15 @@ def split_weights(plan: Plan, axis: TensorAxis) -> None:
     apply_styles(plan.styles, axis)
     for layer, name in plan.divided:
         vars(layer)[name] //= axis.size
+    for attention, copies in plan.repeated.items():
+        repeat_key_value_heads(attention, copies, axis)
 
 
 def _prepare(layer: nn.Module, plan: Plan, axis: TensorAxis) -> Callable[..., Any]:
     """Arrange the dropout in a sublayer or its copy. Return a forward whose backward adds up the partial gradients."""
     linears = [inner for inner, style in plan.styles.items() if style in (Way.COLWISE, Way.ROWWISE)]
     draw_apart_after(linears, layer, axis.draws)
-    forward = layer.forward
+    forward = with_whole_position_bias(layer, axis) if passes_position_bias(layer) else layer.forward
     summed: list[Member] = list(dict.fromkeys(plan.summed))
 
     @wraps(forward)
@@ -198,10 +215,11 @@ def _join_if_asked(axis: TensorAxis, layer: nn.Module, args: Any, kwargs: dict[s
     """transformers collects attention weights with a hook on the innermost layer, which comes after this one."""
     if not (isinstance(output, tuple) and asks_for_attention_weights(layer, kwargs)):
         return output
-    weights = output[1]
+    position = 2 if passes_position_bias(layer) else 1
+    weights = output[position]
     if not (isinstance(weights, Tensor) and weights.ndim == 4):
         return output
-    return output[0], axis.joined(weights, 1, weights.shape[1] * axis.size), *output[2:]
+    return *output[:position], axis.joined(weights, 1, weights.shape[1] * axis.size), *output[position + 1 :]
 
 
 def _refusing_gradients(result: Tensor, layer_name: str) -> Tensor:
@@ -212,7 +230,8 @@ def _refusing_gradients(result: Tensor, layer_name: str) -> Tensor:
             return
         raise MisconfigurationException(
             f"The loss depends on a further result of {layer_name}, such as its attention weights, of which each rank "
-            "along the tensor axis has only some heads. Leave that layer out of `tensor_plan`, or use the shard axis."
+            "along the tensor axis has only some heads. Give a layer of your own the style "
+            f"{GATHERED_RESULTS!r}, leave it out of `tensor_plan`, or use the shard axis."
         )
 
     if not result.requires_grad:
