@@ -69,6 +69,7 @@ grid-test: $(VENV)/ready
 
 mesh-test: $(VENV)/ready
 	LITE_TEST_MESHES=1 $(BIN)/pytest -q tests/conformance/test_meshes.py tests/examples/test_finetune_lm.py \
+		tests/conformance/test_experts.py tests/strategies/test_experts.py \
 		$(addprefix tests/strategies/test_,mesh_strategy.py model_parallel.py tensor.py pipeline_meshes.py)
 
 # torch_xla 2.9 needs torch 2.9, which is also the oldest that Lite supports.

@@ -61,6 +61,7 @@ nav:
       - fsdp.md
       - mesh.md
       - pipeline.md
+      - experts.md
       - quantized.md
       - deepspeed.md
       - sharded.md

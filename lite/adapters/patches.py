@@ -6,7 +6,7 @@ several of them under `@contextmanager`. Code that needs it calls `job.patches.h
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial, update_wrapper
 from typing import Any
@@ -20,6 +20,7 @@ Patch = Callable[[], AbstractContextManager[Any]]
 # A patch is global, so the jobs of a process share it.
 _holders: Counter[Patch] = Counter()
 _undo: dict[Patch, ExitStack] = {}
+_NOT_THERE = object()
 
 
 class Patches:
@@ -76,6 +77,23 @@ def patched(owner: Any, name: str, make: Callable[[Any], Any]) -> Iterator[None]
             delattr(owner, name)
         else:
             setattr(owner, name, original)
+
+
+@contextmanager
+def temporarily(entries: Iterable[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    """Put each value into its table under its key, such as a layer's attributes or parameters, and then take it out."""
+    entries = list(entries)
+    before = [(table, key, table.get(key, _NOT_THERE)) for table, key, _ in entries]
+    for table, key, value in entries:
+        table[key] = value
+    try:
+        yield
+    finally:
+        for table, key, value in before:
+            if value is _NOT_THERE:
+                table.pop(key, None)
+            else:
+                table[key] = value
 
 
 def patched_inside(function: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:

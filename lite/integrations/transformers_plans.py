@@ -44,6 +44,13 @@ def plans_in(model: nn.Module) -> Iterator[tuple[nn.Module, Mapping[str, Any]]]:
             yield layer, _PLANS[type(layer).__name__]
 
 
+def expert_patterns(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The patterns of the layers to which the model's own plans send tokens, each with the layer at which it begins."""
+    for owner in pretrained_models(model):
+        plan = getattr(owner, "ep_plan", None) or {}
+        yield from ((owner, pattern) for pattern, style in plan.items() if style == "ep_dispatch_experts")
+
+
 def pretrained_models(layer: nn.Module) -> Iterator[Any]:
     """The outermost ones, which may sit inside PEFT's wrapper or the script's own."""
     if hasattr(type(layer), "tp_plan"):

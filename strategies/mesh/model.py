@@ -216,6 +216,9 @@ class FSDPModel(GatheringModel):
             return
         if self._has_second_order_graphs or isinstance(self._root.engine, NoShardUnit):
             self.reshard()
+        for unit in self._units:
+            if isinstance(unit.engine, NoShardUnit):  # FSDP releases its own
+                unit.engine.release()
         if self._reduces:
             self._average_whole_gradients()  # now, so that the script finds all gradients complete
 

@@ -23,6 +23,7 @@ from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
 from .adapter import FSDPUnit, hook_tables
 from .axes import FABRIC_AXES, arrange, check_sizes, fit_sizes
+from .expert import ExpertPlan
 from .no_shard import NoShardUnit
 from .parameters import Engine
 from .sharding import engines_of, shard_module
@@ -100,7 +101,12 @@ class ModelParallelStrategy(MeshStrategy):
     def _plan_for(self, module: nn.Module) -> None:
         """The function takes the place of a plan."""
 
-    def _parallelize(self, module: nn.Module, tensor: object) -> tuple[dict[nn.Module, Engine], ModelTrial | None]:
+    def _experts_of(self, module: nn.Module) -> ExpertPlan:
+        return {}
+
+    def _parallelize(
+        self, module: nn.Module, tensor: object, expert_plan: object
+    ) -> tuple[dict[nn.Module, Engine], ModelTrial | None]:
         job = self.job
         originals = set(module.parameters())
         _start_alike(module, job)

@@ -53,7 +53,7 @@ def _hand_over(reference: "weakref.ref[Any]", position: int, shard: Any, gathere
 
 
 class NoShardUnit:
-    """As `FSDPUnit`, for a model's one unit, which holds all its split parameters."""
+    """As `FSDPUnit`, for split parameters that no other rank has: all of a model's, or a layer's experts."""
 
     _events: UnitEvents
 
@@ -76,7 +76,7 @@ class NoShardUnit:
                 parameter.gathered.requires_grad = parameter.shard.requires_grad  # a frozen one takes no hooks
         if self.parameters:
             self._root.register_forward_pre_hook(self._before_forward)
-            self._root.register_forward_hook(self._after_forward)
+            self._root.register_forward_hook(self._after_forward, always_call=True)  # a recomputation ends by raising
 
     def gather(self) -> None:
         if self.parameters and not self.is_gathered:

@@ -99,6 +99,7 @@ class FSDPOptimizer(OptimizerHandle):
                     for _, leaf in walk(state[shard]):
                         guard(leaf, self.job)
         self._parameter_ids = {id(parameter) for parameter in self.parameters()}
+        self._has_several_meshes = len(_split_by_kind({"params": self.parameters()})) > 1
 
     # Gradients
 
@@ -115,7 +116,9 @@ class FSDPOptimizer(OptimizerHandle):
         """Each element counts once in each copy of the model, however many of its ranks hold it."""
         later_along = {name for name in ("shard", "tensor") if self.job.mesh.index(name) > 0}
         with without_subclass_overrides():
-            counted = [parameter for parameter in self.parameters() if later_along.issubset(split_axes(parameter))]
+            axes = [(parameter, split_axes(parameter)) for parameter in self.parameters()]
+        # Within a copy, no two ranks have the same part of an expert.
+        counted = [parameter for parameter, names in axes if "expert" in names or later_along.issubset(names)]
         return local_gradients(counted)
 
     @never_compiled
@@ -187,7 +190,7 @@ class FSDPOptimizer(OptimizerHandle):
     def _groups_of_one_kind(self) -> Iterator[None]:
         """torch's foreach and fused kernels take plain tensors or the shards of one mesh, but no mixture."""
         groups = self.optimizer.param_groups
-        if self._extra.parameters or self.job.mesh.size("tensor") > 1:
+        if self._extra.parameters or self._has_several_meshes:
             self.optimizer.param_groups = [part for group in groups for part in _split_by_kind(group)]
         try:
             yield

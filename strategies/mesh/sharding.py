@@ -1,6 +1,6 @@
 """The parallelism along the mesh's "shard" axis: FSDP2, which splits the rows of every weight over the ranks."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from lite.adapters.nn import parameter_table
@@ -28,6 +28,7 @@ from ..common.replicas import copy_from_rank_zero
 from ..common.sharding import refusal, refuse_sparse
 from .adapter import FSDPUnit, Holder, spread_like
 from .axes import DATA_AXES, strategy_name
+from .expert import SpreadExperts
 from .layout import own_box
 from .no_shard import NoShardUnit, holders_of
 from .parameters import Engine, ShardedParameter
@@ -63,7 +64,13 @@ def check_shardable(module: nn.Module, job: Job) -> None:
 
 
 def apply_sharding(
-    root: Entry, blocks: Collection[nn.Module], mesh: DeviceMesh, options: ShardOptions, split: Templates, job: Job
+    root: Entry,
+    blocks: Collection[nn.Module],
+    mesh: DeviceMesh,
+    options: ShardOptions,
+    split: Templates,
+    experts: SpreadExperts | None,
+    job: Job,
 ) -> dict[nn.Module, Engine]:
     """Shard rank 0's weights, with one unit at a time on the device. Return the units' engines, the root's last.
 
@@ -72,11 +79,15 @@ def apply_sharding(
         blocks: The layers that become units of their own.
         mesh: The "shard" axis, after the "replicate" axis if there is one.
         options: How the weights are kept.
-        split: The weights that the tensor axis splits first.
+        split: The weights that the tensor and expert axes split first.
+        experts: Each of their layers is a unit too, on a mesh of its own.
         job: The job.
     """
     # The model itself is no block: the root's hooks serve all its methods, and a block's only `forward`.
-    cut = cut_into_units(root, [block for block in blocks if block is not root.module])
+    expert_layers = [] if experts is None else experts.layers
+    inside_experts = {inner for layer in expert_layers for inner in layer.modules()}
+    dense_blocks = [block for block in blocks if block is not root.module and block not in inside_experts]
+    cut = cut_into_units(root, [*dense_blocks, *expert_layers])
     _refuse_unshardable(root.module, set(cut.whole).intersection(split))
     root.tied = nn.ParameterList(cut.tied)
     holders = holders_of(root)
@@ -84,13 +95,17 @@ def apply_sharding(
     for module, originals in cut.sharded.items():
         take_from_rank_zero(originals, job)
         parameters = [_own_part(original, split, holders) for original in originals]
-        shard_module(module, parameters, mesh, options, is_root=module is root)
+        if experts is None or module not in expert_layers:
+            shard_module(module, parameters, mesh, options, is_root=module is root)
+        elif experts.axis.data_mesh is not None:
+            shard_module(module, parameters, experts.axis.data_mesh, options, False, experts.axis.fsdp_placement)
         for original in originals:
             drop_values(original)
         del parameters
         release_freed_memory()
-    use_shared_memory(cut.sharded, job)
-    return engines_of(list(cut.sharded))
+    use_shared_memory([module for module in cut.sharded if module not in expert_layers], job)
+    unsharded = {layer: NoShardUnit(layer) for layer in expert_layers if not isinstance(layer, FSDPModule)}
+    return {**unsharded, **engines_of([module for module in cut.sharded if module not in unsharded])}
 
 
 def split_without_fsdp(root: Entry, split: Templates, job: Job) -> dict[nn.Module, Engine]:
@@ -108,14 +123,20 @@ def split_without_fsdp(root: Entry, split: Templates, job: Job) -> dict[nn.Modul
 
 
 def shard_module(
-    module: nn.Module, parameters: Collection[nn.Parameter], mesh: DeviceMesh, options: ShardOptions, is_root: bool
+    module: nn.Module,
+    parameters: Collection[nn.Parameter],
+    mesh: DeviceMesh,
+    options: ShardOptions,
+    is_root: bool,
+    placement: Callable[[nn.Parameter], Any] | None = None,
 ) -> None:
-    """Make `module` a unit with these of its parameters."""
+    """Make `module` a unit with these of its parameters. `placement` says how one is split, if not by rows."""
     pins_memory = mesh.device_type == "cuda"
     fully_shard(
         module,
         mesh=mesh,
         reshard_after_forward=options.reshard_after_forward and not is_root,
+        shard_placement_fn=placement,
         offload_policy=CPUOffloadPolicy(pin_memory=pins_memory) if options.cpu_offload else OffloadPolicy(),
         ignored_params=set(module.parameters()) - set(parameters),
     )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from lite.errors import MisconfigurationException, choice_name, invalid_choice
+from lite.errors import MisconfigurationException, check_count, choice_name, invalid_choice
 from lite.fabric.policies import layers_chosen_by
 from lite.handles import Entry, ModelHandle, OptimizerHandle, plain_name
 from lite.integrations.torchao import is_low_bit_optimizer
@@ -26,6 +26,7 @@ from ..common.sharding import refusal
 from .activation_checkpointing import recompute_in_backward
 from .adapter import policy_classes
 from .axes import DATA_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
+from .expert import ExpertAxis, ExpertPlan, SpreadExperts, check_expert_plan, check_expert_size, resolve_expert_plan
 from .low_bit_optimizer import LowBitOptimizer
 from .model import FSDPModel
 from .no_shard import NoShardUnit
@@ -84,6 +85,9 @@ class MeshStrategy(Strategy):
         shard: Over how many ranks, each with samples of its own, the rows of every weight are split, as by FSDP.
         tensor: Over how many ranks the layers in `tensor_plan` are split. These ranks compute on the same samples.
         pipeline: Into how many stages the model's blocks are cut.
+        expert: Over how many of the ranks that shard the weights each layer's experts are spread. It adds no processes.
+        expert_plan: From patterns of names to "experts", for a layer that is called with tokens, their experts' indices
+            and their weights, or to "divide", for its attribute that counts them. The default is the model's own plan.
         tensor_plan: From patterns of layer names to "colwise", "rowwise" or torch's styles. The default is the
             model's own plan.
         pipeline_cuts: The name of the first block of each stage but the first. By default the stages are balanced by
@@ -114,6 +118,8 @@ class MeshStrategy(Strategy):
         tensor: int = 1,
         pipeline: int = 1,
         *,
+        expert: int = 1,
+        expert_plan: Mapping[str, str] | None = None,
         tensor_plan: Mapping[str, Any] | None = None,
         pipeline_cuts: Sequence[str] | None = None,
         auto_wrap_policy: Policy | None = None,
@@ -135,6 +141,11 @@ class MeshStrategy(Strategy):
             raise MisconfigurationException(f"{type(self).__name__} has no argument `{name}`. {advice}.")
         self.sizes = {"replicate": replicate, "shard": shard, "tensor": tensor, "pipeline": pipeline}
         check_sizes(self.sizes)
+        check_count("expert", expert)
+        self.expert = expert
+        check_expert_plan(expert_plan)
+        self.expert_plan = expert_plan
+        self._expert_axis: tuple[object, ExpertAxis] | None = None
         check_plan(tensor_plan)
         self.tensor_plan = tensor_plan
         check_block_names(pipeline_cuts, pipeline)
@@ -158,7 +169,7 @@ class MeshStrategy(Strategy):
         self.sync_every_backward = sync_every_backward
         self._models: Registry[FSDPModel] = Registry()
         self._torch_meshes: tuple[object, _TorchMeshes] | None = None
-        #: The patterns of `tensor_plan` that have matched a layer of some model.
+        #: The patterns of the plans that have matched a layer of some model.
         self._matched: set[str] = set()
 
     @property
@@ -169,6 +180,7 @@ class MeshStrategy(Strategy):
     def validate(self) -> None:
         self._pipeline = None
         self._torch_meshes = None
+        self._expert_axis = None
         self._matched = set()
         self.axes(self.job.cluster)
 
@@ -178,7 +190,9 @@ class MeshStrategy(Strategy):
             sizes |= self._sizes_from_pair(cluster)
         elif _SHARDING[self.sharding_strategy].copy_per_node and sizes["replicate"] == 1 and sizes["shard"] == -1:
             sizes["replicate"] = cluster.num_nodes
-        return arrange(fit_sizes(sizes, cluster.world_size))
+        sizes = fit_sizes(sizes, cluster.world_size)
+        check_expert_size(self.expert, sizes)
+        return arrange(sizes)
 
     def _sizes_from_pair(self, cluster: Cluster) -> dict[str, int]:
         pair: Any = self.copies_and_shards
@@ -204,28 +218,29 @@ class MeshStrategy(Strategy):
         check_same_model(module, job)
         job.channel.together("setup", lambda: check_shardable(module, job))
         make_groups(job.mesh)
-        spread_stage = partial(self._spread_stage, tensor=self._plan_for(module))
+        spread_stage = partial(self._spread_stage, tensor=self._plan_for(module), experts=self._experts_of(module))
         if job.mesh.size("pipeline") > 1:
             return self._connected_pipeline().setup_model(module, self.pipeline_cuts, spread_stage)
         return spread_stage(module)
 
-    def _spread_stage(self, module: nn.Module, tensor: _TensorSetup | None) -> ModelHandle:
+    def _spread_stage(self, module: nn.Module, tensor: _TensorSetup | None, experts: ExpertPlan) -> ModelHandle:
         """Spread the weights that `module` holds over the ranks of this rank's pipeline stage."""
         job = self._stage_job()
         originals = {plain_name(name): parameter for name, parameter in module.named_parameters()}
         changes = ModuleChanges(module)
         stale_views = StaleViews()
         with stale_views.watching(module, job.device):
-            engines, trial = self._parallelize(module, tensor)
+            engines, trial = self._parallelize(module, tensor, experts)
         changes.include_new_layers(module)
         units = make_units(module, engines, originals, stale_views, job)
-        cannot_wait = any(isinstance(engine, NoShardUnit) or engine.converts_dtypes for engine in engines.values())
+        fsdp_units = [engine for engine in engines.values() if not isinstance(engine, NoShardUnit)]
+        cannot_wait = not fsdp_units or any(engine.converts_dtypes for engine in fsdp_units)
         model = FSDPModel(module, job, units, changes, stale_views, cannot_wait or self.sync_every_backward, trial)
         self._models.add(model)
         return model
 
     def _parallelize(
-        self, module: nn.Module, tensor: _TensorSetup | None
+        self, module: nn.Module, tensor: _TensorSetup | None, expert_plan: ExpertPlan
     ) -> tuple[dict[nn.Module, Engine], ModelTrial | None]:
         """Apply the axes in order. Return the engines of the units, the root's last, and the trial, if one is due."""
         job = self._stage_job()
@@ -234,12 +249,15 @@ class MeshStrategy(Strategy):
         trial = None if tensor is None else tensor.trial
         if trial is not None:
             trial.take_over_dropout(module)
+        experts = SpreadExperts(expert_plan, self._connected_expert_axis()) if expert_plan else None
+        if experts is not None:
+            split |= experts.templates
         for layer in self._layers(module, "activation_checkpointing_policy"):
             recompute_in_backward(layer, job.precision)
         # Sharding comes last. Its hooks must surround a recomputation, and it splits whatever weights remain.
         root = Entry(module, job)
         if self._needs_fsdp():
-            return apply_sharding(root, blocks, self._meshes().data, self._shard_options(), split, job), trial
+            return apply_sharding(root, blocks, self._meshes().data, self._shard_options(), split, experts, job), trial
         return split_without_fsdp(root, split, job), trial
 
     def _plan_for(self, module: nn.Module) -> _TensorSetup | None:
@@ -252,6 +270,21 @@ class MeshStrategy(Strategy):
         assert tensor_mesh is not None
         axis = TensorAxis(tensor_mesh, job_along(self.job, "tensor"))
         return _TensorSetup(plan, axis, trial_of_plan(module, plan, axis, has_pipeline=mesh.size("pipeline") > 1))
+
+    def _experts_of(self, module: nn.Module) -> ExpertPlan:
+        """The tensor axis spreads experts too, unless the script has said which layers it is to split."""
+        has_own_plans = self.tensor_plan is None or self.expert_plan is not None
+        if self.expert == 1 and not (self.job.mesh.size("tensor") > 1 and has_own_plans):
+            return {}
+        return resolve_expert_plan(module, self.expert_plan, self.expert, self.job, self._matched)
+
+    def _connected_expert_axis(self) -> ExpertAxis:
+        """The same for all models, as `_meshes` are."""
+        meshes = self._meshes()
+        if self._expert_axis is None or self._expert_axis[0] is not meshes:
+            tensor = None if meshes.tensor is None else TensorAxis(meshes.tensor, job_along(self.job, "tensor"))
+            self._expert_axis = meshes, ExpertAxis(self.job, self.expert, tensor, self.cpu_offload)
+        return self._expert_axis[1]
 
     def _needs_fsdp(self) -> bool:
         """Without other samples FSDP would only copy. A job of one process keeps it, to behave as a larger one does."""
@@ -339,7 +372,8 @@ class FSDPStrategy(MeshStrategy):
     """
 
     def __init__(self, **options: Any) -> None:
-        for name in ("replicate", "shard", "tensor", "pipeline", "tensor_plan", "pipeline_cuts"):
+        axes = ("replicate", "shard", "tensor", "pipeline", "expert")
+        for name in (*axes, "tensor_plan", "pipeline_cuts", "expert_plan"):
             if name in options:
                 raise MisconfigurationException(f"FSDPStrategy has no argument `{name}`. Use `MeshStrategy`.")
         super().__init__(**options)

@@ -89,9 +89,10 @@ def train_plainly(build, round_size=8, make_optimizer=sgd):
     logs = []
     for start in range(0, len(samples()), 8):
         batches = list(DataLoader(samples()[start : start + 8], round_size))
-        loss = sum(loss_of(model, batch) * labelled(batch) for batch in batches) / sum(map(labelled, batches))
-        loss.backward()
-        logs.append([loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 2.0).item()])
+        losses = [loss_of(model, batch) * labelled(batch) / sum(map(labelled, batches)) for batch in batches]
+        for loss in losses:
+            loss.backward()
+        logs.append([sum(losses).item(), nn.utils.clip_grad_norm_(model.parameters(), 2.0).item()])
         optimizer.step()
         optimizer.zero_grad()
     return dict(model.state_dict()), torch.tensor(logs)

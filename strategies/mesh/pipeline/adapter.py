@@ -1,7 +1,7 @@
 """The private side of torch that the pipeline needs."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import temporarily
 from lite.adapters.tensors import never_compiled
 
 PRIVATE_NAMES: PrivateNames = (
@@ -22,24 +23,6 @@ PRIVATE_NAMES: PrivateNames = (
 Interceptor = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 #: The attribute of a layer that `intercepted` sets.
 CALL_ATTRIBUTE = "_compiled_call_impl"
-_NOT_THERE = object()
-
-
-@contextmanager
-def temporarily(entries: Iterable[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
-    """Put each value into its table under its key, such as a layer's attributes or parameters, and then take it out."""
-    entries = list(entries)
-    before = [(table, key, table.get(key, _NOT_THERE)) for table, key, _ in entries]
-    for table, key, value in entries:
-        table[key] = value
-    try:
-        yield
-    finally:
-        for table, key, value in before:
-            if value is _NOT_THERE:
-                table.pop(key, None)
-            else:
-                table[key] = value
 
 
 def intercepted(layers: Iterable[nn.Module], interceptor: Interceptor) -> AbstractContextManager[None]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lite.adapters.nn import forward_hooks
+from lite.adapters.patches import temporarily
 from lite.errors import CollectiveError
 from lite.integrations.transformers_balancing import recorded_router_logits
 from lite.nested import walk
@@ -19,7 +20,7 @@ from lite.runtime.job import Job
 from ...common.adapter import next_node_number
 from ..generators import States, set_torch_states, torch_states
 from .absent import AbsentTensor, ValuesNeeded, absent_results, cannot_be_cut, fill_in, without_values
-from .adapter import intercepted, temporarily
+from .adapter import intercepted
 from .side_effects import (
     BlockGraphs,
     Change,

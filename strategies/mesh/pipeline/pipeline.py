@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lite.adapters.patches import temporarily
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.runtime.job import Job
 from lite.strategy import MicroBatches
 from lite.train.registry import Registry
 
 from ..model import FSDPModel
-from .adapter import temporarily
 from .forward import StageForward, StageView
 from .links import CALL, Link
 from .model import PipelineModel

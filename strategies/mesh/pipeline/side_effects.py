@@ -18,12 +18,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table
+from lite.adapters.patches import temporarily
 from lite.adapters.tensors import write_count
 from lite.nested import walk
 
 from ...common.adapter import node_number
 from .absent import absent_value, cannot_be_cut, mark_absent
-from .adapter import CALL_ATTRIBUTE, base_of, temporarily
+from .adapter import CALL_ATTRIBUTE, base_of
 
 #: A root's name, and the keys that lead from it to a value.
 Path = tuple[Any, ...]

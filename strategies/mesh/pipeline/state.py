@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from lite.adapters.nn import buffer_table
+from lite.adapters.patches import temporarily
 from lite.nested import map_leaves, move, walk
 from lite.pieces import is_dense
 from lite.runtime.job import Job
@@ -19,7 +20,6 @@ from lite.tensors.checksums import checksums
 
 from ..subjobs import job_along
 from .absent import AbsentTensor, absent_tensor, cannot_be_cut, mark_present
-from .adapter import temporarily
 from .links import CALL, broadcast
 from .stages import EXTRA_STATE, Part, Slot, Stages
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table, forward_hooks, parameter_table
+from lite.adapters.patches import temporarily
 from lite.adapters.tensors import gradient_hooks, without_subclass_overrides
 from lite.collectives.packing import to_bytes
 from lite.runtime.job import Job
@@ -18,7 +19,6 @@ from ...common.placeholders import drop_values, new_placeholder, seal, unseal
 from ..axes import STAGE_AXES
 from ..subjobs import job_along
 from .absent import absent_tensor, cannot_be_cut
-from .adapter import temporarily
 from .links import broadcast
 from .stages import Stages, Weight
 from .state import StageState

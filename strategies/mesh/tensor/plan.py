@@ -105,13 +105,17 @@ class Plan:
     def add(self, root: nn.Module, pattern: str, style: Any) -> bool:
         """Add one entry, whose pattern begins at `root`. Return whether it matches anything."""
         owner_pattern, _, name = pattern.rpartition(".")
-        layers = _matching(pattern, root)
+        layers = layers_matching(pattern, root)
         if style == DIVIDED:
-            members = [(owner, name) for owner in _matching(owner_pattern, root) if type(vars(owner).get(name)) is int]
+            members = [
+                (owner, name) for owner in layers_matching(owner_pattern, root) if type(vars(owner).get(name)) is int
+            ]
             self.divided.extend(member for member in members if member not in self.divided)
             return bool(members)
         if style == SUMMED:
-            members = [(owner, name) for owner in _matching(owner_pattern, root) if name in parameter_table(owner)]
+            members = [
+                (owner, name) for owner in layers_matching(owner_pattern, root) if name in parameter_table(owner)
+            ]
             self.summed.extend(members + _parameters_in(layers))
             return bool(members or layers)
         for layer in layers:
@@ -190,7 +194,7 @@ def _is_name_of_a_style(style: Any) -> bool:
     return isinstance(style, str) and style in (*_WAYS, *_SYNONYMS, *_WHOLE, *_ADDITIONS)
 
 
-def _matching(pattern: str, root: nn.Module) -> list[nn.Module]:
+def layers_matching(pattern: str, root: nn.Module) -> list[nn.Module]:
     """As in torch, a `*` stays within one level of the name."""
     wanted = pattern.split(".")
     found = {}
@@ -211,7 +215,7 @@ def _splittable(plan: Plan) -> str:
 
 
 def _add_own_plan(model: nn.Module, plan: Plan) -> None:
-    """Entries that Lite has no style for, such as those for experts, leave their layers whole."""
+    """Entries that Lite has no style for leave their layers whole. Experts have a plan of their own."""
     for root, entries in transformers_plans.plans_in(model):
         for pattern, style in entries.items():
             if _is_name_of_a_style(style):
@@ -224,7 +228,7 @@ def _add_own_plan(model: nn.Module, plan: Plan) -> None:
         if isinstance(layer, (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)):
             for pattern, style in _TORCH_LAYERS.items():
                 plan.add(layer, pattern, style)
-    if not plan.styles:
+    if not plan.styles and not any(transformers_plans.expert_patterns(model)):
         raise MisconfigurationException(
             f"{type(model).__name__} has no plan of its own for the tensor axis. Pass `tensor_plan`, with 'colwise' "
             "for the layers that widen and 'rowwise' for those that narrow again, as in `{'blocks.*.up': 'colwise', "
