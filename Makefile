@@ -50,6 +50,7 @@ demo: $(VENV)/ready
 
 bench: $(VENV)/bench-ready
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.lengths $(ARGS)
 
 bench-memory: $(VENV)/ready
 	$(BIN)/python -m benchmarks.memory $(ARGS)

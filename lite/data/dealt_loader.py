@@ -18,7 +18,7 @@ from lite.data.lengths import Lengths
 from lite.data.order import Order
 from lite.data.passes import Split
 from lite.data.rebuild import check_rebuildable, rebuild
-from lite.data.splits import knows_ranks, length_of
+from lite.data.splits import knows_ranks, length_of, padding_sampler
 from lite.data.uncollated import Uncollated
 from lite.data.workers import iterates_plainly, reporting_parts
 from lite.errors import MisconfigurationException
@@ -99,6 +99,13 @@ class DealtLoader:
     @property
     def dataset_length(self) -> int | None:
         return length_of(self.loader.dataset)
+
+    @property
+    def communicates(self) -> bool:
+        """Whether all ranks open each pass together. A DistributedSampler's ranks are equally long by themselves."""
+        if self.split is Split.BY_SCRIPT:
+            return padding_sampler(self.order.source) is None
+        return self.split is not Split.NONE
 
     def iterate(self, deal: Deal) -> Iterator[Any]:
         """A new iterator of the loader, which draws from the dealer."""

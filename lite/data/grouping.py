@@ -17,8 +17,8 @@ _ATTENTION_LENGTH = 4096
 _PLANNED_PARTS = 128
 #: The limits on a batch's work that are tried, as multiples of the lowest. `**` may round differently on another CPU.
 _LIMITS = np.cumprod(np.full(400, 1.07))
-#: Longer samples count as this long where the fixed cost is concerned, since their unit may be finer than tokens.
-_LONGEST_TYPICAL = 512
+#: If a typical sample is more work than this, the fixed cost grows with it: the unit may be finer than tokens.
+_LARGEST_TYPICAL_WORK = 4096
 
 
 class Budget(NamedTuple):
@@ -87,7 +87,7 @@ def _quickest_cuts(lengths: np.ndarray, ranks: int, budget: Budget) -> Iterator[
     """For each round, the places in the sorted `lengths` where its batches start, and where the last one stops."""
     count = len(lengths)
     work = _work(lengths)
-    fixed_cost = budget.fixed_cost * max(1.0, work[count // 2] / _LONGEST_TYPICAL)
+    fixed_cost = budget.fixed_cost * max(1.0, work[count // 2] / _LARGEST_TYPICAL_WORK)
     most_rows = np.clip(np.floor(budget.max_tokens / lengths), 1, count)
     limits = work[-1] * _LIMITS
     limits = limits[: np.searchsorted(limits, (most_rows * work).max()) + 1]

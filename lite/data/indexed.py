@@ -14,7 +14,7 @@ from lite.data.indexed_pass import IndexedPass
 from lite.data.lengths import Lengths
 from lite.data.passes import Pass, Request, Split
 from lite.data.rounds import BATCH_ROOM, Ledger
-from lite.data.splits import datasets_differ, draws_from_all, padding_sampler
+from lite.data.splits import datasets_differ, draws_from_all
 from lite.data.uncollated import refuse_own_iteration
 from lite.data.workers import WorkerGenerators, iterates_plainly
 from lite.errors import MisconfigurationException
@@ -36,13 +36,6 @@ class IndexedReader(DealtLoader):
     def __len__(self) -> int:
         self._follow_batch_size()
         return len(self.loader)
-
-    @property
-    def communicates(self) -> bool:
-        """Whether all ranks open each pass together. A DistributedSampler's ranks are equally long by themselves."""
-        if self.split is Split.BY_SCRIPT:
-            return padding_sampler(self.order.source) is None
-        return self.split is not Split.NONE
 
     def between_passes(self) -> dict[str, Any]:
         """With the global generators, this decides the next pass."""

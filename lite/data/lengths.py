@@ -18,7 +18,7 @@ from lite.errors import MisconfigurationException, check_count
 from lite.runtime.job import Job
 
 #: What a batch costs whatever it holds, in tokens. On an accelerator the host launches each kernel.
-_FIXED_COST_ON_CPU = 48
+_FIXED_COST_ON_CPU = 32
 _FIXED_COST_ON_ACCELERATOR = 2048
 #: Sharded weights are gathered for each batch, which multiplies that cost.
 _SHARDED_FACTOR = 3

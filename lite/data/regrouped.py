@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lite.data.augmentation import Loose
@@ -140,4 +139,5 @@ def _largest_of_each(earlier: tuple[Any, ...], later: tuple[Any, ...]) -> tuple[
 
 
 def _pinned(leaf: Any) -> Any:
-    return leaf.pin_memory() if isinstance(leaf, Tensor) and leaf.is_cpu else leaf
+    """As the loader does, it leaves a batch class of the script's own to that class's method."""
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf

@@ -31,7 +31,13 @@ class Uncollated:
 
     def copy(self) -> "Uncollated":
         """One that shares nothing with this, since a `collate_fn` may change its samples."""
-        return _unpickled(*self.__reduce__()[1])
+        try:
+            return _unpickled(*self.__reduce__()[1])
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise MisconfigurationException(
+                f"`lengths` copies a stream's samples, but they cannot be pickled: {error}. Yield tensors, lists and "
+                "dicts, or objects of a class that is defined at a module's top level."
+            ) from None
 
 
 class _ViewsCopied(pickle.Pickler):

@@ -463,7 +463,8 @@ class _Cutter:
     def _ranks_agree(self, current: Pass) -> bool:
         """Whether all ranks cut their windows alike. Checked once for a pass, so that its windows need no meeting."""
         channel = self.owner.job.loop_channel
-        regrouping = self.lengths and (current.is_uncollated or self.lengths.checksum)
+        has_common_plan = current.interleaved and not current.is_uncollated
+        regrouping = self.lengths and (self.lengths.checksum if has_common_plan else 0)
         replies = channel.meet("accumulate", (self.samples, regrouping, self.steps, self.weight is None))
         if len({samples for samples, *_ in replies}) > 1:
             lines = [f"samples={samples}" for samples, *_ in replies]

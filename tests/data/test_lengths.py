@@ -254,6 +254,48 @@ def test_forward_backward_under_other_strategies(strategy):
         assert_close(weights, dict(expected), 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "devices"), [("ddp", 3), ("mesh:tensor=2", 4), ("mesh:pipeline=2", 4)])
+def test_hugging_faces_data_sets_collators_and_models(strategy, devices):
+    import datasets
+    import transformers
+
+    rows = [sample["tokens"].tolist() for sample in SAMPLES]
+    dataset = datasets.Dataset.from_dict({"input_ids": rows, "length": LENGTHS})
+    flattening = transformers.DataCollatorWithFlattening()
+
+    def llama():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=11, use_cache=False, **sizes))
+        return model, torch.optim.SGD(model.parameters(), lr=0.5)
+
+    def losses_under(lite, data, lengths):
+        model, optimizer = lite.setup(*llama())
+        loader = lite.setup_dataloaders(DataLoader(data, 4, collate_fn=flattening))
+        found = []
+        for window in lite.accumulate(loader, samples=WINDOW, lengths=lengths):
+            found.append(lite.forward_backward(window, lambda batch: model(**batch).loss, model=model).item())
+            optimizer.step()
+            optimizer.zero_grad()
+        return found
+
+    def run(lite):
+        stream = dataset.to_iterable_dataset()
+        return losses_under(lite, dataset, dataset["length"]), losses_under(lite, stream, lambda row: row["length"])
+
+    model, optimizer = llama()
+    expected = []
+    for batch in DataLoader(dataset, WINDOW, collate_fn=flattening):
+        loss = model(**batch).loss
+        loss.backward()
+        expected.append(loss.item())
+        optimizer.step()
+        optimizer.zero_grad()
+    for losses in on_ranks(run, strategy=strategy, devices=devices)[0]:
+        assert_close(losses, expected, 1e-5)
+
+
 # Resuming, and random numbers
 
 
@@ -291,6 +333,7 @@ RESUMED = {
     "sequence": (lambda: batches_of(Augmented(), shuffle=True), LENGTHS),
     "sequence and workers": (lambda: batches_of(Augmented(), shuffle=True, num_workers=1), LENGTHS),
     "function": (lambda: batches_of(Augmented(), shuffle=True), length_of),
+    "function and workers": (lambda: batches_of(Augmented(), shuffle=True, num_workers=1), length_of),
     "stream": (lambda: batches_of(Stream(SAMPLES)), length_of),
 }
 
@@ -336,6 +379,19 @@ def test_a_resume_repeats_the_draws_of_collate_fn_and_of_the_loop(lengths, tmp_p
     assert_close(on_ranks(run, "stopped", None)[0], on_ranks(run, "whole", None)[0])
 
 
+def test_ranks_with_lengths_of_their_own_resume_after_an_epochs_last_window():
+    def run(lite):
+        own = SAMPLES[:10][lite.global_rank :: 2]
+        lengths = list(map(length_of, own))
+        saved, resumed = lite.setup_dataloaders(batches_of(own), batches_of(own), shard=False)
+        for window in lite.accumulate(saved, samples=WINDOW, lengths=lengths):
+            list(window)
+            resumed.load_state_dict(saved.state_dict())
+        return [len(list(lite.accumulate(resumed, samples=WINDOW, lengths=lengths))) for _ in range(2)]
+
+    assert on_ranks(run) == [[0, 1]] * 2
+
+
 # Refusals
 
 
@@ -359,6 +415,7 @@ REFUSED = {
     "max_tokens": (batches_of, {"lengths": LENGTHS, "max_tokens": 0}),
     "must be a function": (lambda: batches_of(Stream(SAMPLES)), {"lengths": LENGTHS}),
     "batch_size=None": (lambda: DataLoader(SAMPLES, None), {"lengths": LENGTHS}),
+    "cannot be pickled": (lambda: DataLoader(Stream([lambda: 1]), 4, collate_fn=list), {"lengths": length_of}),
     "of its own": (lambda: OwnIteration(SAMPLES, 4, collate_fn=collate), {"lengths": length_of}),
 }
 
@@ -377,6 +434,16 @@ def test_ranks_with_other_lengths_are_refused():
 
     with pytest.raises(CollectiveError, match="the same `lengths`"):
         on_ranks(run)
+
+
+def test_a_sampler_that_turns_out_to_split_the_data_needs_shard():
+    def run(lite, shard):
+        loader = lite.setup_dataloaders(batches_of(sampler=list(range(44))[lite.global_rank :: 2]), shard=shard)
+        return ids_by_batch(loader, lite.accumulate(loader, samples=WINDOW, lengths=LENGTHS))
+
+    with pytest.raises(MisconfigurationException, match="shard=False"):
+        on_ranks(run, None)
+    assert joined(on_ranks(run, False))[0] == list(range(WINDOW))
 
 
 @pytest.mark.parametrize("lengths", [LENGTHS, length_of], ids=["sequence", "function"])
