@@ -45,7 +45,7 @@ class _Counter(TorchDispatchMode):
         self._places = weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a DTensor comes back with its local tensors
         kwargs = kwargs or {}
         is_from_python = func is torch.ops.aten.lift_fresh.default

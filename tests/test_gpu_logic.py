@@ -1,8 +1,12 @@
 """What Lite does for several GPUs, as far as it can be checked without any. tests/test_multi_gpu.py needs real ones."""
 
 import os
+import subprocess
+import sys
 import threading
+import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,13 +15,16 @@ from torch import nn
 from torch.distributed.checkpoint import filesystem
 
 from lite import CollectiveError, LightningLite, MisconfigurationException
+from lite.adapters import distributed
 from lite.runtime.cluster import Cluster
+from lite.runtime.devices import gpu_id
 from lite.runtime.launch import multiprocess
 from lite.runtime.launch.connection import Connection, backend_for
 from lite.runtime.launch.placement import Placement, RankInfo, place_ranks
 from lite.runtime.launch.rendezvous import Rendezvous
 from lite.runtime.mesh import Mesh, replicate_axis
 from tests.launch.preloaded import run_python
+from tests.shared_gpu import share_the_gpu
 from tests.support import forked, on_ranks, write_script
 from tests.test_resolve import gpus  # noqa: F401
 
@@ -49,6 +56,25 @@ def test_two_ranks_on_one_gpu_are_refused_at_the_rendezvous():
     assert place_ranks(arrivals(("x",), ("y",))) and place_ranks(arrivals(("x", "y"), ("x", "y")))
     with pytest.raises(MisconfigurationException, match="Ranks 0 and 1 would share one GPU on a"):
         place_ranks(arrivals(("x",), ("x",)))
+
+
+def test_the_gpu_tests_put_four_nccl_ranks_on_one_gpu(have_gpus, monkeypatch):
+    have_gpus(1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="the only one"))
+    share_the_gpu(monkeypatch)
+    job = LightningLite("cuda", "ddp_spawn", devices=4).strategy.job
+    assert job.devices == (torch.device("cuda", 0),) * 4
+
+    def arrival(cluster):
+        show = [sys.executable, "-c", "import os; print(os.environ.get('NCCL_HOSTID'))"]
+        os.environ["NCCL_HOSTID"] = subprocess.check_output(show, text=True, timeout=60).strip()  # as in a new rank
+        return RankInfo(cluster, "a", "a", "127.0.0.1", [0], tuple(map(gpu_id, job.devices)))
+
+    ranks = job.cluster.ranks_of_this_machine()
+    assert [place.cluster.num_nodes for place in place_ranks(list(map(arrival, ranks)))] == [1] * 4
+    monkeypatch.delenv("LITE_TEST_SHARED_GPU")
+    with pytest.raises(MisconfigurationException, match="would share one GPU"):
+        place_ranks(list(map(arrival, ranks)))
 
 
 def test_idle_gpus_get_a_note_unless_the_script_asked_for_so_few(have_gpus, capsys):
@@ -90,6 +116,48 @@ def test_a_failure_of_nccl_among_isolated_gpus_names_the_flag(visible, have_gpus
     with pytest.raises(CollectiveError, match="invalid device ordinal") as caught:
         connect_over_nccl(monkeypatch, fail, 60)
     assert ("--gpu-bind=none" in str(caught.value)) == (visible == 1)
+
+
+def test_the_watchdog_ends_a_first_collective_that_cannot_connect():
+    """While NCCL connects, torch's recorder has the collective's entry, but has not counted it."""
+
+    def recorder(backend, with_entries, only_active=False, read=distributed._read_recorder):
+        if backend != "nccl":
+            return read(backend, with_entries, only_active)
+        entry = {"pg_id": 0, "process_group": ["0", ""], "collective_seq_id": 1, "retired": False, "is_p2p": False}
+        status = {"last_enqueued_collective": "-1", "last_completed_collective": "-1"}
+        return {"pg_status": {"0": status}, "entries": [entry] if with_entries else []}
+
+    def run(lite):
+        if lite.global_rank == 0:
+            distributed._read_recorder = recorder
+            lite.strategy.job.channel.watchdog.timeout = 1
+        time.sleep(100)
+
+    with pytest.raises(CollectiveError, match="Rank 0 has waited 1 s, which is the `timeout`"):
+        on_ranks(run)
+
+
+def test_the_watchdog_ends_a_wait_for_a_new_groups_ranks():
+    def run(lite):
+        if lite.global_rank == 0:
+            lite.strategy.job.channel.watchdog.timeout = 1
+            dist.new_group()
+        time.sleep(100)
+
+    with pytest.raises(CollectiveError, match=r"(?s)which is the `timeout`.*rank 0: new_group at"):
+        on_ranks(run)
+
+
+def test_a_dtensors_first_draw_needs_no_other_rank_and_no_other_gpu(monkeypatch):
+    from torch.distributed.tensor import _random
+
+    cuda = SimpleNamespace(is_available=lambda: True, device_count=lambda: 8)
+    monkeypatch.setattr(_random, "_get_device_handle", lambda kind: cuda)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 5)
+    with distributed.local_dtensor_generators():  # there is no process group, so a broadcast would raise
+        assert _random._rng_tracker._device == torch.device("cuda", 5)
+    assert _random._rng_tracker is None
 
 
 def test_sparse_gradients_over_nccl_are_refused_with_a_way_out():

@@ -1,8 +1,9 @@
-"""`make gpu-test` runs these over NCCL, on a machine with several CUDA devices.
+"""`make gpu-test` runs these over NCCL. On a machine with one CUDA device, up to four ranks share it.
 
-With LITE_TEST_PRETEND_GPUS=2 they run on CPU processes, which checks the tests themselves.
+With LITE_TEST_PRETEND_GPUS=4 they run on CPU processes, which checks the tests themselves.
 """
 
+import math
 import os
 import time
 from itertools import combinations
@@ -14,24 +15,35 @@ from torch.utils.data import DataLoader
 
 from lite import CollectiveError, LightningLite
 from lite.strategy import make_strategy
+from tests.conformance import test_strict_nccl
 from tests.conformance.scenarios import SCENARIOS, prepare
 from tests.conformance.test_resume import run, with_dropout
 from tests.conformance.test_same_answer import REFUSED, TOLERANCES, reference
+from tests.shared_gpu import MOST_RANKS, share_the_gpu
 from tests.support import ROOT, assert_close, run_python, write_script
 
 PRETENDED = int(os.environ.get("LITE_TEST_PRETEND_GPUS", "0"))
-COUNT = PRETENDED or torch.cuda.device_count()
+IS_SHARED = not PRETENDED and torch.cuda.device_count() == 1
+COUNT = MOST_RANKS if IS_SHARED else PRETENDED or torch.cuda.device_count()
 ACCELERATOR = "cpu" if PRETENDED else "cuda"
-pytestmark = [pytest.mark.skipif(COUNT < 2, reason="needs two CUDA devices"), pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.skipif(COUNT < 2, reason="needs a CUDA device"), pytest.mark.timeout(1200)]
 if not PRETENDED:
     pytestmark.append(pytest.mark.gpu)
 STRATEGIES = ["ddp", "ddp_sharded", "fsdp", "deepspeed_stage_2", "deepspeed_stage_3"]
 MESHES = [axes for size in (1, 2, 3) for axes in combinations(["replicate", "shard", "tensor", "pipeline"], size)]
 
 
+@pytest.fixture(autouse=True)
+def enough_devices(monkeypatch):
+    if IS_SHARED:
+        share_the_gpu(monkeypatch)
+
+
 def on_gpus(strategy="ddp", devices=2, timeout=300, **options):
     """The ranks are spawned, since this process may have started CUDA."""
-    strategy = make_strategy(strategy)
+    if isinstance(devices, int) and devices > COUNT:
+        pytest.skip(f"needs {devices} CUDA devices")
+    strategy = make_strategy(strategy) if isinstance(strategy, str) else strategy
     strategy.start_method = "spawn"
     return LightningLite(ACCELERATOR, strategy, devices, timeout=timeout, **options)
 
@@ -41,7 +53,7 @@ def run_scenarios(lite, names):
     return {name: SCENARIOS[name](lite) for name in names}
 
 
-@pytest.mark.parametrize("devices", [count for count in (2, 3) if count <= max(COUNT, 2)])
+@pytest.mark.parametrize("devices", [2, 3, 4])
 @pytest.mark.parametrize("strategy", TOLERANCES)
 def test_same_answer(strategy, devices):
     names = [name for name in SCENARIOS if not strategy.startswith(REFUSED.get(name, ()))]
@@ -66,12 +78,17 @@ def test_a_mesh_trains_as_one_process_does(axes):
     from tests.conformance import mesh_models
 
     devices = 2 ** len(axes)
-    if devices > COUNT:
-        pytest.skip(f"needs {devices} CUDA devices")
     weights = on_gpus("mesh:" + ",".join(f"{axis}=2" for axis in axes), devices).launch(train_a_llama)
     assert_close(weights, mesh_models.train_plainly(mesh_models.llama)[0], 1e-5)
 
 
+@pytest.mark.parametrize(("make_strategy", "devices"), test_strict_nccl.JOBS)
+def test_what_the_strict_backend_runs(make_strategy, devices, tmp_path):
+    result = on_gpus(make_strategy(), devices).launch(test_strict_nccl.whole_run, tmp_path)
+    assert_close(result, test_strict_nccl.reference(), 1e-5)
+
+
+@pytest.mark.skipif(IS_SHARED, reason="needs two CUDA devices")
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_devices_in_another_order_than_the_local_ranks(strategy):
     names = ["sgd_with_momentum"]
@@ -81,17 +98,19 @@ def test_devices_in_another_order_than_the_local_ranks(strategy):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), (16, 2e-3)])
-def test_lower_precision_stays_near(precision, tolerance, strategy):
+@pytest.mark.parametrize("devices", [2, 4])
+def test_lower_precision_stays_near(precision, tolerance, strategy, devices):
     name = "windows_with_a_filler_and_clipping"
-    weights = on_gpus(strategy, precision=precision).launch(run_scenarios, [name])[name]
+    weights = on_gpus(strategy, devices, precision=precision).launch(run_scenarios, [name])[name]
     assert_close({key: value.float() for key, value in weights.items()}, dict(reference(name)), tolerance)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_resume_is_bit_identical(strategy, sharded, tmp_path):
-    straight = on_gpus(strategy).launch(run, 7, save=[(3, tmp_path / "c", sharded)], model=with_dropout)
-    assert_close(on_gpus(strategy).launch(run, 7, tmp_path / "c", model=with_dropout), straight)
+@pytest.mark.parametrize("devices", [2, 4])
+def test_a_resume_is_bit_identical(strategy, sharded, devices, tmp_path):
+    straight = on_gpus(strategy, devices).launch(run, 7, save=[(3, tmp_path / "c", sharded)], model=with_dropout)
+    assert_close(on_gpus(strategy, devices).launch(run, 7, tmp_path / "c", model=with_dropout), straight)
 
 
 def talk(lite):
@@ -99,11 +118,16 @@ def talk(lite):
     large = torch.full((1 << 20,), float(lite.global_rank), device=lite.device)
     results = [lite.all_gather(own[0]), lite.all_concat(own), lite.all_reduce(large)[:1], lite.broadcast(own, 1)]
     assert all(result.device.type == ACCELERATOR for result in results)
+    large[0] = math.nan if lite.global_rank else 0
+    assert lite.all_reduce(large, reduce_op="max")[0].isnan()
     return [result.tolist() for result in results]
 
 
-def test_collectives():
-    assert on_gpus().launch(talk) == [[0, 1], [0, 1, 1], [0.5], [1, 1]]
+@pytest.mark.parametrize("devices", [2, 4])
+def test_collectives(devices):
+    ranks = list(range(devices))
+    joined = [rank for rank in ranks for _ in range(1 + rank)]
+    assert on_gpus(devices=devices).launch(talk) == [ranks, joined, [(devices - 1) / 2], [1, 1]]
 
 
 def save_in_the_background(lite, path):
@@ -140,8 +164,9 @@ def test_doctor_under_torchrun():
 def test_ranks_that_each_see_one_gpu(tmp_path):
     source = f"""
         import os
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or "0,1"
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(os.environ["LOCAL_RANK"])]
+        if not {IS_SHARED}:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES") or "0,1"
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(os.environ["LOCAL_RANK"])]
 
         from lite import LightningLite
         from tests.conformance.scenarios import SCENARIOS
@@ -149,7 +174,6 @@ def test_ranks_that_each_see_one_gpu(tmp_path):
         lite = LightningLite("{ACCELERATOR}", "deepspeed_stage_3")
         lite.save(lite.launch(SCENARIOS["sgd_with_momentum"]), "weights.pt")
     """
-    run_python(
-        "-m", "lite", "run", "--devices=2", write_script(tmp_path, source), cwd=tmp_path, env={"PYTHONPATH": ROOT}
-    )
+    env = {"PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{ROOT}"}
+    run_python("-m", "lite", "run", "--devices=2", write_script(tmp_path, source), cwd=tmp_path, env=env)
     assert_close(dict(torch.load(tmp_path / "weights.pt", "cpu")), dict(reference("sgd_with_momentum")), 1e-5)

@@ -9,7 +9,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,8 @@ PRIVATE_NAMES: PrivateNames = (
     "torch.distributed.distributed_c10d._get_default_store",
     "torch.distributed.distributed_c10d._process_group_name",
     "torch.distributed.distributed_c10d._world.pg_names",
+    "torch.distributed.distributed_c10d._new_process_group_helper",
+    "torch.distributed.tensor._random._rng_tracker",
 )
 
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
@@ -58,6 +60,13 @@ def group_counts() -> dict[str, Count]:
             begun = max(0, int(status["last_enqueued_collective"]))
             last_ended = max(0, int(status["last_completed_collective"]))
             counts[f"{backend} {local_id}"] = Count(begun, last_ended)
+    if not any(count.begun > count.last_ended for key, count in counts.items() if key.startswith("nccl")):
+        # NCCL connects each algorithm while it launches the first collective that uses it, and waits there for the
+        # other ranks. Until that launch is over, only the recorder's entries show the collective.
+        for entry in _read_recorder("nccl", with_entries=True, only_active=True).get("entries", []):
+            key = f"nccl {entry['pg_id']}"
+            if key in counts and not (entry["is_p2p"] or entry["retired"]):  # the parts of a fused send never end
+                counts[key] = counts[key]._replace(begun=entry["collective_seq_id"])
     return counts
 
 
@@ -113,6 +122,26 @@ def without_splitting() -> AbstractContextManager[None]:
     return patched(dist.group.WORLD, "bound_device_id", lambda _: None)
 
 
+def is_making_group(frame: FrameType | None) -> bool:
+    """Whether a thread is in a split, or connects to a new group's ranks. The recorder shows neither wait."""
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    return frame is not None
+
+
+def local_dtensor_generators() -> AbstractContextManager[None]:
+    """The patch with which a random operator on a CUDA DTensor uses this rank's generator and GPU.
+
+    The first such operator would make this tracker, and broadcast rank 0's generator over the whole job, which hangs
+    if one pipeline stage draws alone. It would also take the GPU to be `rank % count`.
+    """
+    from torch.distributed.tensor import _random  # a slow import, which only a mesh needs
+
+    own_gpu: Any = SimpleNamespace(device_type="cuda", get_rank=torch.cuda.current_device)  # all it asks of a mesh
+    tracker = _random.OffsetBasedRNGTracker(own_gpu, run_state_sync=False)
+    return patched(_random, "_rng_tracker", lambda _: tracker)
+
+
 def keeping_default_group() -> AbstractContextManager[None]:
     """Let `init_process_group` accept the default group that is running, where torch would refuse a second one."""
 
@@ -158,10 +187,9 @@ def frame_of_thread(thread_id: int) -> FrameType | None:
     return sys._current_frames().get(thread_id)
 
 
-def _read_recorder(backend: str, with_entries: bool) -> dict[str, Any]:
+def _read_recorder(backend: str, with_entries: bool, only_active: bool = False) -> dict[str, Any]:
     dump = getattr(torch._C._distributed_c10d, _DUMPS[backend], None)
     if dump is None or (backend == "nccl" and not torch.cuda.is_initialized()):
         return {}
-    only_active = False
     content: dict[str, Any] = json.loads(dump(with_entries, only_active))
     return content

@@ -221,8 +221,12 @@ class Channel:
             tensor: The ranks have agreed on its size, in a meeting.
             source: The sender's position among the members.
         """
-        if self.size > 1 and tensor.numel():
+        if self.size == 1 or not tensor.numel():
+            return
+        if tensor.is_cpu:
             self.wait(call, dist.broadcast(tensor, group=self.group, async_op=True, group_src=source))
+        else:  # also in a channel that meets on the CPU: NCCL would take the end of a slice for a failure
+            dist.broadcast(tensor, group=self.group, group_src=source)
 
     def disconnect(self) -> None:
         """End a meeting that will never be complete, on all ranks. The channel is of no use afterwards."""

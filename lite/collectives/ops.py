@@ -277,7 +277,7 @@ class Collectives:
             parts = [tensors[position].reshape(-1).to(self.device, dtype) for position in positions]
             flat = torch.cat(parts)
             if self.channel.size > 1:
-                dist.all_reduce(flat, _OPS[op], self.group)
+                flat = _all_reduce_keeping_nan(flat, op, self.group)
             for position, total in zip(positions, flat.split([len(part) for part in parts]), strict=True):
                 totals[position] = total.view(tensors[position].shape)
         return totals
@@ -380,6 +380,17 @@ def _pack(tensors: list[Tensor], device: torch.device) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=device)
     parts = [to_bytes(tensor).to(device) for tensor in tensors]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _all_reduce_keeping_nan(flat: Tensor, op: str, group: dist.ProcessGroup | None) -> Tensor:
+    """NCCL's minimum and maximum drop NaN, which torch's keep. So a mark that wins travels beside each value."""
+    if op not in ("min", "max") or not flat.is_floating_point():
+        dist.all_reduce(flat, _OPS[op], group)
+        return flat
+    marks = flat.isnan().to(flat.dtype)
+    both = torch.stack([flat, marks if op == "max" else -marks])
+    dist.all_reduce(both, _OPS[op], group)
+    return both[0].masked_fill(both[1] != 0, math.nan)
 
 
 def _reduce_locally(by_rank: Tensor, op: str) -> Tensor:

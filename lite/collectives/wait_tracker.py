@@ -14,6 +14,7 @@ from lite.adapters.distributed import (
     Count,
     frame_of_thread,
     group_counts,
+    is_making_group,
     own_group_names,
     own_groups,
     recent_collectives,
@@ -137,7 +138,7 @@ class WaitTracker:
         """Bring the status up to date. During a wait, read the recorder's entries every `confirm_every` seconds."""
         now = time.monotonic()
         position = self._read_position()
-        waiting = self._wait is not None or bool(self._pending_groups(position))
+        waiting = self._waits_unrecorded() or bool(self._pending_groups(position))
         if position != self._position or waiting != self.status.waiting:
             self._position = position
             self.moved_at = now
@@ -150,6 +151,9 @@ class WaitTracker:
             # Reading takes a while. Entries from before a move and a wait from after it could look like a deadlock.
             if self._read_position() == position:
                 self.status = confirmed
+
+    def _waits_unrecorded(self) -> bool:
+        return self._wait is not None or is_making_group(frame_of_thread(self._thread_id))
 
     def _read_position(self) -> _Position:
         place: object = None
@@ -188,4 +192,6 @@ class WaitTracker:
         wait = self._wait
         if wait is not None and wait.unrecorded is not None:
             waits_on.add(wait.unrecorded)
-        return replace(status, waiting=wait is not None or bool(running), begun=begun, waits_on=sorted(waits_on))
+        return replace(
+            status, waiting=self._waits_unrecorded() or bool(running), begun=begun, waits_on=sorted(waits_on)
+        )

@@ -1,6 +1,7 @@
 """From `accelerator=` and `devices=` to torch devices."""
 
 import importlib.util
+import os
 from collections.abc import Sequence
 
 import torch
@@ -31,8 +32,8 @@ def count_devices(kind: str) -> int:
 
 
 def gpu_id(device: torch.device) -> str:
-    """The same in every process, whichever GPUs each may see."""
-    return str(torch.cuda.get_device_properties(device).uuid)
+    """The same in every process, whichever GPUs each may see, unless NCCL is told that they are on different hosts."""
+    return f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
 
 
 def choose_accelerator(accelerator: object, distributed: bool = False) -> str:

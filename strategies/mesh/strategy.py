@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from lite.adapters.distributed import local_dtensor_generators
 from lite.errors import MisconfigurationException, check_count, choice_name, invalid_choice
 from lite.fabric.policies import layers_chosen_by
 from lite.handles import Entry, ModelHandle, OptimizerHandle, plain_name
@@ -215,6 +216,8 @@ class MeshStrategy(Strategy):
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         job = self.job
         job.patches.hold(guarded_data_assignment)
+        if job.device.type == "cuda":
+            job.patches.hold(local_dtensor_generators)
         check_same_model(module, job)
         job.channel.together("setup", lambda: check_shardable(module, job))
         make_groups(job.mesh)

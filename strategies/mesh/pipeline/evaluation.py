@@ -79,5 +79,5 @@ class Evaluation:
         self._whole_call.enter_context(self._received(self._weights.outside_blocks))
 
     def _received(self, weights: Sequence[Weight]) -> AbstractContextManager[None]:
-        copies = self._weights.copies_of(_CALL, {weight: self._tensors[weight] for weight in weights})
+        copies = self._weights.copies_of({weight: self._tensors[weight] for weight in weights})
         return self._weights.replaced({weight: nn.Parameter(copy, False) for weight, copy in copies.items()})

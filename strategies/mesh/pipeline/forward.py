@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from ...common.adapter import next_node_number
 from ..generators import States, set_torch_states, torch_states
 from .absent import AbsentTensor, ValuesNeeded, absent_results, cannot_be_cut, fill_in, without_values
 from .adapter import intercepted
+from .deferred_checks import DeferredChecks
 from .side_effects import (
     BlockGraphs,
     Change,
@@ -56,14 +58,6 @@ class Argument(NamedTuple):
 
     path: Path
     requires_grad: bool
-
-
-class Comparison(NamedTuple):
-    """Of an argument of a stage's first block that the stage before has computed too, as both do a mask."""
-
-    block: str
-    path: Path
-    are_close: Tensor
 
 
 class Call(NamedTuple):
@@ -113,17 +107,9 @@ class StageView:
         self.missing = {
             weight for model in models for weight, absent in model.absent.items() if weight.tensor is absent
         }
-        #: Those that have not been looked at yet.
-        self.comparisons: list[Comparison] = []
+        self.checks = DeferredChecks(job.device)
         self.kept_graphs = KeptGraphs()
         self.kept_graphs.are_expected = any(model.has_hooks for model in models)
-
-    def check_comparisons(self) -> None:
-        """This makes the host wait for a GPU, so there it comes once in a window."""
-        comparisons, self.comparisons = self.comparisons, []
-        for block, path, are_close in comparisons:
-            if not are_close:
-                raise _other_argument(block, path)
 
 
 class StageForward:
@@ -312,9 +298,10 @@ class StageForward:
             if not same_form:
                 raise _other_argument(part.name, path)
             if path not in absent:  # otherwise it has just been filled in, under another name
-                self._view.comparisons.append(Comparison(part.name, path, _are_close(tensor, values)))
-        if self._checks or self._device.type == "cpu":
-            self._view.check_comparisons()
+                # The stage before has computed it too, as both do a mask.
+                self._view.checks.add(_are_close(tensor, values), partial(_other_argument, part.name, path))
+        if self._checks:
+            self._view.checks.run()
 
     def _check_same_batch(self, batch: Any) -> None:
         """The first stage uses its inputs, and the last stage its labels."""

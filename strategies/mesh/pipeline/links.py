@@ -1,5 +1,6 @@
 """Messages between neighbouring stages. Each describes its own tensors, so that batches may differ in shape."""
 
+import os
 import pickle
 import struct
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from lite.collectives.packing import from_bytes, to_bytes
 from lite.runtime.groups import make_groups_of
 from lite.runtime.job import Job
 
+from ...common.transport import SWITCH
 from ..layout import gather
 
 CALL = "forward_backward"
@@ -41,14 +43,16 @@ class Form(NamedTuple):
 
 
 def group_of_stages(job: Job, stages: Sequence[int], backend: str | None = None) -> dist.ProcessGroup | None:
-    """A new group of this rank's counterparts on these stages, if it is on one. All ranks call this together."""
+    """A group of this rank's counterparts on these stages, if it is on one. All ranks call this together."""
     mesh = job.mesh
+    if backend is None and len(stages) == mesh.size("pipeline"):
+        return mesh.group("pipeline")
     first_stage = mesh.seen_from(0).ranks_along(*(axis.name for axis in mesh.axes if axis.name != "pipeline"))
     pipelines = [mesh.seen_from(rank).ranks_along("pipeline") for rank in first_stage]
     return make_groups_of([[ranks[stage] for stage in stages] for ranks in pipelines], job.timeout, backend)
 
 
-def broadcast(call: str, tensors: Sequence[Tensor], source: int, job: Job) -> list[Tensor]:
+def broadcast(tensors: Sequence[Tensor], source: int, job: Job) -> list[Tensor]:
     """The whole values of one stage's tensors. The other stages pass any tensors of the same shapes and dtypes."""
     with without_subclass_overrides():
         forms = [Form(tensor.shape, tensor.dtype) for tensor in tensors]
@@ -56,7 +60,8 @@ def broadcast(call: str, tensors: Sequence[Tensor], source: int, job: Job) -> li
         packed = pack([gather(own, job.device) if isinstance(own, DTensor) else own for own in tensors], job.device)
     else:
         packed = room_for(forms, job.device)
-    job.collectives(job.mesh.group("pipeline")).channel.broadcast_tensor(call, packed, source)
+    if len(packed):
+        dist.broadcast(packed, group=job.mesh.group("pipeline"), group_src=source)
     return unpack(packed, forms)
 
 
@@ -95,13 +100,14 @@ class Link:
     It is a group of two in which one broadcasts. Unlike gloo's `send`, that can be waited for in slices, and the
     watchdog sees it. So a rank that never sends leads to an error.
 
-    A message travels as a letter of bytes, which on the CPU holds its tensors too. Both ends take a letter to be about
-    as long as the one before, so the receiver can ask for it early. Whatever does not fit follows in a second piece.
+    A message travels as a letter of bytes over gloo, so reading it needs no wait for a GPU. Both ends take a letter to
+    be about as long as the one before, so the receiver can ask for it early. Whatever does not fit follows in a second
+    piece. On the CPU the letter holds the tensors too. Otherwise they follow in a group that both directions share.
 
     Args:
         job: The job.
-        group: For a GPU's tensors.
-        letter_group: For the letters, which then need no wait for a GPU.
+        group: For the tensors.
+        letter_group: For this direction's letters.
         sender: The sender's position in the groups.
     """
 
@@ -110,26 +116,29 @@ class Link:
         self._tensors = Channel(group, job.channel.watchdog, job.device)
         self._letters = Channel(letter_group, job.channel.watchdog)
         self._sender = sender
-        self._is_on_the_cpu = job.device.type == "cpu"
+        self._encloses_tensors = job.device.type == "cpu" and os.environ.get(SWITCH) != "0"
         self._expected_bytes = _SPARE_BYTES
         self._arriving: tuple[Tensor, Any] | None = None
+        self._unsent: list[Tensor] = []
         self._sending: list[tuple[Channel, Any]] = []
 
     @classmethod
-    def between(cls, job: Job, sender: int, receiver: int) -> "Link | None":
-        """All ranks call this together. Those on other stages get None."""
-        stages = sorted((sender, receiver))
-        group = group_of_stages(job, stages)
-        letter_group = group if job.device.type == "cpu" else group_of_stages(job, stages, "gloo")
-        if group is None or letter_group is None:
-            return None
-        return cls(job, group, letter_group, stages.index(sender))
+    def after_stage(cls, job: Job, stage: int) -> "tuple[Link, Link] | tuple[None, None]":
+        """The links to the next stage and back. All ranks call this together. Those on other stages get None."""
+        pair = (stage, stage + 1)
+        group = group_of_stages(job, pair)
+        onward = group_of_stages(job, pair, "gloo")
+        back = group_of_stages(job, pair, "gloo")
+        if group is None or onward is None or back is None:
+            return None, None
+        return cls(job, group, onward, sender=0), cls(job, group, back, sender=1)
 
     def send(self, message: Any, tensors: Sequence[Tensor]) -> None:
-        """Start to send. The tensors must stay as they are until `finish_sending`."""
-        pickled = pickle.dumps((message, [Form(tensor.shape, tensor.dtype) for tensor in tensors]))
+        """Start to send the letter. `send_tensors` must follow, and they stay as they are until `finish_sending`."""
+        forms = [Form(tensor.shape, tensor.dtype) for tensor in tensors]
+        pickled = pickle.dumps((message, forms, self._encloses_tensors))
         header = torch.frombuffer(bytearray(pickled), dtype=torch.uint8)
-        parts = [header, *tensors] if self._is_on_the_cpu else [header]
+        parts = [header, *tensors] if self._encloses_tensors else [header]
         length = _ALIGNMENT + sum(Form(part.shape, part.dtype).padded_bytes for part in parts)
         letter = torch.empty(max(length, self._expected_bytes), dtype=torch.uint8, device="cpu")
         letter[: _LENGTHS.size] = torch.frombuffer(bytearray(_LENGTHS.pack(length, len(pickled))), dtype=torch.uint8)
@@ -137,8 +146,13 @@ class Link:
         self._start_sending(self._letters, letter[: self._expected_bytes])
         self._start_sending(self._letters, letter[self._expected_bytes :])
         self._expected_bytes = length + _SPARE_BYTES
-        if not self._is_on_the_cpu:
-            self._start_sending(self._tensors, pack(tensors, self._device))
+        if not self._encloses_tensors:
+            self._unsent.append(pack(tensors, self._device))
+
+    def send_tensors(self) -> None:
+        """NCCL buffers nothing, so this must have the same place among the transfers as the neighbour's `receive`."""
+        while self._unsent:
+            self._start_sending(self._tensors, self._unsent.pop(0))
 
     def finish_sending(self) -> None:
         while self._sending:
@@ -170,8 +184,8 @@ class Link:
         self._expected_bytes = length + _SPARE_BYTES
 
         header = Form(torch.Size([header_length]), torch.uint8)
-        message, forms = pickle.loads(letter[_ALIGNMENT : _ALIGNMENT + header_length].numpy().data)
-        if self._is_on_the_cpu:
+        message, forms, encloses_tensors = pickle.loads(letter[_ALIGNMENT : _ALIGNMENT + header_length].numpy().data)
+        if encloses_tensors:
             return message, unpack(letter[_ALIGNMENT + header.padded_bytes :], forms)
         packed = room_for(forms, self._device)
         self._tensors.broadcast_tensor(CALL, packed, self._sender)

@@ -106,9 +106,10 @@ class Pipeline:
                     if optimizer.loose:
                         optimizer.finish_sync()
         for stage, own in zip(stages, copies, strict=True):
-            own.return_gradients()
+            own.return_gradients(view.checks)
             stage.refuse_gradient_hooks([*stage.tied, *own.weights] if trains else [])
             stage.after_window(trains)
+        view.checks.run()
         return loss * self._stage_count  # the other stages' is 0
 
     def _common_models(self) -> list[PipelineModel]:
@@ -137,8 +138,8 @@ class Pipeline:
 
 
 def _connect(job: Job) -> Links:
-    boundaries = range(job.mesh.size("pipeline") - 1)
-    forward = {earlier: Link.between(job, earlier, earlier + 1) for earlier in boundaries}
-    backward = {earlier: Link.between(job, earlier + 1, earlier) for earlier in boundaries}
+    after = {stage: Link.after_stage(job, stage) for stage in range(job.mesh.size("pipeline") - 1)}
     stage = job.mesh.index("pipeline")
-    return Links(forward.get(stage - 1), forward.get(stage), backward.get(stage), backward.get(stage - 1))
+    from_earlier, to_earlier = after.get(stage - 1, (None, None))
+    to_later, from_later = after.get(stage, (None, None))
+    return Links(from_earlier, to_later, from_later, to_earlier)

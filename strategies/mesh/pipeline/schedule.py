@@ -3,6 +3,9 @@
 It is the order of torch's `Schedule1F1B`, which does not fit here. That class gives its order out only through private
 names, refuses fewer batches than stages, and drives only a `PipelineStage`. Such a stage needs a module that computes
 just its part, and fixes the shapes of what it receives at the first step, so that a shorter batch hangs.
+
+NCCL needs two neighbours to launch their transfers in one order. Where an activation and a gradient cross, which torch
+fuses into one launch, the activation goes first on both sides.
 """
 
 from collections import deque
@@ -82,8 +85,8 @@ class Schedule:
         while self._waiting:
             self._backward()
         self._finish_sending()
-        self._view.check_comparisons()
         if self._checks:
+            self._view.checks.run()
             self._view.kept_graphs.check()
         return torch.stack(self._losses).sum().to(self._loss_dtype)
 
@@ -95,6 +98,8 @@ class Schedule:
             incoming, received = self._links.from_earlier.receive()
             if position + 1 < len(self._batches):
                 self._links.from_earlier.expect()
+        if self._links.to_earlier is not None:
+            self._links.to_earlier.send_tensors()  # the gradients that cross this activation
         self._finish_sending()
         seeded = None
         if position == 0:
@@ -112,6 +117,7 @@ class Schedule:
             self._generators.note_batch(seeded)
         else:
             self._links.to_later.send(forward.outgoing, forward.sent)
+            self._links.to_later.send_tensors()
             forward.sent = []
         leaves = [tensor if tensor.requires_grad else tensor.new_empty(0) for tensor in received]
         self._waiting.append(_Waiting(position, loss, leaves, forward.gradients))
@@ -135,6 +141,9 @@ class Schedule:
             has_gradient = [gradient is not None for gradient in gradients]
             present = [gradient for gradient in gradients if gradient is not None]
             self._links.to_earlier.send((has_gradient, outcome), present)
+            forwards_done = batch.position + 1 + len(self._waiting)
+            if forwards_done == len(self._batches):  # no activation is on its way here
+                self._links.to_earlier.send_tensors()
         if outcome is not None:
             generators, loss_dtype = outcome
             self._generators.finish(*generators)

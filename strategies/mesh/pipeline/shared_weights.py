@@ -6,6 +6,7 @@ stages. One that is used on a stage where it is not defined is copied there for 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +15,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lite.adapters.tensors import without_subclass_overrides
-from lite.collectives.channel import Channel
 from lite.runtime.job import Job
-from lite.tensors.checksums import checksums
+from lite.tensors.checksums import checksum
 from lite.tensors.operators import operation_name, tensors_in
 
 from ...common.replicas import mark_averaged
 from ..adapter import spread_like
 from ..layout import clear_gradients, local_gradients, own_box, plain_part
 from .absent import WITHOUT_VALUES, WRITE_OUTSIDE, cannot_be_cut
+from .deferred_checks import DeferredChecks
 from .links import CALL, group_of_stages
 from .stages import Weight
 from .weights import StageWeights
@@ -37,16 +38,12 @@ class Ties:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._stage = job.mesh.index("pipeline")
-        self._channels: dict[tuple[int, ...], Channel | None] = {}
+        self._groups: dict[tuple[int, ...], dist.ProcessGroup | None] = {}
 
     def connect(self, stages: tuple[int, ...]) -> None:
         """All ranks call this together, before these stages share a weight."""
-        if stages in self._channels:
-            return
-        job = self._job
-        is_all = len(stages) == job.mesh.size("pipeline")
-        group = job.mesh.group("pipeline") if is_all else group_of_stages(job, stages)
-        self._channels[stages] = None if group is None else Channel(group, job.channel.watchdog, job.device)
+        if stages not in self._groups:
+            self._groups[stages] = group_of_stages(self._job, stages)
 
     @contextmanager
     def summing(self, tied: Tied) -> Iterator[None]:
@@ -56,20 +53,20 @@ class Ties:
                 clear_gradients(parameters.values(), set_to_none=True)
         yield
         for stages, parameters in sorted(tied.items(), key=lambda item: item[0]):
-            channel = self._channels[stages]
-            assert channel is not None
-            self._sum(parameters, channel)
+            group = self._groups[stages]
+            assert group is not None
+            self._sum(parameters, group)
 
-    def _sum(self, parameters: Mapping[str, Tensor], channel: Channel) -> None:
+    def _sum(self, parameters: Mapping[str, Tensor], group: dist.ProcessGroup) -> None:
         has_gradient = {name: bool(local_gradients([parameter])) for name, parameter in parameters.items()}
-        reports = channel.meet(CALL, has_gradient)
+        reports = self._job.collectives(group).channel.meet(CALL, has_gradient)  # on the CPU, so no GPU is waited for
         for name, parameter in parameters.items():
             on_stages = [report.get(name) for report in reports]
             if None in on_stages or not any(on_stages):  # a stage may have freed a model that the script has dropped
                 continue
             gradient = _local_gradient(parameter)
             total = gradient.detach().to(self._job.device).contiguous()
-            channel.wait(CALL, dist.all_reduce(total, group=channel.group, async_op=True))
+            dist.all_reduce(total, group=group)
             if total.data_ptr() != gradient.data_ptr():
                 gradient.detach().copy_(total)
             if not isinstance(parameter, DTensor):
@@ -92,11 +89,11 @@ class WindowCopies:
         self._kind = kind
         self._job = job
         self.weights = stage.used_elsewhere.get(kind, stage.outside_blocks)
-        values = stage.copies_of(CALL, {weight: weight.tensor for weight in self.weights})
+        values = stage.copies_of({weight: weight.tensor for weight in self.weights})
         self.copies = {weight: _Copy(copy, stage.absent[weight].requires_grad) for weight, copy in values.items()}
-        self._checksums = checksums(values)
+        self._checksums = {weight: checksum(copy) for weight, copy in values.items()}
 
-    def return_gradients(self) -> None:
+    def return_gradients(self, checks: DeferredChecks) -> None:
         """Add the copies' gradients to those of the weights, after the other axes have exchanged theirs."""
         if not self.weights:
             return
@@ -104,13 +101,11 @@ class WindowCopies:
         reports = self._job.channel.meet(CALL, used)
         self.weights = [weight for weight in self.weights if any(weight.name in report for report in reports)]
         self._stage.used_elsewhere.setdefault(self._kind, self.weights)
-        now = checksums({weight: copy.data for weight, copy in self.copies.items()})
         for weight in self.weights:
-            if now.get(weight) != self._checksums.get(weight):
-                raise cannot_be_cut(
-                    f"`step` writes to {weight.name}, which stage {weight.stages[0]} holds",
-                    WRITE_OUTSIDE,
-                )
+            if weight in self.copies:
+                is_unchanged = checksum(self.copies[weight].data) == self._checksums[weight]
+                write = f"`step` writes to {weight.name}, which stage {weight.stages[0]} holds"
+                checks.add(is_unchanged, partial(cannot_be_cut, write, WRITE_OUTSIDE))
             if any(report.get(weight.name) for report in reports):
                 self._add_gradient(weight)
 

@@ -95,7 +95,7 @@ class StageState:
         for source in sorted(set(owners.values())):
             found = [buffer_table(layer).get(name) for (layer, name), stage in owners.items() if stage == source]
             buffers = [buffer for buffer in found if buffer is not None and is_dense(buffer)]
-            for buffer, values in zip(buffers, broadcast(call, buffers, source, self._job), strict=True):
+            for buffer, values in zip(buffers, broadcast(buffers, source, self._job), strict=True):
                 if self._index != source:
                     buffer.data.copy_(values)
         attributes = {}

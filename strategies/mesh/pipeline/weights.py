@@ -81,7 +81,7 @@ class StageWeights:
             sent: list[Tensor] = [parameter]
             if has_gradient[source][position]:
                 sent.append(parameter if parameter.grad is None else parameter.grad)
-            values = [broadcast(call, [tensor], source, self.job)[0] for tensor in sent]
+            values = [broadcast([tensor], source, self.job)[0] for tensor in sent]
             if weight in self.absent:
                 unseal(parameter)
                 parameter.grad = None
@@ -157,13 +157,13 @@ class StageWeights:
 
     # From the stage that has them to all
 
-    def copies_of(self, call: str, tensors: Mapping[Weight, Tensor]) -> dict[Weight, Tensor]:
+    def copies_of(self, tensors: Mapping[Weight, Tensor]) -> dict[Weight, Tensor]:
         """The whole values of those of these weights that this stage lacks. All stages call this together."""
         missed_somewhere = [weight for weight in tensors if len(weight.stages) < self.job.mesh.size("pipeline")]
         copies: dict[Weight, Tensor] = {}
         for source in sorted({weight.stages[0] for weight in missed_somewhere}):
             sent = [weight for weight in missed_somewhere if weight.stages[0] == source]
-            values = broadcast(call, [tensors[weight] for weight in sent], source, self.job)
+            values = broadcast([tensors[weight] for weight in sent], source, self.job)
             copies |= {weight: tensor for weight, tensor in zip(sent, values, strict=True) if weight in self.absent}
         return copies
 
