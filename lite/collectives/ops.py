@@ -16,7 +16,7 @@ from torch import Tensor
 from lite.collectives.autograd import Joined
 from lite.collectives.channel import Channel
 from lite.collectives.leaves import NUMBER_KINDS, Leaves, RawSpec, Spec, Stack
-from lite.collectives.packing import exchange_bytes, from_bytes, short_digest, to_bytes
+from lite.collectives.packing import exchange_bytes, from_bytes, to_bytes
 from lite.collectives.totals import reduce_if_alike
 from lite.errors import CollectiveError, MisconfigurationException, invalid_choice
 from lite.nested import walk
@@ -80,8 +80,7 @@ class Collectives:
         leaves = Leaves(data, self.device)
         stacks = leaves.stacks()
         tensors = [stack.tensor for stack in stacks]
-        replies = self._meet_if_alike("all_gather", leaves, tensors) if self.channel.size > 2 else None
-        replies = replies or self._meet("all_gather", leaves, tensors, _kind_and_shape)
+        replies = self._meet("all_gather", leaves, tensors, _kind_and_shape)
 
         results = list(leaves.values)
         for stack, parts in zip(stacks, self._exchange(tensors, replies.inline), strict=True):
@@ -147,17 +146,13 @@ class Collectives:
         combine = "sum" if op == "mean" else op  # gloo has no mean of integers
         leaves = Leaves(data, self.device)
         stacks = leaves.stacks()
-        tensors = [stack.tensor for stack in stacks]
-        if self.channel.size > 2:  # two ranks can show each other everything, in one hop
+        if self.channel.size > 1:
             reduced = self._reduce_alike(call, leaves, stacks, op)
             if reduced is not None:
                 return leaves.build(reduced)
-        replies = self._meet(call, leaves, tensors, _kind_and_shape)
+        replies = self._meet(call, leaves, [], _kind_and_shape)
 
-        if replies.inline is None:
-            totals = self._reduce(tensors, combine)
-        else:
-            totals = [_reduce_locally(torch.stack(parts), combine) for parts in self._exchange(tensors, replies.inline)]
+        totals = self._reduce([stack.tensor for stack in stacks], combine)
         results = list(leaves.values)
         for stack, total in zip(stacks, totals, strict=True):
             _unstack(self._finish(total, stack.tensor.dtype, op), stack.positions, results)
@@ -200,19 +195,6 @@ class Collectives:
         if self.channel.size == 1 or not _are_small_and_on_cpu(tensors):
             return None
         return _pack(tensors, torch.device("cpu")).numpy().tobytes()
-
-    def _meet_if_alike(self, call: str, leaves: Leaves, tensors: list[Tensor]) -> _Replies | None:
-        """As `_meet`, with one digest for the paths, kinds and shapes. None unless the digests are equal."""
-        outline = [spec[:4] for spec in leaves.specs]
-        own_values = {position: spec[4] for position, spec in enumerate(leaves.specs) if spec[4] is not None}
-        messages = self.channel.meet(call, (short_digest(repr(outline)), own_values, self._inline_bytes(tensors)))
-        digests, values_by_rank, inline = zip(*messages, strict=True)
-        if len(set(digests)) > 1:
-            return None
-        specs: list[list[RawSpec]] = []
-        for values in values_by_rank:
-            specs.append([(*fields, values.get(position)) for position, fields in enumerate(outline)])
-        return _Replies(specs, None if None in inline else list(inline))
 
     def _meet(self, call: str, leaves: Leaves, tensors: list[Tensor], signature: Signature) -> _Replies:
         """Exchange the specs, and raise on all ranks unless they agree."""

@@ -43,7 +43,7 @@ class CollectiveOrder:
             try:
                 meet(f"{topic.call} ({topic.subject})")
             except CollectiveError as error:
-                error.add_note(topic.advice)
+                error.args = (f"{error}\n{topic.advice}",)
                 raise
             self._successors[self._last] = topic
         self._last = topic

@@ -5,7 +5,6 @@ rounds use three sets of slots in turn, so what one round leaves in them can sti
 Values are added in rank order, so the bits depend neither on the rank that adds nor on a tensor's layout.
 """
 
-import hashlib
 import mmap
 import os
 import uuid
@@ -144,19 +143,6 @@ class SharedMemory:
             self._barrier.wait(call, size)
             for peer in self._peers:
                 pieces[peer].copy_(slots[peer][: pieces[peer].numel()])
-
-    def all_equal(self, call: str, message: bytes) -> bool:
-        """Whether all ranks have the same message. It takes one round, whatever the length.
-
-        Args:
-            call: The name of the call.
-            message: This rank's.
-        """
-        digest = torch.frombuffer(bytearray(hashlib.sha256(message).digest()), dtype=torch.uint8)
-        digests = self._slot_starts(self._turn(), torch.uint8, digest.numel())
-        digests[self.rank].copy_(digest)
-        self._barrier.wait(call, digest.nbytes)
-        return all(torch.equal(digests[peer], digest) for peer in self._peers)
 
     def _sum_in_slices(self, call: str, flat: Tensor, factor: float) -> None:
         """Each rank adds up one slice of every chunk, and the others fetch the results one round later."""

@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from typing import Any
 
 from lite.collectives.channel import Channel
 from lite.collectives.shared_memory import SharedMemory
@@ -28,21 +27,6 @@ def shared_memory_of(job: Job, *, explains: bool = False) -> SharedMemory | None
     if channel not in _memories:
         _memories[channel] = _connect(job, explains) if _may_share(job) else None
     return _memories[channel]
-
-
-def differing_messages(call: str, message: Any, job: Job) -> list[Any] | None:
-    """As `Channel.differences`. Ranks that share memory already find out there that they agree, which is far quicker.
-
-    Args:
-        call: The name of the call.
-        message: Plain data with an exact `repr`, such as names and counts.
-        job: The job, or that of some of its ranks.
-    """
-    channel = job.channel
-    memory = _memories.get(channel)
-    if memory is not None and memory.all_equal(call, repr(message).encode()):
-        return None
-    return channel.differences(call, message)
 
 
 def _may_share(job: Job) -> bool:

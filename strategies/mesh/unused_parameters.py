@@ -4,13 +4,13 @@ FSDP reduces the gradients that exist, by position. So a rank sends zeros for th
 ranks find out which parameters none of them has used. Those have no gradient, as on one process.
 """
 
+import operator
 from collections.abc import Sequence
 
 from lite.adapters.tensors import in_backward, without_subclass_overrides
 from lite.runtime.job import Job
 
 from ..common.adapter import after_this_backward
-from ..common.transport import differing_messages
 from .parameters import ShardedParameter
 
 
@@ -52,8 +52,8 @@ class UnusedParameters:
         self.forget()
         if not has_reduced:
             return
-        others = differing_messages("the end of a backward of a sharded model", sorted(unused), self._job) or []
-        for name in set(unused).intersection(*others):
+        nowhere_used = self._job.channel.reduce("the end of a backward of a sharded model", set(unused), operator.and_)
+        for name in nowhere_used:
             unused[name].set_gradient(None)
 
     def forget(self) -> None:

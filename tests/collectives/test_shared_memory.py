@@ -67,8 +67,6 @@ def test_all_ranks_get_the_bits_of_a_sum_in_rank_order(devices, monkeypatch):
             check_sums(memory, dtype)
             check_sums_for_owners(memory, dtype)
             check_gathers(memory, dtype)
-        assert memory.all_equal(CALL, b"same")
-        assert not memory.all_equal(CALL, b"long" * 5000 if memory.rank == 1 else b"")
         return [name for name in set(os.listdir("/dev/shm")) - before if "lite" in name]
 
     assert on_ranks(run, devices=devices) == [[]] * devices

@@ -23,6 +23,8 @@ REFUSED = "refused"
 TOLERANCE = 1e-5
 #: Lite's own errors that are no refusal: they end a job that has gone wrong, and cannot name the technique.
 CRASH_OR_HANG = "lost the connection|which is the `timeout`|in different calls|drifted apart"
+#: With this ending, an error about the order of collectives has named the parameters, and is a refusal after all.
+WAY_OUT = "use `strategy='ddp_find_unused_parameters_true'`."
 
 
 def stage_3_with_large_weights():
@@ -68,7 +70,7 @@ def outcome(name, column):
     try:
         results = run(name, column)
     except (MisconfigurationException, CollectiveError) as error:
-        if re.search(CRASH_OR_HANG, str(error)):
+        if re.search(CRASH_OR_HANG, str(error)) and not str(error).endswith(WAY_OUT):
             raise
         return REFUSED, error
     for result in results:
