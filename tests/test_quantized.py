@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from peft.utils.integrations import dequantize_bnb_weight
 from torch import nn
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Qwen2Config, Qwen2ForCausalLM
 
 from lite import LightningLite, MisconfigurationException
@@ -199,6 +200,15 @@ def ranks_that_quantized_other_values_are_refused(lite):
         lite.setup(adapted(linear_4bit, seed=lite.global_rank))
 
 
+@cases.add
+def a_checkpoint_of_96a2be3_opens(lite):
+    """That version kept packed floats and NF4 tensors as they were. It saved the output after two more steps too."""
+    torch.manual_seed(0)
+    state = set_up(lite, nn.Sequential(Block(lambda: linear_4bit(torch.float32)), Block(linear_nf4)))
+    rest = lite.load(Path(__file__).parent / "checkpoint/fixtures/quantized-96a2be3.ckpt", state)
+    assert_close(train(lite, state, BATCHES[2:]), rest["output"], 1e-5)
+
+
 @pytest.mark.parametrize("name", cases)
 def test_under_fsdp(name):
     cases.results(name, "fsdp")
@@ -209,6 +219,31 @@ def test_the_tensor_axis_refuses_a_4bit_layer():
     strategy = MeshStrategy(tensor=2, tensor_plan={"*.base": "colwise_gather_output"})
     with pytest.raises(MisconfigurationException, match="Linear4bit that the tensor axis cannot split"):
         on_ranks(lambda lite: lite.setup(adapted(linear_4bit)), strategy=strategy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make_base", [linear_4bit, linear_nf4])
+def test_a_pipeline_trains_on_4bit_weights(make_base):
+    def run(lite):
+        model, optimizer = set_up(lite, adapted(make_base)).values()
+        for window in lite.accumulate(lite.setup_dataloaders(DataLoader(BATCHES.flatten(0, 1), 4)), 1):
+            lite.forward_backward(window, lambda batch: (model(batch) - batch).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            return model(BATCHES[0])
+
+    expected = train(Plain(), set_up(Plain(), adapted(make_base)), BATCHES)
+    assert_close(on_ranks(run, strategy="mesh:pipeline=2")[0], expected, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make_base", [linear_4bit, linear_nf4])
+def test_a_mixed_precision_under_fsdp(make_base):
+    def run(lite):
+        return train(lite, set_up(lite, adapted(make_base)), BATCHES)
+
+    assert_close(on_ranks(run, strategy="fsdp", precision="bf16-mixed")[0], run(Plain()), 0.05)
 
 
 def test_a_true_precision_leaves_packed_floats_alone():

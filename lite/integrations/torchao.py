@@ -8,8 +8,15 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
+from lite.adapters import PrivateNames
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
+
+PRIVATE_NAMES: PrivateNames = (
+    "torchao.optim.adam._AdamBase._new_buffer",
+    "torchao.quantization.NF4Tensor.__tensor_flatten__",
+    "torchao.quantization.NF4Tensor.__tensor_unflatten__",
+)
 
 
 def is_low_bit_optimizer(optimizer: Optimizer) -> bool:
