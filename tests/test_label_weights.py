@@ -136,10 +136,26 @@ def with_a_divisor(lite, over_ranks, factor=1):
     return lite.full_state_dict(model)
 
 
+def regrouped(lite):
+    def unpadded(rows):
+        longest = max(row["attention_mask"].sum() for row in rows)
+        return {key: value[:, :longest] for key, value in default_collate(rows).items()}
+
+    model = build()
+    model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), 0.5), keep_logits=False)
+    loader = lite.setup_dataloaders(DataLoader(samples(), 2, collate_fn=unpadded))
+    for window in lite.accumulate(loader, samples=8, lengths=LENGTHS):
+        lite.forward_backward(window, lambda batch: own_loss(model, batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    return lite.full_state_dict(model)
+
+
 #: Each with the number of samples in a step. The last step has a filler.
 LOOPS = {
     "a window": (in_windows, 9),
     "windows of one batch": (lambda lite: in_windows(lite, steps=1), 4),
+    "regrouped by length, without logits": (regrouped, 8),
     "a bare loop": (lambda lite: bare(lite, lite.backward), 4),
     "a plain backward": (lambda lite: bare(lite, torch.Tensor.backward), 4),
     "the window's count as divisor": (lambda lite: with_a_divisor(lite, over_ranks=True), 9),

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lite.collectives.channel import Channel
+from lite.collectives.order import Topic
 from lite.errors import MisconfigurationValueError
 
 #: The label of a token that does not count.
@@ -25,6 +26,7 @@ _CHUNKS = 8
 _SHORTEST_CHUNK = 128
 _LONGEST_CHUNK = 1024
 _CALL = "the loss over a vocabulary that is split along the tensor axis"
+SPLIT_VOCABULARY = Topic(_CALL, "its sums", "Give `labels` to the model on all ranks along that axis, or on none.")
 
 #: An elementwise operation on logits. It also gets the range of the vocabulary that their columns stand for.
 Transform = Callable[[Tensor, slice], Tensor]

@@ -16,13 +16,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lite.adapters.nn import parameter_table
 from lite.adapters.tensors import never_compiled
 from lite.collectives.channel import Channel
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle
 from lite.integrations.transformers_loss import UncopiedHook, labels_in, output_layers
 from lite.nested import walk
-from lite.train.chunked_loss import IGNORED, ChunkedLoss, Transform
+from lite.train.chunked_loss import IGNORED, SPLIT_VOCABULARY, ChunkedLoss, Transform
 
 _WHOLE = slice(None)
 
@@ -241,14 +242,17 @@ class DeferredLogits:
         return (total / count.clamp(min=1)).where(count > 0, torch.nan)  # as in torch: NaN, with gradients of 0
 
     def _chunked_loss(self, handle: ModelHandle) -> ChunkedLoss:
-        weight: Any = self._layer.weight  # read only now, so that ZeRO's stage 3 gathers it again
-        bias: Any = self._layer.bias
+        # They are read only now, so that ZeRO's stage 3 gathers them again. The table has the tensor axis's parts.
+        table = parameter_table(self._layer)
+        weight, bias = (table[key] if key in table else getattr(self._layer, key) for key in ("weight", "bias"))
         channel = Channel()
         if hasattr(weight, "device_mesh"):
             if weight.device_mesh.mesh_dim_names != ("tensor",) or not weight.placements[0].is_shard(0):
                 reason = "its output layer is an FSDP unit of its own, or is not split by vocabulary"
                 raise _cannot(self._calls.name, reason)
-            channel = Channel(weight.device_mesh.get_group(), handle.job.channel.watchdog, handle.job.device)
+            group = weight.device_mesh.get_group()
+            handle.job.collectives(group).channel.announce(SPLIT_VOCABULARY)
+            channel = Channel(group, handle.job.channel.watchdog, handle.job.device)
             weight = weight.to_local()
             bias = None if bias is None else bias.to_local()
         return ChunkedLoss(weight, bias, self.shape[-1], channel, self._product_dtype, self._transforms)

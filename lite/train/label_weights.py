@@ -35,15 +35,6 @@ class _Call(NamedTuple):
     divisor: Any = None
     #: Whether the labels are the very `input_ids`.
     is_input: bool = False
-    #: The labels' copy on the host, and the event that tells when it is there.
-    copy: tuple[Tensor, Any] | None = None
-
-    def on_host(self) -> Tensor:
-        if self.copy is None:
-            return self.labels.cpu()  # type: ignore[no-any-return]
-        labels, arrival = self.copy
-        arrival.synchronize()  # it was queued before the forward, so the device still has work
-        return labels
 
 
 class LabelCounts(NamedTuple):
@@ -63,6 +54,9 @@ class LabelWeights:
         self.is_evaluating = False
         #: Whether the latest call has had a backward. The next call then begins another loss.
         self._is_used = False
+        self._watches = False
+        #: Labels on a GPU, their copy on the host, and the event that tells when that is complete.
+        self._copy: tuple[Tensor, Tensor, Any] | None = None
 
     def watch(self, module: nn.Module) -> None:
         mesh = self._job.mesh
@@ -70,6 +64,21 @@ class LabelWeights:
             for model in pretrained_models(module):
                 hook = partial(self._note_call, label_rule(model))
                 model.register_forward_pre_hook(UncopiedHook(hook), with_kwargs=True)
+                self._watches = True
+
+    def start_copy(self, labels: Any) -> None:
+        """Send labels to the host ahead of the forward, so that the backward need not wait for that forward."""
+        if self._watches and isinstance(labels, Tensor) and labels.is_cuda:
+            on_host = labels.to("cpu", non_blocking=True)
+            self._copy = labels, on_host, torch.cuda.current_stream(labels.device).record_event()
+
+    def _labels_on_host(self) -> Tensor:
+        labels: Tensor = self._tracker.labelled_call.labels
+        if self._copy is None or self._copy[0] is not labels:
+            return labels.cpu()
+        _, on_host, arrival = self._copy
+        arrival.synchronize()
+        return on_host
 
     def _note_call(self, rule: LabelRule, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         labels = labels_in(model, args, kwargs)
@@ -88,7 +97,9 @@ class LabelWeights:
         else:
             divisor = kwargs.get("num_items_in_batch") if rule.takes_divisor else None
             is_input = labels is (args[0] if args else kwargs.get("input_ids"))
-            call = _Call(labels, own_rule, "", divisor, is_input, None if is_compiling else _start_copy(labels))
+            call = _Call(labels, own_rule, "", divisor, is_input)
+            if not is_compiling:
+                self.start_copy(labels)
         self._tracker.labelled_call = call
 
     def applies(self, rescale: bool | None) -> bool:
@@ -116,8 +127,9 @@ class LabelWeights:
             position: That of the batch that the model has just had.
         """
         call = self._tracker.labelled_call
+        labels = self._labels_on_host()
         counts = (
-            [call.rule.count(call.on_host())] if len(batches) == 1 else _counts_ahead(call, batches, sizes, position)
+            [call.rule.count(labels)] if len(batches) == 1 else _counts_ahead(call, labels, batches, sizes, position)
         )
         own = [count if size else 0 for count, size in zip(counts, sizes, strict=True)]
         total = sum(own)
@@ -133,7 +145,7 @@ class LabelWeights:
         """The factor for the current loss. The strategy averages over the shares of the data, which it undoes."""
         call = self._tracker.labelled_call
         count = counts.own[position]
-        if not is_filler and count != call.rule.count(call.on_host()):
+        if not is_filler and count != call.rule.count(self._labels_on_host()):
             raise self._refusal(_NOT_IN_THE_BATCH)
         if not count:
             return 0.0
@@ -148,13 +160,7 @@ class LabelWeights:
         )
 
 
-def _start_copy(labels: Tensor) -> tuple[Tensor, Any] | None:
-    if labels.device.type != "cuda":
-        return None
-    return labels.to("cpu", non_blocking=True), torch.cuda.current_stream(labels.device).record_event()
-
-
-def _counts_ahead(call: _Call, batches: Sequence[Any], sizes: Sequence[int], position: int) -> list[float]:
+def _counts_ahead(call: _Call, labels: Tensor, batches: Sequence[Any], sizes: Sequence[int], position: int) -> list[float]:
     """Each batch's count, from the part of the current batch that shows which of its labels count.
 
     That is the labels themselves, or else the padding mask from which the script has made them. Each count is
@@ -162,7 +168,6 @@ def _counts_ahead(call: _Call, batches: Sequence[Any], sizes: Sequence[int], pos
     """
     assert call.rule is not None
     rule = call.rule
-    labels = call.on_host()
     arrays = [{path: leaf for path, leaf in walk(batch) if isinstance(leaf, (Tensor, np.ndarray))} for batch in batches]
     candidates = []
     for path, array in arrays[position].items():

@@ -68,6 +68,8 @@ class LiteModule(nn.Module):
                 record.require_initialized(self._lite_handle)
             if record.inputs is not None:
                 record.inputs.before_call(args, kwargs)
+            if "labels" in kwargs:  # a compiled model's own hook cannot do this
+                self._lite_handle.window.expect_labels(kwargs["labels"])
             if kwargs and kwargs.get("num_items_in_batch") is not None:  # transformers' name
                 output = self._lite_handle.call(self._lite_target, args, kwargs)
                 self._lite_handle.window.note_divisor("num_items_in_batch")

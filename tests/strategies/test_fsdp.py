@@ -242,8 +242,8 @@ def test_refusals_name_the_reason_and_the_fix():
         for second in (tied, net.head):
             with pytest.raises(MisconfigurationException, match=r"a second time.*'ddp'"):
                 lite.setup(second)
-        with pytest.raises(MisconfigurationException, match=r"stem was called directly.*auto_wrap_policy"):
-            model.stem(torch.ones(1, 5))
+        with pytest.raises(MisconfigurationException, match=r"original model was called directly"):
+            lite.setup(nn.Linear(5, 2)).module(torch.ones(1, 5))
         model.blocks[1](torch.ones(1, 7))
         with pytest.raises(MisconfigurationException, match=r"weight_decay.*'ddp'"):
             lite.backward(model(torch.ones(1, 5)).square().sum() + model.blocks[0].linear.weight.square().sum())
