@@ -47,6 +47,7 @@ nav:
       - migrating.md
   - Training:
       - data.md
+      - loss.md
       - precision.md
       - collectives.md
       - reproducible.md

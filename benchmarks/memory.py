@@ -96,6 +96,10 @@ def main(argv=None):
         share = f"{ours / ddp:.2f}" if ddp else "-"
         print(f"| `{name}` | {ours / MB:.0f} | {theirs / MB:.0f} | {ours / theirs:.3f} | {share} |", flush=True)
 
+    from benchmarks import logits  # it imports this module, and runs last since no rank may be forked after it
+
+    logits.compare(args.accelerator)
+
 
 if __name__ == "__main__":
     main()

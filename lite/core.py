@@ -464,7 +464,8 @@ class LightningLite(LiteMembers):
         Args:
             loader: A loader that is set up, or any iterable of this rank's batches.
             steps: The number of batches per window on each rank, by default 1. Step the optimizer after each window.
-            weight: Gives the number that a batch's loss is a mean over, such as its tokens. The default is its samples.
+            weight: Gives the number that a batch's loss is a mean over, such as its tokens. The default is its
+                samples, or the labels that count where a transformers model is called with `labels`.
             samples: In place of `steps`, the number of samples per window over all ranks, on any process count.
             lengths: With `samples`, regroups each window into batches of like length, which saves their padding. A
                 length for each sample of the dataset, in tokens or frames, or a function of a sample. With a sequence

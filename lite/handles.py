@@ -40,6 +40,9 @@ class WindowPosition(Protocol):
     def is_filler(self) -> bool:
         """Whether the current batch only repeats a sample, since none was left for this rank."""
 
+    def expect_labels(self, labels: Any) -> None:
+        """The script is about to give its model these `labels`."""
+
     def note_divisor(self, name: str) -> None:
         """The script gives its model, under this name, the number to divide the loss by."""
 
@@ -47,6 +50,9 @@ class WindowPosition(Protocol):
 class _NoWindow:
     continues = False
     is_filler = False
+
+    def expect_labels(self, labels: Any) -> None:
+        pass
 
     def note_divisor(self, name: str) -> None:
         pass

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lite import LightningLite, MisconfigurationException
-from strategies.mesh import MeshStrategy
+from lite.strategies import MeshStrategy
 from tests.support import assert_close, on_ranks
 
 WORDS = 101
@@ -199,3 +199,10 @@ def test_the_strategies_train_one_processs_weights(strategy, devices):
     expected = [trained(LightningLite("cpu"), name, True) for name in names]
     found = on_ranks(lambda lite: [trained(lite, name, False) for name in names], strategy=strategy(), devices=devices)
     assert_close(found, [expected] * devices, 1e-5)
+
+
+@pytest.mark.slow
+def test_fsdp_under_a_mixed_precision():
+    expected = trained(LightningLite("cpu", precision="bf16-mixed"), "PhiForCausalLM", True)
+    found = on_ranks(trained, "PhiForCausalLM", False, strategy="fsdp", precision="bf16-mixed")
+    assert_close(found, [expected] * 2, 5e-3)

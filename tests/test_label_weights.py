@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from lite import LightningLite, MisconfigurationException
-from strategies.mesh import MeshStrategy
+from lite.strategies import MeshStrategy
 from tests.support import Cases, assert_close, on_ranks
 from tests.test_keep_logits import FAMILIES, build, gradients
 

@@ -44,9 +44,9 @@ class LabelRule(NamedTuple):
         rule = LabelRule(self.model, self.knows_rows, self.classifies, shifts, self.takes_divisor, ignored)
         return labels if shifted is None else shifted, rule
 
-    def count(self, labels: Tensor) -> float:
-        counted = labels[..., 1:] if self.shifts else labels
-        return int((counted != self.ignored).sum())
+    def counted(self, labels: Tensor) -> float:
+        targets = labels[..., 1:] if self.shifts else labels
+        return int((targets != self.ignored).sum())
 
 
 def label_rule(model: Any) -> LabelRule:

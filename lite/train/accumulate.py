@@ -96,6 +96,9 @@ class Accumulation:
     def is_filler(self) -> bool:
         return self.loops.tracker.is_filler
 
+    def expect_labels(self, labels: Any) -> None:
+        self.labels.start_copy(labels)
+
     def note_divisor(self, name: str) -> None:
         """The script gives its model the number to divide the loss by."""
         self.rescaler.note_divisor(name)

@@ -1,7 +1,7 @@
 """The cross-entropy of an output layer's logits, computed a few tokens at a time.
 
-`F.linear_cross_entropy` is the same kind of loop. But it is new in torch 2.13, and has no place for soft-capping or for
-a vocabulary that is split over ranks.
+`F.linear_cross_entropy` is the same kind of loop, and as fast. But torch 2.9 lacks it, and it has no place for
+soft-capping or for a vocabulary that is split over ranks.
 """
 
 from collections.abc import Callable, Sequence

@@ -83,7 +83,7 @@ class _Calls(threading.local):
     def before_layer(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.is_deferring:
             return None
-        (hidden,) = (*args, *kwargs.values())
+        hidden = args[0] if args else kwargs["input"]
         self._hidden = hidden
         return (hidden.new_empty(0, hidden.shape[-1]),), {}
 

@@ -129,7 +129,7 @@ class LabelWeights:
         call = self._tracker.labelled_call
         labels = self._labels_on_host()
         counts = (
-            [call.rule.count(labels)] if len(batches) == 1 else _counts_ahead(call, labels, batches, sizes, position)
+            [call.rule.counted(labels)] if len(batches) == 1 else _counts_ahead(call, labels, batches, sizes, position)
         )
         own = [count if size else 0 for count, size in zip(counts, sizes, strict=True)]
         total = sum(own)
@@ -145,7 +145,7 @@ class LabelWeights:
         """The factor for the current loss. The strategy averages over the shares of the data, which it undoes."""
         call = self._tracker.labelled_call
         count = counts.own[position]
-        if not is_filler and count != call.rule.count(self._labels_on_host()):
+        if not is_filler and count != call.rule.counted(self._labels_on_host()):
             raise self._refusal(_NOT_IN_THE_BATCH)
         if not count:
             return 0.0
@@ -160,7 +160,9 @@ class LabelWeights:
         )
 
 
-def _counts_ahead(call: _Call, labels: Tensor, batches: Sequence[Any], sizes: Sequence[int], position: int) -> list[float]:
+def _counts_ahead(
+    call: _Call, labels: Tensor, batches: Sequence[Any], sizes: Sequence[int], position: int
+) -> list[float]:
     """Each batch's count, from the part of the current batch that shows which of its labels count.
 
     That is the labels themselves, or else the padding mask from which the script has made them. Each count is
@@ -175,11 +177,11 @@ def _counts_ahead(call: _Call, labels: Tensor, batches: Sequence[Any], sizes: Se
             continue
         column = [torch.as_tensor(others[path]).cpu() for others in arrays]
         if column[position].eq(labels).all():
-            candidates.append([rule.count(part) for part in column])
+            candidates.append([rule.counted(part) for part in column])
             if path == ("labels",):
                 return candidates[-1]
         elif column[position].eq(labels != rule.ignored).all():
-            candidates.append([rule.count(torch.where(mask.bool(), 0, rule.ignored)) for mask in column])
+            candidates.append([rule.counted(torch.where(mask.bool(), 0, rule.ignored)) for mask in column])
     if candidates:  # in a batch without padding, the inputs and the mask fit too
         return max(candidates, key=sum) if call.is_input else min(candidates, key=sum)
     return list(sizes) if labels.ndim == 1 else [math.nan] * len(batches)

@@ -74,6 +74,7 @@ PRIVATE_NAMES: PrivateNames = (
     "torch.distributed.tensor.DTensor._spec",
     "torch.distributed.tensor._dtensor_spec.DTensorSpec",
     "torch.distributed.tensor._dtensor_spec.TensorMeta",
+    "torch.nn.Module._call_impl",
     "torch.nn.Module._compiled_call_impl",
     ("torch.nn.Module", "_modules"),
     ("torch.nn.Module", "_forward_pre_hooks"),
@@ -177,6 +178,11 @@ def hook_tables(layer: nn.Module) -> list[dict[int, Any]]:
     return [vars(layer)[name] for name in _HOOK_TABLES]
 
 
+def surround_call(layer: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """A call of the layer becomes `wrapper(the_real_call, *args, **kwargs)`, around its hooks. A copy is left plain."""
+    vars(layer)["_compiled_call_impl"] = partial(wrapper, layer._compiled_call_impl or layer._call_impl)
+
+
 def bare_copy(layer: nn.Module) -> nn.Module:
     """A copy of a layer and its children with tables of their own and no hooks. All other attributes are shared."""
     duplicate = object.__new__(type(layer))
@@ -184,7 +190,7 @@ def bare_copy(layer: nn.Module) -> nn.Module:
     own = vars(duplicate)
     own.update({name: value for name, value in vars(layer).items() if name not in own})
     own.update({name: copy.copy(vars(layer)[name]) for name in TABLES})
-    for name in ("forward", "_compiled_call_impl"):  # they are bound to the original
+    for name in ("forward", "_compiled_call_impl", *own["_parameters"]):  # they are bound to the original
         own.pop(name, None)
     for name, child in layer._modules.items():
         duplicate._modules[name] = None if child is None else bare_copy(child)

@@ -76,12 +76,12 @@ class HalfWeights:
 
     def _before_operation(self, forms: dict[int, ShardedParameter], operation: str, arguments: Any) -> None:
         if operation not in _NO_USES and not (operation in _PRODUCTS and self._is_autocast_on()):
-            self._keep_in_float32([forms[id(tensor)] for tensor in tensors_in(arguments) if id(tensor) in forms])
+            self.keep_in_float32([forms[id(tensor)] for tensor in tensors_in(arguments) if id(tensor) in forms])
 
     def _before_block(self, parameters: list[ShardedParameter], *_: Any) -> None:
         """The script may call a block by itself, where nothing is watched."""
         if not self._is_autocast_on():
-            self._keep_in_float32(parameters)
+            self.keep_in_float32(parameters)
 
     def _is_autocast_on(self) -> bool:
         device_type = self._job.device.type
@@ -89,7 +89,7 @@ class HalfWeights:
         return has_dtype and torch.is_autocast_enabled(device_type)
 
     @never_compiled
-    def _keep_in_float32(self, parameters: list[ShardedParameter]) -> None:
+    def keep_in_float32(self, parameters: Sequence[ShardedParameter]) -> None:
         """A graph that has used the rounded values keeps their memory, which FSDP no longer frees."""
         for parameter in parameters:
             if parameter not in self._half or not parameter.engine.is_gathered:

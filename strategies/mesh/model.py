@@ -89,7 +89,7 @@ class FSDPModel(GatheringModel):
         sharded_units = {unit.module: unit.engine for unit in units if unit.parameters}
         names = {layer: paths.get(layer, "") for layer in sharded_units}
         self._order = GatherOrder(names, job, lambda layer: not sharded_units[layer].is_gathered)
-        self._half_weights = HalfWeights(units if trial is None else [], job)  # a trial runs in float32
+        self.half_weights = HalfWeights(units if trial is None else [], job)  # a trial runs in float32
         self._layer_changes = list(changes.layers.values())
         for layer in self._layer_changes:
             layer.note_additions()
@@ -134,7 +134,7 @@ class FSDPModel(GatheringModel):
             if inspect.ismethod(function):
                 self._root.expect_method()
         try:
-            with self._half_weights.watching(function, self.module):
+            with self.half_weights.watching(function, self.module):
                 output = self._order.call(self._root.module, called, *args, **kwargs)
         except BaseException:
             self.forget_pass()

@@ -31,6 +31,7 @@ from .axes import DATA_AXES, strategy_name
 from .expert import SpreadExperts
 from .layout import own_box
 from .no_shard import NoShardUnit, holders_of
+from .output_weights import output_weights
 from .parameters import Engine, ShardedParameter
 from .references import Reference
 from .sharded_tensor import USE_WHOLE_WEIGHTS, Shard, shard_patches
@@ -187,6 +188,7 @@ def make_units(
             parameters.append(ShardedParameter(name, record, originals[name], engine, root, stale_views, job))
         unit_name = f"{paths[module]} of {model_name}" if paths.get(module) else model_name
         units.append(Unit(unit_name, module, engine, parameters, hooks, unused, job))
+    units[-1].output_weights = output_weights(model, units[-1].parameters, job)
     _refuse_direct_calls(model, units[-1])
     _refuse_copies(model)
     return units
@@ -241,7 +243,7 @@ def _with_own_memory(leaf: Any) -> Any:
 
 
 def _refuse_direct_calls(model: nn.Module, root: Unit) -> None:
-    """The root unit's layers have no hooks of their own that would gather their weights."""
+    """For the calls that `route_direct_calls` does not cover. Nothing gathers the root unit's weights for them."""
     keys = {layer: key for parameter in root.parameters for layer, key in parameter.record.holders}
     for path, layer in model.named_modules():
         if layer in keys:

@@ -27,6 +27,7 @@ from ..common.sharding import refusal
 from .activation_checkpointing import recompute_in_backward
 from .adapter import policy_classes
 from .axes import DATA_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
+from .direct_calls import route_direct_calls
 from .expert import ExpertAxis, ExpertPlan, SpreadExperts, check_expert_plan, check_expert_size, resolve_expert_plan
 from .low_bit_optimizer import LowBitOptimizer
 from .model import FSDPModel
@@ -239,6 +240,8 @@ class MeshStrategy(Strategy):
         fsdp_units = [engine for engine in engines.values() if not isinstance(engine, NoShardUnit)]
         cannot_wait = not fsdp_units or any(engine.converts_dtypes for engine in fsdp_units)
         model = FSDPModel(module, job, units, changes, stale_views, cannot_wait or self.sync_every_backward, trial)
+        if self.job.mesh.size("pipeline") == 1:
+            route_direct_calls(model, units[-1])
         self._models.add(model)
         return model
 

@@ -13,6 +13,7 @@ from lite.runtime.job import Job
 from ..common.hooks import GradientHooks
 from .adapter import FSDPUnit
 from .layout import clear_gradients
+from .output_weights import OutputWeight
 from .parameters import Engine, ShardedParameter
 from .side_losses import NODE_OWNERS
 from .unused_parameters import UnusedParameters
@@ -56,6 +57,7 @@ class Unit:
         self._job = job
         #: In a backward: each hooked parameter, with the unreduced gradient of earlier passes, which no hook may see.
         self._hooked: dict[ShardedParameter, Tensor | None] | None = None
+        self.output_weights: list[OutputWeight] = []
         self._method_follows = False
         self._has_run_backward = False
         self._shard_writes = 0
@@ -105,6 +107,8 @@ class Unit:
     def after_gather(self) -> None:
         for parameter in self.parameters:
             parameter.writes.after_gather()
+        for weight in self.output_weights:
+            weight.after_gather()
 
     def forward_begins(self) -> None:
         if self._method_follows:
@@ -165,8 +169,9 @@ class Unit:
 
     def before_free(self) -> None:
         refusals = []
+        weights: list[ShardedParameter | OutputWeight] = [*self.parameters, *self.output_weights]
         with without_function_overrides():  # what Lite does to a weight is no use by the model
-            for parameter in self.parameters:
+            for parameter in weights:
                 try:
                     parameter.before_free()
                 except MisconfigurationException as refusal:  # the script may go on, so the others are freed properly

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lite import LightningLite, MisconfigurationException
-from strategies.mesh import MeshStrategy
+from lite.strategies import MeshStrategy
 from tests.support import Cases, assert_close, on_ranks
 from tests.test_keep_logits import build
 
@@ -83,6 +83,13 @@ def tensor():
 def test_it_trains_one_processs_weights(name, strategy, devices):
     expected = cases.functions[name](LightningLite("cpu"))
     assert_close(cases.results(name, strategy, devices), [expected] * devices, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["the layer", "recomputed"])
+def test_under_a_mixed_precision(name):
+    expected = cases.functions[name](LightningLite("cpu"))
+    assert_close(cases.results(name, "fsdp", precision="bf16-mixed"), [expected] * 2, 1e-2)
 
 
 @pytest.mark.slow

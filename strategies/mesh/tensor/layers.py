@@ -92,6 +92,12 @@ def _split_linear(layer: nn.Module, way: Way, axis: TensorAxis) -> None:
         layer.forward = partial(_rowwise, layer, way, axis, is_conv1d(layer))
 
 
+def gathers_output(layer: nn.Module) -> bool:
+    """Whether Lite has split this linear layer by its outputs, which it joins again."""
+    forward = vars(layer).get("forward")
+    return isinstance(forward, partial) and forward.func is _colwise and Way.COLWISE_GATHER_OUTPUT in forward.args
+
+
 def _colwise(layer: Any, way: Way, axis: TensorAxis, transposed: bool, width: int, input: Tensor) -> Tensor:
     weight, bias = _own_weights(layer, transposed)
     if way is Way.COLWISE:
@@ -112,6 +118,7 @@ def _rowwise(layer: Any, way: Way, axis: TensorAxis, transposed: bool, input: Te
 
 
 def _own_weights(layer: Any, transposed: bool) -> tuple[Tensor, Tensor | None]:
-    weight = layer.weight.to_local()
-    bias = None if layer.bias is None else layer.bias.to_local()
+    table = parameter_table(layer)  # an output layer's attributes stand for the whole weights
+    weight = table["weight"].to_local()
+    bias = None if table["bias"] is None else table["bias"].to_local()
     return (weight.T if transposed else weight), bias
