@@ -69,11 +69,11 @@ def cpu_cases():
     on_cpus = partial(on_ranks, "cpu")
     brief_ddp = partial(steps.ddp, rounds=6, steps=2, with_rivals=False)
     through_gloo = partial(without_shared_memory, on_cpus, 2)
-    against_ddp = partial(steps.ddp, work="five linears", with_rivals=False)
+    against_ddp = partial(steps.ddp, work="five linears", rounds=50, with_rivals=False)
     found = {
-        "gloo tiny step": partial(through_gloo, loops.tiny_step),
+        "gloo tiny step": partial(through_gloo, loops.tiny_step, rounds=60),
         "gloo ddp": partial(through_gloo, against_ddp),
-        "gloo fsdp": partial(through_gloo, steps.engine, "fsdp", "five linears", rounds=20, strategy="fsdp"),
+        "gloo fsdp": partial(through_gloo, steps.engine, "fsdp", "five linears", strategy="fsdp"),
         "gloo sharded": partial(through_gloo, against_ddp, strategy="ddp_sharded"),
     }
     for form, sharded in {"file": False, "folder": True}.items():

@@ -52,9 +52,10 @@ class UnusedParameters:
         self.forget()
         if not has_reduced:
             return
-        nowhere_used = self._job.channel.reduce("the end of a backward of a sharded model", set(unused), operator.and_)
-        for name in nowhere_used:
-            unused[name].set_gradient(None)
+        collect = self._job.channel.post_reduce("the end of a backward of a sharded model", set(unused), operator.and_)
+        if unused:  # otherwise this rank knows the answer, and need not wait for the others
+            for name in collect():
+                unused[name].set_gradient(None)
 
     def forget(self) -> None:
         self._has_reduced = False

@@ -7,6 +7,7 @@ send some gradients, wait for what is on its way, or send the weights without a 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 from lite.adapters import PrivateNames
 from lite.adapters.tensors import is_view
+
+from ..common.replicas import unflatten_into
 
 PRIVATE_NAMES: PrivateNames = (
     "fairscale.optim.OSS._broadcast_params",
@@ -26,6 +29,9 @@ PRIVATE_NAMES: PrivateNames = (
     ("fairscale.nn.data_parallel.ShardedDataParallel", "_manual_reduce"),
     ("fairscale.nn.data_parallel.ShardedDataParallel", "_trainable_params"),
 )
+
+#: Below this size, a call costs more than the bytes that it sends.
+_SMALL_BYTES = 256 << 10
 
 
 class Owners:
@@ -58,6 +64,9 @@ class FairscaleReducer:
         from fairscale.nn.data_parallel import ShardedDataParallel
 
         self._oss = owners.oss
+        self._owners = owners
+        #: Biases and the like, which `wait` sends in one call.
+        self._small: list[Tensor] = []
         with all_trainable(owners.parameters):
             sharded_ddp = ShardedDataParallel(
                 nn.ParameterList(owners.parameters),
@@ -85,13 +94,30 @@ class FairscaleReducer:
     def send(self, parameters: list[Tensor]) -> None:
         """Start to average these parameters' gradients on their owners."""
         for parameter in parameters:
+            if parameter.ndim < 2 and parameter.nbytes < _SMALL_BYTES:
+                self._small.append(parameter)
+                continue
             index = self._indices[parameter]
             self._sharded_ddp._grad_to_be_reduced[index] = True
             self._sharded_ddp._manual_reduce[index]()
 
     def wait(self) -> None:
         """Until the gradients that were sent have arrived, and are gone from the other ranks."""
+        small, self._small = self._small, []
+        if small:
+            self._average_together(small)
         self._sharded_ddp._consume_work_handles()
+
+    @torch.no_grad()
+    def _average_together(self, parameters: list[Tensor]) -> None:
+        group = self._owners.group
+        gradients: list[Any] = [parameter.grad for parameter in parameters]
+        flat = torch.cat([gradient.reshape(-1) for gradient in gradients]).mul_(1 / group.size())
+        dist.all_reduce(flat, group=group)
+        unflatten_into(gradients, flat)
+        for parameter in parameters:
+            if self._owners.by_parameter[parameter] != group.rank():
+                parameter.grad = None
 
     def broadcast_weights(self) -> None:
         self._oss._broadcast_params()

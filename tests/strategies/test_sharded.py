@@ -102,16 +102,19 @@ def test_each_gradient_and_its_state_live_on_one_rank():
 
 
 def test_a_window_sends_each_gradient_once():
+    """A matrix travels by itself, and the biases together."""
+
     def run(lite):
         model, optimizer = prepare(lite)
-        calls, reduce = [], torch.distributed.reduce
+        calls, reduce, all_reduce = [], torch.distributed.reduce, torch.distributed.all_reduce
+        torch.distributed.all_reduce = lambda *args, **kwargs: calls.append(1) or all_reduce(*args, **kwargs)
         torch.distributed.reduce = lambda **kwargs: calls.append(1) or reduce(**kwargs)
         for x, y in next(iter(lite.accumulate(loader(lite), steps=4))):
             lite.backward(F.mse_loss(model(x), y))
         optimizer.step()
         return len(calls)
 
-    assert sharded(run) == [len(Net().state_dict())] * 2
+    assert sharded(run) == [sum(weight.ndim > 1 for weight in Net().parameters()) + 1] * 2
 
 
 def test_an_overflow_in_one_owners_gradient_skips_the_step_on_all():
