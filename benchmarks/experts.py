@@ -7,6 +7,7 @@ import tempfile
 import torch
 from transformers import MixtralConfig, MixtralForCausalLM
 from transformers.distributed import DistributedConfig
+from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.meshes import VOCABULARY, elements_held, loss_of
 from benchmarks.steps import adamw, settle
@@ -35,7 +36,10 @@ def make_sides(lite, folder):
     for weight in theirs.parameters():
         groups.setdefault(weight.device_mesh, []).append(weight)
     their_optimizer = adamw([{"params": weights} for weights in groups.values()])
-    return {"transformers": (theirs, their_optimizer, torch.Tensor.backward), "Lite": (ours, our_optimizer, lite.backward)}
+    return {
+        "transformers": (theirs, their_optimizer, torch.Tensor.backward),
+        "Lite": (ours, our_optimizer, lite.backward),
+    }
 
 
 def measure(lite, folder, args):
@@ -68,10 +72,11 @@ def main(argv=None):
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=12)
     args, _ = parser.parse_known_args(argv)  # `make bench-mesh` passes on those of benchmarks.meshes too
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    disable_progress_bar()
     start_method = "fork" if args.accelerator == "cpu" else "spawn"
 
     print("| Mesh | transformers, ms | Lite / transformers (quartiles) | Held per rank, times N: Lite, transformers |")
@@ -83,7 +88,8 @@ def main(argv=None):
             rows, held = LightningLite(args.accelerator, strategy, ranks).launch(measure, folder, args)
             ratio = "{ratio:.2f} ({low:.2f}-{high:.2f})".format(**rows["Lite"])
             memory = f"{held['Lite'] * ranks:.2f}, {held['transformers'] * ranks:.2f}"
-            print(f"| `shard={ranks},expert={expert}` | {rows['transformers']['ms']:.0f} | {ratio} | {memory} |", flush=True)
+            mesh = f"shard={ranks},expert={expert}"
+            print(f"| `{mesh}` | {rows['transformers']['ms']:.0f} | {ratio} | {memory} |", flush=True)
 
 
 if __name__ == "__main__":

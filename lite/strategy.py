@@ -117,6 +117,10 @@ class Strategy(StrategyMembers):
         sharing = Axis("same_data", cluster.world_size // shares, splits_data=False, splits_weights=False)
         return replicate_axis(shares), sharing
 
+    def describe_mesh(self) -> str:
+        """The sizes above 1, as in "shard=4,tensor=2"."""
+        return ",".join(f"{axis.name}={axis.size}" for axis in self.job.mesh.axes if axis.size > 1)
+
     def for_one_process(self) -> "Strategy":
         """A copy for `lite check`'s run on one process. If `validate` refuses it there, that run uses no engine."""
         return copy.copy(self)

@@ -1,14 +1,18 @@
 """A router's balancing loss is that of all ranks' tokens."""
 
 import functools
+import os
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from lite.integrations.transformers_balancing import PER_ROUND
+from tests.check.scripts import Checker
 from tests.conformance.expert_models import loss_of, mixtral, samples, train_plainly, trained
 from tests.conformance.mesh_loops import prepare
-from tests.support import Cases, assert_close, on_ranks
+from tests.conformance.mesh_models import slow
+from tests.support import ROOT, Cases, assert_close, on_ranks
 
 DEEP = functools.partial(mixtral, num_hidden_layers=3)
 JOBS = [
@@ -16,7 +20,7 @@ JOBS = [
     ("mesh:pipeline=3", 3),
     pytest.param("fsdp", 2, marks=pytest.mark.slow),
     pytest.param("deepspeed", 2, marks=pytest.mark.slow),
-    pytest.param("mesh:pipeline=2,shard=2", 4, marks=pytest.mark.slow),
+    pytest.param("mesh:pipeline=2,shard=2", 4, marks=slow),
 ]
 cases = Cases(
     {
@@ -51,7 +55,35 @@ def test_a_plain_loop_has_it_too_and_one_rank_may_evaluate_alone():
     assert_close(on_ranks(gradients)[0], ([weight.grad for weight in plain.parameters()], loss), 1e-5)
 
 
-@pytest.mark.slow
-def test_a_window_of_several_rounds_is_named_once(capfd):
-    on_ranks(functools.partial(trained, mixtral, round_size=4))
-    assert capfd.readouterr().err.count("balancing loss is taken over one batch of each rank at a time") == 1
+SCRIPT = """
+import torch
+from torch.utils.data import DataLoader
+
+from lite import LightningLite
+from lite.strategies import MeshStrategy
+from tests.conformance.expert_models import labelled, mixtral, samples
+
+
+def train(lite):
+    lite.seed_everything(0)
+    model = mixtral()
+    model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    loader = lite.setup_dataloaders(DataLoader(samples(), 2))
+    for window in lite.accumulate(loader, samples=8, weight=labelled):
+        lite.forward_backward(window, lambda batch: model(**batch).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+if __name__ == "__main__":
+    LightningLite("cpu", MeshStrategy(expert=2, start_method="fork"), devices=2).launch(train)
+"""
+
+
+@slow
+def test_lite_check_agrees_and_names_a_window_of_several_rounds(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    code, output = Checker(tmp_path, capsys)(SCRIPT, steps=2)
+    assert code == 0
+    assert f"Lite said: {PER_ROUND}" in output

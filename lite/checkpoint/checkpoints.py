@@ -118,6 +118,7 @@ class Checkpoints:
         own_entry = {
             "version": FIRST_VERSION,
             "strategy": self._strategy_name(),
+            "mesh": self.training.strategy.describe_mesh(),
             "data_shards": self.job.mesh.data_count,
             "writer": f"lite {__version__}, torch {torch.__version__}",
             "nan": with_nan,
@@ -311,6 +312,8 @@ class Checkpoints:
             f"{shown} was saved between a backward and its `optimizer.step()`, and only {own_entry['strategy']} "
             f"on {len(own_entry['ranks'])} process(es) can take its gradients."
         )
+        if own_entry.get("mesh"):
+            problem += f" Its mesh was {own_entry['mesh']}."
         if strict:
             raise SavedInsideStep(f"{problem} Finish the step there, or drop them with `load(..., strict=False)`.")
         self.job.say_once(f"{problem} With `strict=False`, they are dropped.")
@@ -338,6 +341,8 @@ class Checkpoints:
             shown: {key: value for key, value in private.items() if key not in (OWN_STATE, OWN_ENTRIES)}
             for shown, private in own_part.get("objects", {}).items()
         }
+        mesh = self.training.strategy.describe_mesh()
+        same_strategy &= own_entry.get("mesh", mesh) == mesh  # on another, a rank has other parts of the gradients
         return Source(Location(path).shown, with_own_values(opened.content, values), objects, values, same_strategy)
 
     def _report_lost_values(self, state: Any, own_entry: dict[str, Any]) -> None:

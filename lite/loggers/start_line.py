@@ -25,7 +25,7 @@ class StartLine:
         if job.cluster.global_rank != 0:
             return
         device = torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else job.device.type
-        mesh = ",".join(f"{axis.name}={axis.size}" for axis in job.mesh.axes if axis.size > 1)
+        mesh = self._training.strategy.describe_mesh()
         facts = [
             f"{job.cluster.world_size} x {device}",
             job.precision.precision,

@@ -253,8 +253,9 @@ class ShardedParameter:
         return None if reduced is None else local_tensor(reduced), None if local is None else plain_part(local)
 
     def load_pending_gradients(self, rows: Tensor | None, local: Tensor | None) -> None:
+        is_part = rows is not None and rows.shape != self.shape  # older checkpoints have whole experts under `tensor`
         self.set_gradient(
-            None if rows is None else spread_like(self.shard, rows),
+            spread_like(self.shard, rows) if rows is not None and is_part else rows,
             None if local is None else self.like_gathered(local.to(self._job.device, copy=True)),
         )
 

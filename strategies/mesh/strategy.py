@@ -196,6 +196,9 @@ class MeshStrategy(Strategy):
         check_expert_size(self.expert, sizes)
         return arrange(sizes)
 
+    def describe_mesh(self) -> str:
+        return super().describe_mesh() + (f",expert={self.expert}" if self.expert > 1 else "")
+
     def _sizes_from_pair(self, cluster: Cluster) -> dict[str, int]:
         pair: Any = self.copies_and_shards
         if (self.sizes["replicate"], self.sizes["shard"]) != (1, -1):
@@ -279,10 +282,11 @@ class MeshStrategy(Strategy):
 
     def _experts_of(self, module: nn.Module) -> ExpertPlan:
         """The tensor axis spreads experts too, unless the script has said which layers it is to split."""
-        has_own_plans = self.tensor_plan is None or self.expert_plan is not None
-        if self.expert == 1 and not (self.job.mesh.size("tensor") > 1 and has_own_plans):
+        if self.expert == self.job.mesh.size("tensor") == 1:
             return {}
-        return resolve_expert_plan(module, self.expert_plan, self.expert, self.job, self._matched)
+        takes_own_plan = self.expert > 1 or self.tensor_plan is None
+        given = self.expert_plan if takes_own_plan else self.expert_plan or {}
+        return resolve_expert_plan(module, given, self.expert, self.job, self._matched)
 
     def _connected_expert_axis(self) -> ExpertAxis:
         """The same for all models, as `_meshes` are."""

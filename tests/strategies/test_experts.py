@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from lite import CollectiveError, LightningLite, MisconfigurationException
+from lite.checkpoint.checkpoints import SavedInsideStep
 from lite.strategies import MeshStrategy
 from tests.conformance.expert_models import labelled, loss_of, mixtral, samples, train, train_plainly, trained
 from tests.conformance.mesh_loops import adamw, prepare, sgd
@@ -181,6 +182,33 @@ def test_dropout_and_bf16_are_as_on_one_process(build, options, tolerance):
     expected, _ = LightningLite(accelerator="cpu", **options).launch(functools.partial(trained, build))
     for weights, _ in on_ranks(functools.partial(trained, build), strategy="mesh:expert=2", **options):
         assert_close(weights, expected, tolerance)
+
+
+@slow
+def test_pending_gradients_resume_on_the_same_mesh_only(tmp_path):
+    def run(lite, saves):
+        model, optimizer = prepare(lite, mixtral)
+        state = {"model": model, "optimizer": optimizer}
+        if saves:
+            lite.backward(loss_of(model, default_collate(samples()[lite.global_rank :: 2])))
+            lite.save(state, tmp_path / "inside.pt")
+        else:
+            lite.load(tmp_path / "inside.pt", state)
+        optimizer.step()
+        return dict(lite.full_state_dict(model))
+
+    for straight, resumed in on_ranks(lambda lite: (run(lite, True), run(lite, False)), strategy="mesh:expert=2"):
+        assert_close(resumed, straight)
+    with pytest.raises(SavedInsideStep, match=r"gradients.*shard=2,expert=2"):
+        on_ranks(run, False, strategy="mesh:shard=2")
+
+
+@slow
+def test_experts_that_the_tensor_axis_cannot_spread_stay_whole_with_a_note(capfd):
+    build = functools.partial(mixtral, num_local_experts=3)
+    for result in on_ranks(functools.partial(trained, build), strategy="mesh:tensor=2"):
+        assert_close(result, train_plainly(build), 1e-5)
+    assert "3 experts, which do not divide among `tensor=2` ranks. Use `expert`" in capfd.readouterr().err
 
 
 @slow

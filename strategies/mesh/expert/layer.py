@@ -90,7 +90,7 @@ class _Dispatch:
 
         by_token = results.index_select(0, by_expert.argsort()).unflatten(0, (len(tokens), top_k))
         spread_weights = weights.view(*weights.shape, *[1] * (results.ndim - 1))
-        return (by_token * spread_weights).sum(1).to(results.dtype)
+        return torch.sum(by_token * spread_weights, dim=1).to(results.dtype)
 
     def _run_own_experts(self, rows: Tensor, experts: Tensor, weight_dtype: torch.dtype) -> Tensor:
         is_idle = len(rows) == 0

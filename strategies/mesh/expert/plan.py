@@ -69,6 +69,8 @@ def resolve_expert_plan(
         plan = _given_plan(model, given, paths, matched)
     if not plan and expert > 1:  # not an error: the axis may be meant for another of the job's models
         job.say_once(f"{type(model).__name__} has no experts that Lite knows of. Name them in `expert_plan`.")
+    elif not plan and any(path.endswith("experts") for path in paths.values()):
+        job.say_once("the experts stay whole on the tensor axis. To spread them, use `expert` or an `expert_plan`.")
 
     tensor = job.mesh.size("tensor")
     uses = Counter(weight for layer in model.modules() for weight in layer.parameters(recurse=False))
