@@ -54,6 +54,7 @@ bench: $(VENV)/bench-ready
 
 bench-memory: $(VENV)/ready
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+	$(BIN)/python -m benchmarks.large_model
 
 bench-scale: $(VENV)/ready
 	$(BIN)/python -m benchmarks.scale $(ARGS)

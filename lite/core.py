@@ -337,9 +337,12 @@ class LightningLite(LiteMembers):
         if not isinstance(model, nn.Module):
             raise MisconfigurationException(f"`whole_weights` takes a model, but got a {type(model).__name__}.")
         training = self._lite_training
+        handles = models_in(model, training.models)
         with ExitStack() as stack:
-            for handle in models_in(model, training.models):
+            for handle in handles:
                 stack.enter_context(training.whole_weights(handle))
+            if not handles:
+                stack.enter_context(training.strategy.whole_weights(model))
             yield
 
     def sharded_model(self) -> AbstractContextManager[None]:

@@ -138,6 +138,10 @@ class Strategy(StrategyMembers):
         """Surrounds the construction of a model. With `empty_init`, the core skips the initializers inside it."""
         return nullcontext() if self.shards_weights else self.job.device
 
+    def whole_weights(self, module: nn.Module) -> AbstractContextManager[Any]:
+        """As `ModelHandle.whole_weights`, for a module that is not set up."""
+        return nullcontext()
+
     def setup_model(self, module: nn.Module, move_to_device: bool) -> ModelHandle:
         """Spread out a module that already has the precision's dtype.
 

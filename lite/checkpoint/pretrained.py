@@ -127,7 +127,8 @@ class _Writer:
 def outlines_of(weights: Mapping[str, Any], call: str, channel: Channel) -> dict[str, Tensor]:
     """A tensor without values for each weight. Tied weights share one. All ranks call it together."""
     outline_of = keeping_ties(lambda value: torch.empty(value.shape, dtype=value.dtype, device="meta"))
-    tensors = {name: value for name, value in weights.items() if isinstance(value, (Tensor, Stored, Piece))}
+    kinds = (Tensor, Stored, Piece)
+    tensors: dict[str, Any] = {name: value for name, value in weights.items() if isinstance(value, kinds)}
     outlines = {name: outline_of(value) for name, value in tensors.items() if not nn.parameter.is_lazy(value)}
     spread = [name for name, value in weights.items() if isinstance(value, Piece)]
     for name, layout in zip(spread, layouts(call, {name: weights[name] for name in spread}, channel), strict=True):

@@ -54,7 +54,7 @@ def read_safetensors(where: Location, kind: Kind) -> dict[str, Stored]:
         needed = sorted(set(file_names.values()))
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(where, f"its {WEIGHTS_INDEX} cannot be read") from error
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for name in needed:
         if name not in names:
             raise damaged(where, f"{name} is missing")

@@ -90,10 +90,11 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("strategy", "devices", "builds"),
     [
-        ("fsdp", 3, (llama, mixtral, fused_on_the_hub, lora, added_adapter)),
-        slow("ddp", 2, (llama, lora)),
+        ("fsdp", 3, (mixtral, fused_on_the_hub, lora)),
+        slow("ddp", 2, (llama, added_adapter)),
         slow("deepspeed_stage_3", 2, (llama, mixtral, lora)),
         slow("mesh:shard=2,tensor=2", 4, (llama, mixtral)),
+        slow("mesh:expert=2", 2, (mixtral,)),
         slow("mesh:pipeline=2", 2, (llama, mixtral, lora)),
     ],
 )
@@ -313,3 +314,16 @@ def test_the_ranks_share_one_file_of_converted_weights_and_keep_their_writes_apa
     (first_files, first), (second_files, second) = on_ranks(run, strategy=strategy)
     assert first_files == second_files and len(first_files) == 1 and first_files != {0}
     assert_close([first, second], [dict(load().state_dict())] * 2)
+
+
+def test_safetensors_of_any_dtype_and_size_pass_through_a_remote_file_system(tmp_path):
+    weights = {
+        "odd": torch.ones(3, dtype=torch.bfloat16),
+        "empty": torch.ones(0, 2),
+        "flag": torch.tensor(True),
+        "strided": torch.arange(6.0, dtype=torch.float64).view(2, 3).T,
+    }
+    lite, url = LightningLite("cpu"), f"memory://{tmp_path}/weights.safetensors"
+    lite.save(weights, tmp_path / "checkpoint")
+    assert main(["export", str(tmp_path / "checkpoint"), url]) == 0
+    assert_close(lite.load(url), weights)

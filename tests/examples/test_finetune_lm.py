@@ -92,7 +92,7 @@ def test_a_killed_run_resumes_and_publishes_what_it_trained(strategy, flags, hub
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # bitsandbytes would ask it for a kernel
     losses, text = finetune(hub, tmp_path / "whole", strategy, 2, *flags)
-    with monkeypatch.context() as patches, pytest.raises(Exception, match="SIGKILL"):  # noqa: PT012
+    with monkeypatch.context() as patches, pytest.raises(Exception, match="SIGKILL"):
         patches.setattr(AutoSaver, "step", step_or_die)
         finetune(hub, tmp_path, strategy, 2, *flags)
     assert not (tmp_path / "model").exists()

@@ -85,7 +85,10 @@ def test_empty_init_draws_nothing_and_then_loads(tmp_path):
 
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's peak memory counter")
-@pytest.mark.parametrize(("build", "strategy"), [(deep, "fsdp"), (cloned, "fsdp"), (deep, "deepspeed_stage_3")])
+@pytest.mark.parametrize(
+    ("build", "strategy"),
+    [(deep, "fsdp"), (cloned, "fsdp"), pytest.param(deep, "deepspeed_stage_3", marks=pytest.mark.slow)],
+)
 def test_no_rank_holds_the_whole_model(build, strategy):
     def run(lite):
         lite.setup(nn.Linear(2, 2))  # the first use of the engine takes memory of its own

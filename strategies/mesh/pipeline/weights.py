@@ -13,7 +13,7 @@ from lite.adapters.patches import temporarily
 from lite.adapters.tensors import gradient_hooks, without_subclass_overrides
 from lite.collectives.packing import to_bytes
 from lite.runtime.job import Job
-from lite.tensors.pages import release_freed_memory
+from lite.tensors.pages import release_file_pages, release_freed_memory
 
 from ...common.placeholders import drop_values, new_placeholder, seal, unseal
 from ..axes import STAGE_AXES
@@ -180,3 +180,4 @@ class StageWeights:
         # A write would bring a weight into memory that lies in a file, or that has no values yet.
         if is_kept and not torch.equal(to_bytes(tensor), to_bytes(values).to(tensor.device)):
             tensor.data.copy_(values)
+        release_file_pages(tensor.data_ptr(), tensor.nbytes)
