@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -39,6 +40,19 @@ def around_backward(wrapper: Callable[..., None]) -> Any:
     return patched(torch.autograd, "backward", replace)
 
 
+_is_unnoticed = ContextVar("is_unnoticed", default=False)
+
+
+@contextmanager
+def unnoticed() -> Iterator[None]:
+    """Surrounds a collective on weights or activations, which `before_collectives` must not take for the script's."""
+    token = _is_unnoticed.set(True)
+    try:
+        yield
+    finally:
+        _is_unnoticed.reset(token)
+
+
 @contextmanager
 def before_collectives(note: Callable[[Tensor, str], None]) -> Iterator[None]:
     """Call `note(tensor, kind)` for what this thread sums, averages or gathers outside a backward pass.
@@ -48,7 +62,8 @@ def before_collectives(note: Callable[[Tensor, str], None]) -> Iterator[None]:
     training_thread = threading.current_thread()
 
     def tell(tensor: Tensor, kind: str) -> None:
-        if threading.current_thread() is training_thread and not in_backward():  # a background save has collectives
+        is_in_the_loop = threading.current_thread() is training_thread  # a background save has collectives
+        if is_in_the_loop and not (in_backward() or _is_unnoticed.get()):
             note(tensor, kind)
 
     def all_reduce(

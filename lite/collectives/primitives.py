@@ -5,12 +5,14 @@ gradient: what all ranks compute alike from a whole tensor counts once.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lite.adapters.backward import unnoticed
 from lite.adapters.tensors import never_compiled
 from lite.collectives.channel import Channel
 from lite.collectives.routing import Side, Stretch, end_to_end, exchange, overlap, padded_runs, resized, spans
@@ -86,7 +88,8 @@ def all_sum(tensor: Tensor, group: Group = None) -> Tensor:
         dtype = own.dtype if own.is_floating_point() or own.is_complex() else torch.int64  # as `torch.sum` does
         total = own.to(dtype, memory_format=torch.contiguous_format, copy=True)
         if channel.size > 1:
-            dist.all_reduce(total, group=channel.group)
+            with unnoticed() if tensor.requires_grad else nullcontext():  # a count has no gradient
+                dist.all_reduce(total, group=channel.group)
         return total
 
     flow = Flow(channel.ranks, takes_whole=False, gives_whole=True)

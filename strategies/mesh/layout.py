@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
+from lite.adapters.backward import unnoticed
 from lite.adapters.tensors import without_subclass_overrides
 from lite.errors import MisconfigurationException
 from lite.pieces import Box, Piece, Stored
@@ -158,7 +159,8 @@ def _gather_by_axis(tensor: DTensor, local: Tensor) -> Tensor:
         padded = own.new_zeros(parts.shape[1:])
         padded[: len(own)] = own
         if parts.numel():
-            dist.all_gather(list(parts), padded, group=mesh.get_group(axis))
+            with unnoticed():
+                dist.all_gather(list(parts), padded, group=mesh.get_group(axis))
         local = parts.flatten(0, 1)[:length].movedim(0, dimension)
     return local.clone(memory_format=torch.contiguous_format)
 

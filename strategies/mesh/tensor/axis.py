@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from lite.adapters.backward import unnoticed
 from lite.adapters.tensors import write_count
 from lite.collectives.channel import Channel
 from lite.collectives.order import Topic
@@ -97,7 +98,8 @@ class TensorAxis:
         if self._memory is not None:
             self._memory.sum_(_CALL, total.view(-1))
         else:
-            self._channel.wait(_CALL, dist.all_reduce(total, group=self._channel.group, async_op=True))
+            with unnoticed():
+                self._channel.wait(_CALL, dist.all_reduce(total, group=self._channel.group, async_op=True))
         return total
 
     def put_together(self, part: Tensor, dimension: int, length: int) -> Tensor:
@@ -109,7 +111,8 @@ class TensorAxis:
         if self._memory is not None:
             self._memory.gather_(_CALL, padded.flatten(1).unbind())
         else:
-            work = dist.all_gather(list(padded), padded[self.index], group=self._channel.group, async_op=True)
+            with unnoticed():
+                work = dist.all_gather(list(padded), padded[self.index], group=self._channel.group, async_op=True)
             self._channel.wait(_CALL, work)
         lengths = [self.bounds(length, index)[1] for index in range(self.size)]
         return torch.cat([row.narrow(dimension, 0, own) for row, own in zip(padded, lengths, strict=True)], dimension)
