@@ -13,6 +13,7 @@ from lite.adapters import PrivateNames
 from lite.adapters.patches import patched
 
 PRIVATE_NAMES: PrivateNames = (
+    "torch.nn.Module._compiled_call_impl",
     ("torch.nn.Module", "_parameters"),
     ("torch.nn.Module", "_buffers"),
     ("torch.nn.Module", "_modules"),
@@ -38,6 +39,8 @@ TABLES = ("_parameters", "_buffers", "_modules")
 CALLED_BY_PARENTS = ("_apply", "_load_from_state_dict")
 #: The methods in which torch's layers initialize their weights. The attention layers keep theirs private.
 RESET_METHODS = ("reset_parameters", "_reset_parameters")
+#: The attribute in which `layer.compile()`, or an engine, puts what runs in place of a call of the layer.
+OWN_CALL = "_compiled_call_impl"
 
 
 def parameter_table(layer: nn.Module) -> dict[str, Any]:

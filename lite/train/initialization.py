@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.adapters.nn import (
+    OWN_CALL,
     RESET_METHODS,
     after_own_load,
     buffer_table,
@@ -129,7 +130,10 @@ class UnsetWeights:
     def _reset(self, model: ModelHandle, path: str, layer: nn.Module, wanted: set[str]) -> set[str]:
         """Reset a layer on scratch tensors, so that loaded weights stay and the engine's are not touched."""
         method = reset_method(layer)
-        with torch.inference_mode(False), torch.no_grad(), _on_scratch_tensors(layer, path, model.pieces()):
+        with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+            spread = model.pieces()  # this may put the shards back, so it comes first
+            stack.enter_context(set_aside(layer))
+            _put_scratch_tensors(layer, path, spread)
             getattr(layer, method)()
             drawn = {name: weight.detach() for name, weight in layer.named_parameters(path) if name in wanted}
         values = {name: weight for name, weight in drawn.items() if not is_marked(Piece.all_of(weight))}
@@ -235,25 +239,33 @@ def reset_method(layer: nn.Module) -> str:
 
 
 @contextmanager
-def _on_scratch_tensors(layer: nn.Module, path: str, spread: dict[str, Piece]) -> Iterator[None]:
-    tables = [table for inner in layer.modules() for table in (parameter_table(inner), buffer_table(inner))]
+def set_aside(module: nn.Module) -> Iterator[None]:
+    """Inside, the layers are plain ones whose tensors may be replaced. Afterwards they have their own again."""
+    layers = list(module.modules())
+    tables = [table for layer in layers for table in (parameter_table(layer), buffer_table(layer))]
     # Reading a parametrized weight calls a layer, and an engine's hooks on that would look for its own parameters.
-    hooks = [table for inner in layer.modules() for table in forward_hooks(inner)]
+    hooks = [table for layer in layers for table in forward_hooks(layer)]
     saved: list[tuple[Any, Any]] = [(table, dict(table.items())) for table in (*tables, *hooks)]
+    calls = [(layer, vars(layer).pop(OWN_CALL)) for layer in layers if OWN_CALL in vars(layer)]
     try:
         for table in hooks:
             table.clear()
-        for inner_path, inner in layer.named_modules(prefix=path):
-            for name, weight in list(inner.named_parameters(inner_path, recurse=False, remove_duplicate=False)):
-                shape = spread[name].shape if name in spread else weight.shape
-                parameter_table(inner)[name.rpartition(".")[2]] = _scratch(weight, shape)
-            for name, buffer in list(inner.named_buffers(recurse=False)):
-                buffer_table(inner)[name] = buffer.clone()
         yield
     finally:
         for table, content in saved:
             table.clear()
             table.update(content)
+        for layer, call in calls:
+            vars(layer)[OWN_CALL] = call
+
+
+def _put_scratch_tensors(layer: nn.Module, path: str, spread: dict[str, Piece]) -> None:
+    for inner_path, inner in layer.named_modules(prefix=path):
+        for name, weight in list(inner.named_parameters(inner_path, recurse=False, remove_duplicate=False)):
+            shape = spread[name].shape if name in spread else weight.shape
+            parameter_table(inner)[name.rpartition(".")[2]] = _scratch(weight, shape)
+        for name, buffer in list(inner.named_buffers(recurse=False)):
+            buffer_table(inner)[name] = buffer.clone()
 
 
 def _scratch(weight: Tensor, shape: torch.Size) -> nn.Parameter:

@@ -6,8 +6,7 @@ the mark of an unset weight. A load wipes that out. What still has it at the mod
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -20,7 +19,7 @@ from lite.handles import ModelHandle, plain_name
 from lite.pieces import Piece
 from lite.runtime.job import Job
 from lite.seed import borrowed_generators
-from lite.train.initialization import reset_method
+from lite.train.initialization import reset_method, set_aside
 from lite.train.unset_weights import follow_loads, is_marked, mark, unset_weights
 
 _SEEDS = 1 << 31
@@ -56,7 +55,7 @@ class MetaWeights:
     def _drawn(self, model: nn.Module, path: str, names: list[str], shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
         """As in a constructor the layer comes first, and then the layers around it, which may change its weights."""
         seed = zlib.crc32(plain_name(path).encode(), self._seed)
-        with torch.inference_mode(False), torch.no_grad(), _tables_restored(model), borrowed_generators(seed):
+        with torch.inference_mode(False), torch.no_grad(), set_aside(model), borrowed_generators(seed):
             _move_to_meta(model, shapes)
             table = parameter_table(model.get_submodule(path))
             keys = {name: name.rpartition(".")[2] for name in names}
@@ -112,7 +111,7 @@ def _buffers_after_initializers(
     model: nn.Module, path: str, keys: list[str], fill: int, seed: int
 ) -> dict[str, Tensor]:
     layer = model.get_submodule(path)
-    with torch.no_grad(), _tables_restored(model), borrowed_generators(seed):
+    with torch.no_grad(), set_aside(model), borrowed_generators(seed):
         _move_to_meta(model, {})
         for key in keys:
             buffer_table(layer)[key] = torch.full_like(layer.get_buffer(key), fill, device="cpu")
@@ -143,18 +142,6 @@ def _move_to_meta(model: nn.Module, shapes: dict[str, torch.Size]) -> None:
             parameter_table(layer)[name.rpartition(".")[2]] = nn.Parameter(blank, weight.requires_grad)
         for key, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
             buffer_table(layer)[key] = torch.empty_like(buffer, device="meta")
-
-
-@contextmanager
-def _tables_restored(model: nn.Module) -> Iterator[None]:
-    tables = [table for layer in model.modules() for table in (parameter_table(layer), buffer_table(layer))]
-    saved = [(table, dict(table.items())) for table in tables]
-    try:
-        yield
-    finally:
-        for table, content in saved:
-            table.clear()
-            table.update(content)
 
 
 def _unset_like(weight: Tensor) -> nn.Parameter:
