@@ -25,7 +25,7 @@ from .gradients import GRADIENT_ELSEWHERE, GradientElsewhere, gradient_elsewhere
 from .memory import SharedMemoryReducer
 
 NAME = "ddp_sharded"
-#: Gradients wait until there are this many bytes for each rank, so that all owners have something to add at once.
+#: Gradients wait until there are this many bytes. Within a bucket, the order of their arrival does not matter.
 _BUCKET_BYTES = 4 << 20
 _ADVICE = (
     f"Under {NAME!r} the loss must depend on the same parameters on every rank, in the same order. Let no rank skip a "
@@ -72,7 +72,7 @@ class Partition:
         self.owners = owners.by_parameter
         self.parameters = parameters
         named = [] if model is None else model.module.named_parameters()
-        names = {parameter: plain_name(name) for name, parameter in named}
+        names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in named}
         self._names = [names.get(parameter, f"parameter {index}") for index, parameter in enumerate(parameters)]
         self._model_name = job.channel.order.name_model()
         self._views = [parameter.data for parameter in self.parameters]
@@ -83,6 +83,8 @@ class Partition:
         #: Those of the sent ones that wait for their bucket to fill.
         self._bucket: list[int] = []
         self._bucket_bytes = 0
+        # In shared memory each owner adds up its own gradients, so all should get some at once.
+        self._full_bucket_bytes = _BUCKET_BYTES * (1 if memory is None else memory.size)
         #: Whether every gradient is known to be local or on its owner. A script may assign others after a step.
         self._accounted_for = bool(self._local)
         #: By index, one for each parameter that another rank owns.
@@ -103,6 +105,7 @@ class Partition:
             node.register_prehook(partial(_arriving, weakref.ref(self), index))
             for index, node in enumerate(self._nodes)
         ]
+        hooks += [node.register_hook(partial(_arrived, weakref.ref(self))) for node in self._nodes]
         self._unhook = weakref.finalize(self, _unhook, hooks)
 
     def follow_new_nodes(self) -> None:
@@ -144,11 +147,13 @@ class Partition:
         return not self._window.continues if model is None else model.syncs
 
     def _add_to_bucket(self, index: int) -> None:
-        """Autograd may have yet to add to this gradient. The earlier ones are complete by now."""
-        if self._bucket_bytes >= _BUCKET_BYTES * self.job.mesh.data_count:
-            self._send_bucket()
         self._bucket.append(index)
         self._bucket_bytes += self.parameters[index].nbytes
+
+    def arrived(self) -> None:
+        """Called just after autograd has added to a parameter's gradient."""
+        if self._bucket_bytes >= self._full_bucket_bytes:
+            self._send_bucket()
 
     def _send_bucket(self) -> None:
         # An exception may have ended the backward before a gradient was there.
@@ -277,6 +282,12 @@ def _arriving(reference: "weakref.ref[Partition]", index: int, gradients: Any) -
     if gradient is None or partition is None:
         return None
     return (partition.arriving(index, gradient),)
+
+
+def _arrived(reference: "weakref.ref[Partition]", *_: Any) -> None:
+    partition = reference()
+    if partition is not None:
+        partition.arrived()
 
 
 def _unhook(hooks: list[Any]) -> None:
