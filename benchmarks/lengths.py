@@ -87,9 +87,8 @@ class Work(NamedTuple):
 # Each side returns a function that trains on the next window, and one that gives the weights.
 
 
-def under_lite(lite, work, regroups=True, flattens=False, **setup_options):
-    options = {"collate_fn": transformers.DataCollatorWithFlattening()} if flattens else {}
-    model, optimizer, loader = work.parts(lite.device, **options)
+def under_lite(lite, work, regroups=True, **setup_options):
+    model, optimizer, loader = work.parts(lite.device)
     model, optimizer = lite.setup(model, optimizer, **setup_options)
     loader = lite.setup_dataloaders(loader)
     lengths = work.lengths if regroups else None
@@ -171,7 +170,7 @@ def race(lite, work, builders):
 def planning(lite, work, ranks=1024, rounds=20):
     """One rank's plan of a window, beside a step on a rank's four samples of the transformer in `benchmarks.speed`."""
     lengths = Lengths(work.lengths, None, DataLoader(work.samples, BATCH_SIZE), lite._lite_job)
-    indices = list(range(len(work.samples)))
+    indices = torch.randperm(len(work.samples))  # as the dealer holds a shuffled order
     make, shape = steps.WORK["transformer"]
     model = make().to(lite.device)
     optimizer = steps.adamw(model.parameters())
@@ -202,7 +201,7 @@ def cases(accelerator):
         return Work(pretrained, corpora.drawn(docstrings(), 64 * 4, tokenizer(PRETRAINED)), with_classes)
 
     def instructions():
-        samples = corpora.drawn(corpora.instructions(), 32 * 5, tokenizer(TOKENIZER))
+        samples = corpora.drawn(corpora.instructions(), 32 * 4, tokenizer(TOKENIZER))
         return Work(partial(decoder, len(tokenizer(TOKENIZER))), samples, window=32)
 
     def equal():
@@ -212,16 +211,18 @@ def cases(accelerator):
         builders = {"Lite": partial(under_lite, **options)} | peers
         return lambda work: on_ranks(accelerator, devices, race, work, builders, strategy=strategy)
 
-    padding = {"Fabric": under_fabric, "Accelerate": under_accelerate}
+    padding = {"Accelerate": under_accelerate}
     flattened = {"flattening": flattening}
     return {
-        "decoder": (partial(text, 7), against(padding | flattened)),
-        "decoder, one rank": (partial(text, 5), against({"Accelerate": under_accelerate} | flattened, devices=1)),
+        "decoder": (partial(text, 7), against(padding | {"Fabric": under_fabric})),
         "decoder, fsdp": (partial(text, 7), against({"FSDP2": under_fsdp2}, strategy="fsdp")),
-        "encoder": (partial(text, 7, encoder, collate_fn=with_classes), against(padding)),
-        "pretrained encoder": (for_pretrained, against({"Accelerate": under_accelerate})),
-        "other corpus": (partial(text, 7, corpus=corpora.reference), against(padding | flattened)),
+        "decoder, one rank": (partial(text, 5), against(padding | flattened, devices=1)),
+        # The peer's time depends on how unevenly its ranks draw, so this takes more windows.
+        "flattening": (partial(text, 21), against(flattened)),
         "instructions": (instructions, against(flattened, keep_logits=False)),
+        "other corpus": (partial(text, 6, corpus=corpora.reference), against(padding | flattened)),
+        "encoder": (partial(text, 5, encoder, collate_fn=with_classes), against(padding)),
+        "pretrained encoder": (for_pretrained, against(padding)),
         "equal lengths": (equal, against({"no lengths": partial(under_lite, regroups=False)})),
         "planning": (lambda: Work(None, (text(32).samples * 2)), partial(on_ranks, accelerator, 1, planning)),
     }

@@ -306,7 +306,7 @@ class Dealer(DistributedSampler[Any]):
                 held = rest + _as_list(chunk) if rest else chunk
                 held_from = used
             if isinstance(plan, LengthPlan) and not plan.is_planned(step) and used < plan.end:
-                plan.add_window(_as_list(held[used - held_from : horizon - held_from]))
+                plan.add_window(held[used - held_from : horizon - held_from])
             start, used = plan.bounds(step)
             is_short = used - start < self.round_size if plan.window is None else plan.end < horizon
             if start == used or (self.drops and is_short):

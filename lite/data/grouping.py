@@ -15,6 +15,7 @@ import numpy as np
 _ATTENTION_LENGTH = 4096
 #: A large window is planned in about this many parts, each of which stands for one sample on each rank of a team.
 _PLANNED_PARTS = 128
+_MOST_TEAMS = 16
 #: The limits on a batch's work that are tried, as multiples of the lowest. `**` may round differently on another CPU.
 _LIMITS = np.cumprod(np.full(400, 1.07))
 #: If a typical sample is more work than this, the fixed cost grows with it: the unit may be finer than tokens.
@@ -37,7 +38,7 @@ class Round(NamedTuple):
 
 def plan_rounds(lengths: np.ndarray, budget: Budget, rank: int = 0, ranks: int = 1) -> list[Round]:
     """One rank's batches of a window. All ranks get equally many, and about the same work in each round."""
-    order = np.argsort(-lengths, kind="stable")
+    order = _longest_first(lengths)
     team_size = _team_size(len(lengths), ranks)
     team, member = divmod(rank, team_size)
     longest = lengths[order[::team_size]]
@@ -71,6 +72,13 @@ def split_further(batches: list[np.ndarray], lengths: np.ndarray, count: int) ->
     return np.split(order, cuts[1:-1])
 
 
+def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    """A stable argsort, several times quicker. Positive floats sort as their bits do, and the index settles ties."""
+    bits = lengths.astype(np.float32).view(np.int32).astype(np.int64)
+    order: np.ndarray = np.sort((-bits << 32) + np.arange(len(lengths))) & 0xFFFFFFFF
+    return order
+
+
 def _work(lengths: np.ndarray) -> np.ndarray:
     """What a row of each length costs, in tokens."""
     work: np.ndarray = lengths + lengths * lengths / _ATTENTION_LENGTH
@@ -80,7 +88,8 @@ def _work(lengths: np.ndarray) -> np.ndarray:
 def _team_size(samples: int, ranks: int) -> int:
     """How many ranks take turns in one stretch of the samples. That keeps the planning quick on any number of ranks."""
     common = math.gcd(samples, ranks)
-    return next(size for size in range(max(1, min(common, samples // _PLANNED_PARTS)), 0, -1) if common % size == 0)
+    wanted = max(1, samples // _PLANNED_PARTS, ranks // _MOST_TEAMS)
+    return next(size for size in range(wanted, 0, -1) if common % size == 0)
 
 
 def _quickest_cuts(lengths: np.ndarray, ranks: int, budget: Budget) -> Iterator[np.ndarray]:

@@ -52,9 +52,9 @@ class Lengths:
         """Ranks that plan a window together, each by itself, must start from the same numbers."""
         return zlib.crc32(self._column.data, zlib.crc32(repr((self._max_tokens, self._job.device.type)).encode()))
 
-    def of_indices(self, indices: Sequence[Any]) -> np.ndarray:
+    def of_indices(self, indices: Sequence[Any] | Tensor) -> np.ndarray:
         try:
-            lengths: np.ndarray = self._column[np.asarray(indices, dtype=np.int64, copy=True).reshape(len(indices))]
+            lengths: np.ndarray = self._column[np.asarray(indices, dtype=np.int64).reshape(len(indices))]
         except (IndexError, TypeError, ValueError):
             raise MisconfigurationException(
                 f"On rank {self._job.cluster.global_rank}, the sampler's indices, such as {indices[0]!r:.60}, are no "
@@ -152,7 +152,7 @@ class LengthPlan(Plan):
     def is_planned(self, step: int) -> bool:
         return step + 1 < len(self._round_starts)
 
-    def add_window(self, indices: list[Any]) -> None:
+    def add_window(self, indices: Sequence[Any] | Tensor) -> None:
         lengths = self.lengths.of_indices(indices)
         plain_batches = math.ceil(len(indices) / self.round_size)
         budget = self.lengths.budget(self.per_step * self.lengths.longest, lengths.sum() / self.turns, plain_batches)
