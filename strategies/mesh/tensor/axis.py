@@ -98,8 +98,9 @@ class TensorAxis:
         if self._memory is not None:
             self._memory.sum_(_CALL, total.view(-1))
         else:
+            alias = total.detach()  # the backend may hold it for a while, and `total` is about to get a graph
             with unnoticed():
-                self._channel.wait(_CALL, dist.all_reduce(total, group=self._channel.group, async_op=True))
+                self._channel.wait(_CALL, dist.all_reduce(alias, group=self._channel.group, async_op=True))
         return total
 
     def put_together(self, part: Tensor, dimension: int, length: int) -> Tensor:
