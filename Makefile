@@ -62,6 +62,7 @@ bench-scale: $(VENV)/ready
 bench-mesh: $(VENV)/ready
 	$(BIN)/python -m benchmarks.meshes $(ARGS)
 	$(BIN)/python -m benchmarks.experts $(ARGS)
+	$(BIN)/python -m benchmarks.contexts
 
 crash-test: $(VENV)/ready
 	LITE_TEST_FAULTS=10000 $(BIN)/pytest -q -s --timeout 3600 tests/checkpoint/test_damage.py
@@ -73,6 +74,7 @@ grid-test: $(VENV)/ready
 mesh-test: $(VENV)/ready
 	LITE_TEST_MESHES=1 $(BIN)/pytest -q tests/conformance/test_meshes.py tests/examples/test_finetune_lm.py \
 		tests/conformance/test_experts.py tests/strategies/test_experts.py tests/test_balancing_loss.py \
+		tests/conformance/test_context.py \
 		$(addprefix tests/strategies/test_,mesh_strategy.py model_parallel.py tensor.py pipeline_meshes.py)
 
 # torch_xla 2.9 needs torch 2.9, which is also the oldest that Lite supports.

@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from benchmarks import contexts
 from benchmarks.pipelines import Stage, is_held, window_runner
 from benchmarks.steps import adamw, settle
 from benchmarks.timing import check_same_weights, interleaved, summary
@@ -23,6 +24,7 @@ VOCABULARY = 4096
 WARM_UP_ROUNDS = 2
 AXES = ("pipeline", "shard", "tensor")
 MESHES = ["shard=2", "tensor=2", "pipeline=2", "shard=2,tensor=2", "shard=2,pipeline=2", "tensor=2,pipeline=2"]
+MESHES += ["context=2"]
 
 
 def llama(args):
@@ -74,6 +76,8 @@ def make_sides(lite, sizes, args):
     """For each side, its model, its optimizer, and the function that computes one step's gradients."""
     ours = llama(args)
     whole = llama(args)
+    if "context" in sizes:
+        return contexts.make_sides(lite, ours, whole, next(iter(loader_of(lite, sizes, args, windows=1))))
     ours, our_optimizer = lite.setup(ours, adamw(ours.parameters()))
     shape = tuple(sizes.get(axis, 1) for axis in AXES)
     new_groups = dict.fromkeys(AXES, torch.distributed.get_backend())  # with torch's defaults, unlike Lite's group
@@ -131,7 +135,9 @@ def measure(lite, sizes, args):
 
 def parse(argv):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--meshes", nargs="+", default=MESHES, help="sizes of shard, tensor and pipeline")
+    parser.add_argument(
+        "--meshes", nargs="+", default=MESHES, help="sizes of shard, tensor and pipeline, or of context"
+    )
     parser.add_argument("--accelerator", default="cpu")
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--layers", type=int, default=4)

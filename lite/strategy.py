@@ -292,11 +292,11 @@ def _mesh_sizes(name: str) -> dict[str, int]:
     """The sizes in a name such as "mesh:tensor=2,pipeline=2"."""
     sizes = {}
     for entry in name.removeprefix("mesh:").split(","):
-        match = re.fullmatch(r"\s*(replicate|shard|tensor|pipeline|expert)\s*=\s*(-?\d+)\s*", entry)
+        match = re.fullmatch(r"\s*(replicate|shard|tensor|pipeline|context|expert)\s*=\s*(-?\d+)\s*", entry)
         if match is None or match[1] in sizes:
             raise MisconfigurationException(
-                f"`strategy={name!r}` cannot be read at {entry!r}. Give each of replicate, shard, tensor, pipeline "
-                "and expert at most once, as in 'mesh:tensor=2,pipeline=2'."
+                f"`strategy={name!r}` cannot be read at {entry!r}. Give each of replicate, shard, tensor, pipeline, "
+                "context and expert at most once, as in 'mesh:tensor=2,pipeline=2'."
             )
         sizes[match[1]] = int(match[2])
     return sizes

@@ -97,13 +97,19 @@ class Mesh:
         """Surrounds the making of the mesh's groups, torch's default one included."""
         return one_worker_per_group() if any(axis.has_dtensors for axis in self.axes) else nullcontext()
 
-    def device_mesh(self, device_type: str, *names: str) -> DeviceMesh:
-        """torch's view of these axes, which come in the mesh's order. All ranks make the first call together."""
+    def device_mesh(self, device_type: str, *dimensions: str | tuple[str, ...]) -> DeviceMesh:
+        """torch's view of these axes, which come in the mesh's order. All ranks make the first call together.
+
+        A tuple of axes becomes one dimension, which has the name of the first.
+        """
+        merged = [(dimension,) if isinstance(dimension, str) else dimension for dimension in dimensions]
+        names = tuple(axes[0] for axes in merged)
         # Made from groups, it keeps the job's backend and timeout, and does not look at the machine's GPUs.
-        groups = [self.group(name) for name in names]
+        groups = [self.group(*axes) for axes in merged]
         if len(names) == 1:
             return DeviceMesh.from_group(groups[0], device_type, mesh_dim_names=names)
-        ranks = torch.tensor(self.ranks_along(*names), device="cpu").view([self.size(name) for name in names])
+        members = self.ranks_along(*(name for axes in merged for name in axes))
+        ranks = torch.tensor(members, device="cpu").view([self.size(*axes) for axes in merged])
         return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=names)
 
     # Data
@@ -146,7 +152,7 @@ class Mesh:
 
     @cached_property
     def model_axes(self) -> tuple[str, ...]:
-        """The tensor and pipeline axes: their ranks split the model, and get the same samples whole."""
+        """The tensor, context and pipeline axes: their ranks split the model, and get the same samples whole."""
         return tuple(axis.name for axis in self.axes if axis.splits_weights and not axis.splits_data)
 
     @cached_property

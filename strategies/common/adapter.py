@@ -97,6 +97,12 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def running_node_number() -> int:
+    """In a backward, that of the node whose gradient is being computed. It is -1 between nodes."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node_number(node)
+
+
 def observing(observer: Observer) -> AbstractContextManager[Any]:
     """Call `observer` before each tensor operation. Version counters would miss a write through `.data`."""
     return _Observing(observer)

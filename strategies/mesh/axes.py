@@ -10,8 +10,14 @@ from lite.runtime.mesh import Axis, replicate_axis, shard_axis
 
 #: The axes along which the samples differ.
 DATA_AXES = ("replicate", "shard")
+#: The axes over which FSDP splits the weights. To torch they are one dimension, named "shard".
+SHARD_AXES = ("shard", "context")
+#: The axes along which gradients are averaged. Along the others, ranks that hold one weight have one gradient.
+GRADIENT_AXES = ("replicate", *SHARD_AXES)
+#: The axes along which the ranks call a stage's layers with the same arguments.
+PEER_AXES = ("context", "tensor")
 #: The axes within one pipeline stage.
-STAGE_AXES = (*DATA_AXES, "tensor")
+STAGE_AXES = (*GRADIENT_AXES, "tensor")
 #: The names that `ModelParallelStrategy` gives to two of them.
 FABRIC_AXES = {"data_parallel": "shard", "tensor_parallel": "tensor"}
 
@@ -55,6 +61,7 @@ def arrange(sizes: Mapping[str, int]) -> tuple[Axis, ...]:
         Axis("pipeline", sizes.get("pipeline", 1), splits_data=False, splits_weights=True),
         replicate_axis(sizes.get("replicate", 1)),
         replace(shard_axis(sizes.get("shard", 1)), has_dtensors=True),
+        Axis("context", sizes.get("context", 1), splits_data=False, splits_weights=True, has_dtensors=True),
         Axis("tensor", sizes.get("tensor", 1), splits_data=False, splits_weights=True, has_dtensors=True),
     )
     return tuple(axis for axis in axes if axis.size > 1 or axis.name in DATA_AXES)

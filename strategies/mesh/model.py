@@ -22,7 +22,8 @@ from ..common.gathering import GatheringModel, GatherOrder
 from ..common.probe import StepScope, step_scope
 from ..common.replicas import average_gradients
 from ..common.sharding import refusal
-from .axes import DATA_AXES, strategy_name
+from .axes import GRADIENT_AXES, PEER_AXES, SHARD_AXES, strategy_name
+from .context import SplitSequences
 from .half_weights import HalfWeights
 from .layout import as_piece, clear_gradients, fill, local_gradients
 from .no_shard import NoShardUnit
@@ -49,6 +50,7 @@ class FSDPModel(GatheringModel):
         stale_views: Likewise.
         always_syncs: The strategy's `sync_every_backward`.
         trial: For a model that torch's own styles have split.
+        sequences: On a mesh with a context axis.
     """
 
     sharded = True
@@ -62,6 +64,7 @@ class FSDPModel(GatheringModel):
         stale_views: StaleViews,
         always_syncs: bool | None,
         trial: ModelTrial | None,
+        sequences: SplitSequences | None = None,
     ) -> None:
         super().__init__(module, job)
         self.buffers = BufferSync(module, job)
@@ -69,8 +72,9 @@ class FSDPModel(GatheringModel):
         #: The parameters that FSDP has not sharded, by name. That includes those which the script adds later.
         self.whole_parameters: dict[str, Tensor] = {}
         #: The ranks with which gradients are averaged. Those along the tensor axis have the same ones already.
-        self._data_job = job_along(job, *DATA_AXES)
-        self._peers = Peers(job_along(job, "tensor")) if job.mesh.size("tensor") > 1 else None
+        self._gradient_job = job_along(job, *GRADIENT_AXES)
+        self._peers = Peers(job_along(job, *PEER_AXES)) if job.mesh.size(*PEER_AXES) > 1 else None
+        self._sequences = sequences
         self.trial = trial
         self._stale_views = stale_views
         self._units = units
@@ -139,8 +143,15 @@ class FSDPModel(GatheringModel):
         except BaseException:
             self.forget_pass()
             raise
+        if self._sequences is not None and not self._root.engine.is_in_forward:
+            output = self._sequences.finish_call(output)
         self._after_call(function, output)
         return output
+
+    def sum_over_tokens(self, loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor) -> Tensor:
+        if self._sequences is None or self.is_whole:
+            return loss_of(hidden, labels)
+        return self._sequences.sum_over_tokens(loss_of, hidden, labels)
 
     @never_compiled
     def _after_call(self, function: Callable[..., Any], output: Any) -> None:
@@ -197,7 +208,7 @@ class FSDPModel(GatheringModel):
     def _reduces_early(self) -> bool:
         """True if a backward reduces though more follow before the step, so that no rank holds whole gradients."""
         if self._always_syncs is None:
-            return self.job.mesh.size("shard") > 1 and not self.sync_paused
+            return self.job.mesh.size(*SHARD_AXES) > 1 and not self.sync_paused
         return self._always_syncs
 
     def _has_post_accumulate_hooks(self) -> bool:
@@ -205,7 +216,7 @@ class FSDPModel(GatheringModel):
         with without_subclass_overrides():
             has_hooks = any(gradient_hooks(parameter.shard)[1] for parameter in self.parameters)
         if self._some_ranks_have_hooks is None:
-            self._some_ranks_have_hooks = len(set(self._data_job.channel.meet("backward", has_hooks))) > 1
+            self._some_ranks_have_hooks = len(set(self._gradient_job.channel.meet("backward", has_hooks))) > 1
         return has_hooks or self._some_ranks_have_hooks
 
     @never_compiled
@@ -239,9 +250,9 @@ class FSDPModel(GatheringModel):
 
     def _average_whole_gradients(self) -> None:
         if self.is_whole:
-            average_gradients(dict(self.module.named_parameters()), self._data_job)
+            average_gradients(dict(self.module.named_parameters()), self._gradient_job)
         elif self.whole_parameters:
-            average_gradients(self.whole_parameters, self._data_job)
+            average_gradients(self.whole_parameters, self._gradient_job)
 
     def _set_reduces(self, reduces: bool) -> None:
         if reduces != self._reduces:

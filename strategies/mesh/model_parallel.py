@@ -105,7 +105,7 @@ class ModelParallelStrategy(MeshStrategy):
         return {}
 
     def _parallelize(
-        self, module: nn.Module, tensor: object, expert_plan: object
+        self, module: nn.Module, tensor: object, expert_plan: object, sequences: object
     ) -> tuple[dict[nn.Module, Engine], ModelTrial | None]:
         job = self.job
         originals = set(module.parameters())

@@ -18,7 +18,7 @@ from lite.train.registry import Registry
 from ..common.probe import StepScope, step_scope
 from ..common.replicas import ExtraParameters, average_gradients
 from ..common.sharding import is_from_torch
-from .axes import DATA_AXES
+from .axes import GRADIENT_AXES, SHARD_AXES
 from .layout import WholeResult, as_piece, gather, is_split, local_gradients, split_axes, split_like
 from .model import FSDPModel
 from .sharded_tensor import guard, unguarded
@@ -40,7 +40,7 @@ class FSDPOptimizer(OptimizerHandle):
         super().__init__(optimizer, job)
         self._job_models = job_models
         self._extra = ExtraParameters(job)
-        self._data_job = job_along(job, *DATA_AXES)
+        self._gradient_job = job_along(job, *GRADIENT_AXES)
         #: Any other optimizer gets `Shard`s, which gather a tensor for each operation that needs all of it.
         self._is_elementwise = is_from_torch(optimizer) and step_scope(optimizer, job.device) is StepScope.ELEMENT
         self._follow_shards()
@@ -53,7 +53,7 @@ class FSDPOptimizer(OptimizerHandle):
     def exchanges_in_step(self) -> bool:  # type: ignore[override]
         if not self.models:
             return True
-        if self._data_job.mesh.world_size == 1 and self.job.mesh.world_size > 1:
+        if self._gradient_job.mesh.world_size == 1 and self.job.mesh.world_size > 1:
             return False
         has_local_gradients = any(model.whole_parameters or model.has_local_gradients for model in self._models)
         return has_local_gradients or bool(self._extra.parameters)
@@ -107,14 +107,15 @@ class FSDPOptimizer(OptimizerHandle):
         super().finish_sync()
         if not self.models:
             self._find_extra_parameters()
-        average_gradients(self._extra.parameters, self._data_job)
+        average_gradients(self._extra.parameters, self._gradient_job)
 
     def gradients(self) -> list[Tensor]:
         return local_gradients(self.parameters())
 
     def counted_gradients(self) -> list[Tensor]:
         """Each element counts once in each copy of the model, however many of its ranks hold it."""
-        later_along = {name for name in ("shard", "tensor") if self.job.mesh.index(name) > 0}
+        positions = {"shard": self.job.mesh.index(*SHARD_AXES), "tensor": self.job.mesh.index("tensor")}
+        later_along = {name for name, position in positions.items() if position > 0}
         with without_subclass_overrides():
             axes = [(parameter, split_axes(parameter)) for parameter in self.parameters()]
         # Within a copy, no two ranks have the same part of an expert.

@@ -27,7 +27,7 @@ from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
 from ..common.sharding import refusal, refuse_sparse
 from .adapter import FSDPUnit, Holder, spread_like
-from .axes import DATA_AXES, strategy_name
+from .axes import GRADIENT_AXES, strategy_name
 from .expert import SpreadExperts
 from .layout import own_box
 from .no_shard import NoShardUnit, holders_of
@@ -178,7 +178,7 @@ def make_units(
     model_name = job.channel.order.name_model()
     *_, root = engines.values()
     hooks = GradientHooks(job.collectives())
-    unused = UnusedParameters(job_along(job, *DATA_AXES))
+    unused = UnusedParameters(job_along(job, *GRADIENT_AXES))
     units = []
     for module, engine in engines.items():
         parameters = []

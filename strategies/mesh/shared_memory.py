@@ -16,6 +16,7 @@ from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
 from ..common.transport import shared_memory_of
+from .axes import SHARD_AXES
 from .subjobs import job_along
 
 
@@ -26,7 +27,7 @@ def use_shared_memory(units: Iterable[Any], job: Job) -> None:
         units: The modules that `fully_shard` was applied to.
         job: The job.
     """
-    memory = shared_memory_of(job_along(job, "shard")) if job.device.type == "cpu" else None
+    memory = shared_memory_of(job_along(job, *SHARD_AXES)) if job.device.type == "cpu" else None
     if memory is None:
         return
     for unit in units:

@@ -26,7 +26,8 @@ from ..common.replicas import check_same_model
 from ..common.sharding import refusal
 from .activation_checkpointing import recompute_in_backward
 from .adapter import policy_classes
-from .axes import DATA_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
+from .axes import GRADIENT_AXES, SHARD_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
+from .context import ContextAxis, SplitSequences
 from .direct_calls import route_direct_calls
 from .expert import ExpertAxis, ExpertPlan, SpreadExperts, check_expert_plan, check_expert_size, resolve_expert_plan
 from .low_bit_optimizer import LowBitOptimizer
@@ -80,13 +81,15 @@ _ELSEWHERE = {
 
 
 class MeshStrategy(Strategy):
-    """Arranges the ranks along four axes, whose sizes multiply to the process count. One size may be -1 for the rest.
+    """Arranges the ranks along five axes, whose sizes multiply to the process count. One size may be -1 for the rest.
 
     Args:
         replicate: The number of copies of the model, each with samples of its own.
         shard: Over how many ranks, each with samples of its own, the rows of every weight are split, as by FSDP.
         tensor: Over how many ranks the layers in `tensor_plan` are split. These ranks compute on the same samples.
         pipeline: Into how many stages the model's blocks are cut.
+        context: Over how many ranks the tokens of each sequence are split. They get the same samples, and shard the
+            weights too.
         expert: Over how many of the ranks that shard the weights each layer's experts are spread. It adds no processes.
         expert_plan: From patterns of names to "experts", for a layer that is called with tokens, their experts' indices
             and their weights, or to "divide", for its attribute that counts them. The default is the model's own plan.
@@ -120,6 +123,7 @@ class MeshStrategy(Strategy):
         tensor: int = 1,
         pipeline: int = 1,
         *,
+        context: int = 1,
         expert: int = 1,
         expert_plan: Mapping[str, str] | None = None,
         tensor_plan: Mapping[str, Any] | None = None,
@@ -141,7 +145,13 @@ class MeshStrategy(Strategy):
         for name in unknown:
             advice = _ELSEWHERE.get(name, "docs/fsdp.md lists the ones it has")
             raise MisconfigurationException(f"{type(self).__name__} has no argument `{name}`. {advice}.")
-        self.sizes = {"replicate": replicate, "shard": shard, "tensor": tensor, "pipeline": pipeline}
+        self.sizes = {
+            "replicate": replicate,
+            "shard": shard,
+            "tensor": tensor,
+            "pipeline": pipeline,
+            "context": context,
+        }
         check_sizes(self.sizes)
         check_count("expert", expert)
         self.expert = expert
@@ -203,7 +213,7 @@ class MeshStrategy(Strategy):
         pair: Any = self.copies_and_shards
         if (self.sizes["replicate"], self.sizes["shard"]) != (1, -1):
             raise MisconfigurationException("`device_mesh` is another way to give `replicate` and `shard`. Pass one.")
-        is_alone = self.sizes["tensor"] == self.sizes["pipeline"] == 1
+        is_alone = self.sizes["tensor"] == self.sizes["pipeline"] == self.sizes["context"] == 1
         is_pair = isinstance(pair, (tuple, list)) and len(pair) == 2
         are_counts = is_pair and all(type(size) is int and size > 0 for size in pair)
         if are_counts and (pair[0] * pair[1] == cluster.world_size or not is_alone):
@@ -225,31 +235,36 @@ class MeshStrategy(Strategy):
         check_same_model(module, job)
         job.channel.together("setup", lambda: check_shardable(module, job))
         make_groups(job.mesh)
-        spread_stage = partial(self._spread_stage, tensor=self._plan_for(module), experts=self._experts_of(module))
+        sequences = SplitSequences(module, ContextAxis(job)) if job.mesh.size("context") > 1 else None
+        tensor = self._plan_for(module)
+        spread_stage = partial(self._spread_stage, tensor=tensor, experts=self._experts_of(module), sequences=sequences)
         if job.mesh.size("pipeline") > 1:
             return self._connected_pipeline().setup_model(module, self.pipeline_cuts, spread_stage)
         return spread_stage(module)
 
-    def _spread_stage(self, module: nn.Module, tensor: _TensorSetup | None, experts: ExpertPlan) -> ModelHandle:
+    def _spread_stage(
+        self, module: nn.Module, tensor: _TensorSetup | None, experts: ExpertPlan, sequences: SplitSequences | None
+    ) -> ModelHandle:
         """Spread the weights that `module` holds over the ranks of this rank's pipeline stage."""
         job = self._stage_job()
         originals = {plain_name(name): parameter for name, parameter in module.named_parameters()}
         changes = ModuleChanges(module)
         stale_views = StaleViews()
         with stale_views.watching(module, job.device):
-            engines, trial = self._parallelize(module, tensor, experts)
+            engines, trial = self._parallelize(module, tensor, experts, sequences)
         changes.include_new_layers(module)
         units = make_units(module, engines, originals, stale_views, job)
         fsdp_units = [engine for engine in engines.values() if not isinstance(engine, NoShardUnit)]
         cannot_wait = not fsdp_units or any(engine.converts_dtypes for engine in fsdp_units)
-        model = FSDPModel(module, job, units, changes, stale_views, cannot_wait or self.sync_every_backward, trial)
+        always_syncs = cannot_wait or self.sync_every_backward
+        model = FSDPModel(module, job, units, changes, stale_views, always_syncs, trial, sequences)
         if self.job.mesh.size("pipeline") == 1:
             route_direct_calls(model, units[-1])
         self._models.add(model)
         return model
 
     def _parallelize(
-        self, module: nn.Module, tensor: _TensorSetup | None, expert_plan: ExpertPlan
+        self, module: nn.Module, tensor: _TensorSetup | None, expert_plan: ExpertPlan, sequences: SplitSequences | None
     ) -> tuple[dict[nn.Module, Engine], ModelTrial | None]:
         """Apply the axes in order. Return the engines of the units, the root's last, and the trial, if one is due."""
         job = self._stage_job()
@@ -263,6 +278,8 @@ class MeshStrategy(Strategy):
             split |= experts.templates
         for layer in self._layers(module, "activation_checkpointing_policy"):
             recompute_in_backward(layer, job.precision)
+        if sequences is not None:
+            sequences.take_over_blocks()
         # Sharding comes last. Its hooks must surround a recomputation, and it splits whatever weights remain.
         root = Entry(module, job)
         if self._needs_fsdp():
@@ -299,7 +316,7 @@ class MeshStrategy(Strategy):
     def _needs_fsdp(self) -> bool:
         """Without other samples FSDP would only copy. A job of one process keeps it, to behave as a larger one does."""
         mesh = self.job.mesh
-        return mesh.size(*DATA_AXES) > 1 or mesh.world_size == 1 or self.cpu_offload
+        return mesh.size(*GRADIENT_AXES) > 1 or mesh.world_size == 1 or self.cpu_offload
 
     def _shard_options(self) -> ShardOptions:
         return ShardOptions(_SHARDING[self.sharding_strategy].reshard_after_forward, self.cpu_offload)
@@ -352,7 +369,7 @@ class MeshStrategy(Strategy):
 
     def _meshes(self) -> _TorchMeshes:
         """The same for all models, so that an optimizer may span them. They last as long as the job's groups."""
-        group = self.job.mesh.group("shard")
+        group = self.job.mesh.group(*SHARD_AXES)
         if self._torch_meshes is None or self._torch_meshes[0] is not group:
             self._torch_meshes = group, self._make_meshes()
         return self._torch_meshes[1]
@@ -360,11 +377,11 @@ class MeshStrategy(Strategy):
     def _make_meshes(self) -> _TorchMeshes:
         mesh = self.job.mesh
         device_type = self.job.device.type
-        names = DATA_AXES if mesh.size("replicate") > 1 else ("shard",)
+        copies = ("replicate",) if mesh.size("replicate") > 1 else ()
         if mesh.size("tensor") == 1:
-            return _TorchMeshes(mesh.device_mesh(device_type, *names), None)
-        both = mesh.device_mesh(device_type, *names, "tensor")
-        return _TorchMeshes(both[names], both["tensor"])
+            return _TorchMeshes(mesh.device_mesh(device_type, *copies, SHARD_AXES), None)
+        both = mesh.device_mesh(device_type, *copies, SHARD_AXES, "tensor")
+        return _TorchMeshes(both[*copies, "shard"], both["tensor"])
 
     def _refuse_sharded_inputs(self, inputs: Sequence[Any]) -> None:
         """The graph holds the gathered parameters, so no gradient would reach a shard."""
@@ -382,7 +399,7 @@ class FSDPStrategy(MeshStrategy):
     """
 
     def __init__(self, **options: Any) -> None:
-        axes = ("replicate", "shard", "tensor", "pipeline", "expert")
+        axes = ("replicate", "shard", "tensor", "pipeline", "context", "expert")
         for name in (*axes, "tensor_plan", "pipeline_cuts", "expert_plan"):
             if name in options:
                 raise MisconfigurationException(f"FSDPStrategy has no argument `{name}`. Use `MeshStrategy`.")

@@ -11,6 +11,8 @@ from lite.collectives.ops import Collectives
 from lite.runtime.job import Job
 from lite.runtime.mesh import Mesh
 
+from .axes import GRADIENT_AXES, PEER_AXES, SHARD_AXES, STAGE_AXES
+
 
 @dataclass(frozen=True)
 class _SubMesh(Mesh):
@@ -22,8 +24,8 @@ class _SubMesh(Mesh):
         group: dist.ProcessGroup = self.whole.group(*(axis.name for axis in self.axes if axis.name in names))
         return group
 
-    def device_mesh(self, device_type: str, *names: str) -> DeviceMesh:
-        mesh: DeviceMesh = self.whole.device_mesh(device_type, *names)
+    def device_mesh(self, device_type: str, *dimensions: str | tuple[str, ...]) -> DeviceMesh:
+        mesh: DeviceMesh = self.whole.device_mesh(device_type, *dimensions)
         return mesh
 
 
@@ -66,7 +68,6 @@ def job_along(job: Job, *names: str) -> Job:
 def make_groups(mesh: Mesh) -> None:
     """Make the groups that a sub-job's ranks may first need while they are by themselves. That takes all ranks."""
     names = [axis.name for axis in mesh.axes]
-    within_a_stage = [name for name in names if name != "pipeline"]
-    for chosen in (*([name] for name in names), mesh.data_axes, within_a_stage):
+    for chosen in (*([name] for name in names), mesh.data_axes, SHARD_AXES, GRADIENT_AXES, PEER_AXES, STAGE_AXES):
         if mesh.size(*chosen) > 1:
             mesh.group(*chosen)

@@ -41,13 +41,13 @@ def muon(parameters):
     return torch.optim.Muon([weight for weight in parameters if weight.ndim == 2], lr=1e-3)
 
 
-def train_plainly(build, make_optimizer=sgd):
+def train_plainly(build, make_optimizer=sgd, data=None):
     """What `train` must give, from plain PyTorch in one process."""
     torch.manual_seed(0)
     model = build()
     optimizer = make_optimizer([weight for weight in model.parameters() if weight.requires_grad])
     norms = []
-    for batch in tokens().split(8):
+    for batch in (tokens() if data is None else data).split(8):
         loss_of(model, batch).backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
         optimizer.step()

@@ -63,6 +63,8 @@ class Draws:
         self.layouts = Layouts()
         #: Between two tensor-parallel layers, which part of the heads or features this rank holds.
         self.split: int | None = None
+        #: In a block that has a part of the sequence, the position of its first token.
+        self._first_token = 0
         self._thread = _ThreadState()
         self._owner = (os.getpid(), threading.get_ident())
         self._noted_lines: set[str] = set()
@@ -85,6 +87,16 @@ class Draws:
             yield
         finally:
             self.split = before
+
+    @contextmanager
+    def from_token(self, position: int) -> Iterator[None]:
+        """Inside, the activations are those of the tokens from this position on."""
+        before = self._first_token
+        self._first_token = position
+        try:
+            yield
+        finally:
+            self._first_token = before
 
     def take_over(self) -> None:
         """From now until the job ends, torch's random operators come here."""
@@ -164,6 +176,8 @@ class Draws:
         if self.split is not None and offsets:
             dimension = 1 if view.ndim == 4 else view.ndim - 1  # attention weights are split by head
             offsets[dimension - 1] = self.split * view.shape[dimension]
+        if self._first_token and len(offsets) > 1:  # tokens come before the features, or before the keys
+            offsets[-2] += self._first_token
         return offsets
 
     def _fused_dropout(self, original: operators.Original, arguments: dict[str, Any]) -> Any:

@@ -18,19 +18,17 @@ from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 from lite.runtime.mesh import Axis, Mesh, replicate_axis
 
-from ..axes import STAGE_AXES
+from ..axes import SHARD_AXES, STAGE_AXES
 from ..subjobs import job_along
 from ..tensor import TensorAxis
 
-#: The axes whose ranks `expert` is taken from.
-_SHARDING_AXES = ("shard", "context")
 _CALL = "a layer of experts that are spread over ranks"
 _ADVICE = "Every rank must call each layer of experts, also with no tokens, since it computes for the others."
 
 
 def check_expert_size(expert: int, sizes: Mapping[str, int]) -> None:
     """`sizes` are those of the other axes, without a -1."""
-    ranks = math.prod(sizes.get(name, 1) for name in _SHARDING_AXES)
+    ranks = math.prod(sizes.get(name, 1) for name in SHARD_AXES)
     if ranks % expert:
         raise MisconfigurationException(
             f"`expert={expert}` adds no processes: it must divide the number of ranks that shard the weights, which is "
@@ -130,7 +128,7 @@ def _arranged_for_experts(mesh: Mesh, expert: int) -> Mesh:
     axes = (
         Axis("pipeline", mesh.size("pipeline"), splits_data=False, splits_weights=True),
         replicate_axis(mesh.size("replicate")),
-        Axis("expert_shard", mesh.size(*_SHARDING_AXES) // expert, splits_data=True, splits_weights=True),
+        Axis("expert_shard", mesh.size(*SHARD_AXES) // expert, splits_data=True, splits_weights=True),
         Axis("expert", expert * mesh.size("tensor"), splits_data=True, splits_weights=True, has_dtensors=True),
     )
     return Mesh(axes, mesh.rank, mesh.timeout)

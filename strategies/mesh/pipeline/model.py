@@ -88,6 +88,9 @@ class PipelineModel(ModelHandle):
             raise StageEnd
         return output
 
+    def sum_over_tokens(self, loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor) -> Tensor:
+        return self.inner.sum_over_tokens(loss_of, hidden, labels)
+
     def before_backward(self, loss: Tensor) -> None:
         self.inner.before_backward(loss)
 

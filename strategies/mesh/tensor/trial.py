@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,10 @@ from .axis import TensorAxis
 from .copies import MadeUp, ModelCopy, widened
 from .draws import OwnDraws
 
-_CALL = "the trial of a model that is split along the tensor axis"
+if TYPE_CHECKING:
+    from ..context import ContextAxis
+
+_CALL = "the trial of a model that is split along the tensor or the context axis"
 #: Relative to a tensor's norm. Rounding in float32 stays far below it.
 _TOLERANCE = 1e-3
 
@@ -73,7 +76,7 @@ class Trial:
         whole: A copy from before the module was split.
         split: A copy that is split as the module is.
         placements: How the split weights lie along the axis, by their names.
-        axis: The tensor axis.
+        axis: The axis along which it is split.
         call: The name of the method to try, and its arguments and keywords.
     """
 
@@ -82,7 +85,7 @@ class Trial:
         whole: ModelCopy,
         split: ModelCopy,
         placements: Mapping[str, Placement],
-        axis: TensorAxis,
+        axis: "TensorAxis | ContextAxis",
         call: tuple[str, tuple[Any, ...], dict[str, Any]],
     ) -> None:
         self._whole = whole
