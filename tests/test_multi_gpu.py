@@ -6,6 +6,7 @@ With LITE_TEST_PRETEND_GPUS=4 they run on CPU processes, which checks the tests 
 import math
 import os
 import time
+from functools import partial
 from itertools import combinations
 
 import pytest
@@ -80,6 +81,13 @@ def test_a_mesh_trains_as_one_process_does(axes):
     devices = 2 ** len(axes)
     weights = on_gpus("mesh:" + ",".join(f"{axis}=2" for axis in axes), devices).launch(train_a_llama)
     assert_close(weights, mesh_models.train_plainly(mesh_models.llama)[0], 1e-5)
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_experts(devices):
+    from tests.conformance.expert_models import mixtral, train_plainly, trained
+
+    assert_close(on_gpus("mesh:expert=2", devices).launch(partial(trained, mixtral)), train_plainly(mixtral), 1e-4)
 
 
 @pytest.mark.parametrize(("make_strategy", "devices"), test_strict_nccl.JOBS)

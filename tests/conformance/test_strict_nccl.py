@@ -9,9 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
-from lite.strategies import BMUFStrategy, GridStrategy, MeshStrategy
+from lite import LightningLite
+from lite.strategies import BMUFStrategy, GridStrategy, MeshStrategy, ModelParallelStrategy
 from tests.conformance import scenarios
 from tests.conformance.plain import Plain
 from tests.device_waits import device_waits
@@ -161,6 +163,46 @@ def test_a_pipeline_waits_for_the_device_at_most_once_in_a_window(make_strategy,
     results = on_ranks(waits_of_a_steady_window, strategy=make_strategy(), devices=devices)
     assert all(len(waits) <= 1 for waits in results), results
     assert "deferred_checks.py" in results[-1][0]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "devices"),
+    [
+        ("mesh:expert=2", 2),
+        pytest.param("mesh:tensor=2,expert=2", 4, marks=pytest.mark.slow),
+        pytest.param("mesh:pipeline=2,expert=2", 4, marks=pytest.mark.slow),
+        pytest.param("mesh:replicate=2,expert=2", 4, marks=pytest.mark.slow),
+    ],
+)
+def test_experts(strategy, devices):
+    from tests.conformance import expert_models  # it imports transformers, which ranks that are spawned do not need
+
+    with strict_nccl():
+        results = on_ranks(functools.partial(expert_models.trained, expert_models.mixtral), strategy=strategy, devices=devices)
+    assert_close(results, [expert_models.train_plainly(expert_models.mixtral)] * devices, 1e-5)
+
+
+def test_a_parallelize_fn():
+    def shard(model, device_mesh):
+        for layer in (*model.blocks, model):
+            fully_shard(layer, mesh=device_mesh["data_parallel"])
+        return model
+
+    with strict_nccl():
+        results = on_ranks(scenarios.separate_setup, strategy=ModelParallelStrategy(shard, 2, 1))
+    assert_close(results, [scenarios.separate_setup(Plain())] * 2, 1e-5)
+
+
+def test_reproducible_batch_statistics():
+    def run(lite):
+        return scenarios.train(lite, *scenarios.prepare(lite, model=normed), epochs=1, samples=24)
+
+    def normed():
+        return nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 2))
+
+    with strict_nccl():
+        results = on_ranks(run, reproducible=True)
+    assert_close(results, [LightningLite("cpu", reproducible=True).launch(run)] * 2, 1e-5)
 
 
 def test_bmuf():
