@@ -124,6 +124,7 @@ class _Backend:
     def wait(self, original, work, *timeout):
         if timeout and work in self._works:
             raise NCCLFault(f"A wait with a timeout stalls the host, and aborts NCCL when it runs out, at {_where()}.")
+        self._works.discard(work)  # it holds its tensors, and they their graphs
         return original(work, *timeout)
 
     def _goes_to_nccl(self, name, group, tensors):
