@@ -178,7 +178,9 @@ def test_experts(strategy, devices):
     from tests.conformance import expert_models  # it imports transformers, which ranks that are spawned do not need
 
     with strict_nccl():
-        results = on_ranks(functools.partial(expert_models.trained, expert_models.mixtral), strategy=strategy, devices=devices)
+        results = on_ranks(
+            functools.partial(expert_models.trained, expert_models.mixtral), strategy=strategy, devices=devices
+        )
     assert_close(results, [expert_models.train_plainly(expert_models.mixtral)] * devices, 1e-5)
 
 
