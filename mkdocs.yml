@@ -42,19 +42,25 @@ plugins:
 
 nav:
   - Lite: index.md
+  - How to:
+      - finetune.md
+      - larger.md
+      - faster.md
+      - clusters.md
+      - hangs.md
+      - compile.md
   - Start:
       - quickstart.md
+      - examples.md
       - migrating.md
-  - Training:
+  - The loop:
       - data.md
-      - loss.md
       - precision.md
       - collectives.md
       - reproducible.md
       - checkpoints.md
       - resuming.md
       - logging.md
-      - clusters.md
       - check.md
   - Strategies:
       - strategies.md
@@ -72,7 +78,6 @@ nav:
   - Reference:
       - api.md
       - cli.md
-      - troubleshooting.md
       - messages.md
       - changelog.md
   - Measurements:

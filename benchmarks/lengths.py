@@ -1,4 +1,4 @@
-"""`accumulate(lengths=)` beside padded and flattened batches. docs/data.md gives the method."""
+"""`accumulate(lengths=)` beside padded and flattened batches. docs/faster.md gives the method."""
 
 import argparse
 import os

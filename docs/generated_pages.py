@@ -42,7 +42,7 @@ def messages_page():
     lines = [
         "# Errors and notes",
         "The text of every error and note, by the file that has it. Search for a message's first words. An ellipsis "
-        "stands for what differs from run to run. [Troubleshooting](troubleshooting.md) explains the common ones.",
+        "stands for what differs from run to run. [Debug a hang](hangs.md) explains those about ranks that disagree.",
     ]
     for path in sorted([*(ROOT / "lite").rglob("*.py"), *(ROOT / "strategies").rglob("*.py")]):
         texts = dict.fromkeys(text for text in texts_in(ast.parse(path.read_text())) if is_sentence(text))

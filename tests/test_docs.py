@@ -14,7 +14,7 @@ from lite import LightningLite
 from lite.runtime.launch import ForkLauncher
 from lite.runtime.processes import kill_group, release_thread_pools
 from lite.startup import resolve
-from tests.support import ROOT, forked
+from tests.support import ROOT, forked, run_script, write_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -27,6 +27,38 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lite import LightningLite
+"""
+HUB_MODEL = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+name = "tiny"
+sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+LlamaForCausalLM(LlamaConfig(vocab_size=8, **sizes)).save_pretrained(name)
+"""
+LAUNCHED = """
+lite = LightningLite(accelerator="cpu")
+lite.launch()
+"""
+TEXT = """
+dataset = [torch.randint(1, 8, (length,)) for length in range(2, 8)]
+
+def collate(samples):
+    tokens = nn.utils.rnn.pad_sequence(samples, batch_first=True)
+    return {"input_ids": tokens, "labels": tokens.masked_fill(tokens == 0, -100)}
+"""
+LLAMA = """
+model = LlamaForCausalLM.from_pretrained(name)
+optimizer = torch.optim.AdamW(model.parameters())
+"""
+CLASSIFIER = """
+dataset = [(torch.randn(4), number % 3) for number in range(21)]
+collate = None
+model = nn.Linear(4, 3)
+optimizer = torch.optim.AdamW(model.parameters())
+"""
+SET_UP = """
+model, optimizer = lite.setup(model, optimizer)
+loader = lite.setup_dataloaders(DataLoader(dataset, batch_size=4, collate_fn=collate))
 """
 #: What a page's fragments take for granted, beside IMPORTS. Other pages start from nothing.
 PRELUDES = {
@@ -45,15 +77,17 @@ class Block(nn.Linear):
 def Transformer():
     return nn.Sequential(Block(4, 4), Block(4, 4))
 """,
-    "quantized.md": """
-from transformers import LlamaConfig, LlamaForCausalLM
-
-name = "tiny"
-sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
-LlamaForCausalLM(LlamaConfig(vocab_size=8, **sizes)).save_pretrained(name)
-lite = LightningLite(accelerator="cpu")
-lite.launch()
-""",
+    "quantized.md": HUB_MODEL + LAUNCHED,
+    "finetune.md": HUB_MODEL + TEXT,
+    "larger.md": HUB_MODEL + LAUNCHED + LLAMA + "tokens = torch.randint(8, (2, 5))",
+    "faster.md": HUB_MODEL + TEXT + LAUNCHED + LLAMA + SET_UP,
+    "data.md": LAUNCHED + CLASSIFIER + SET_UP,
+    "checkpoints.md": LAUNCHED + CLASSIFIER + SET_UP,
+    "collectives.md": "",
+    "compile.md": "",
+    "logging.md": "",
+    "precision.md": "",
+    "reproducible.md": "",
     "grid.md": """
 fields = [(torch.randn(2, 6, 6), torch.randn(2, 6, 6)) for _ in range(8)]
 """,
@@ -119,6 +153,20 @@ def test_python_blocks_run(page, tmp_path):
             child.join()
 
 
+@pytest.mark.slow
+def test_the_readmes_script_starts_its_own_ranks_and_prints_the_same_losses(tmp_path):
+    """With several GPUs, `LightningLite()` means several processes."""
+    losses = []
+    for devices in (1, 2):
+        folder = tmp_path / str(devices)
+        folder.mkdir()
+        source = python_blocks(PAGES[0])[0].replace("LightningLite()", f"LightningLite('cpu', devices={devices})")
+        output = run_script(write_script(folder, source), cwd=folder).stdout
+        losses.append([float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)])
+    assert losses[0][-1] < 0.6 * losses[0][0]
+    assert losses[1] == pytest.approx(losses[0], abs=2e-3)
+
+
 def prose(page):
     return FENCE.sub("", page.read_text())
 
@@ -156,11 +204,11 @@ def test_the_page_of_messages_has_errors_and_notes_in_whole():
     assert "Runs your own training loop" not in page
 
 
-def test_troubleshooting_quotes_real_messages():
+def test_the_page_on_hangs_quotes_real_messages():
     files = [*(ROOT / "lite").rglob("*.py"), *(ROOT / "strategies").rglob("*.py")]
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
     messages = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str)
-    cells = re.findall(r"^\| (`.*?) \|", prose(ROOT / "docs/troubleshooting.md"), re.MULTILINE)
+    cells = re.findall(r"^\| (`.*?) \|", prose(ROOT / "docs/hangs.md"), re.MULTILINE)
     quotes = [quote for cell in cells for quote in re.findall(r"`(.+?)`", cell)]
     assert quotes
     assert [quote for quote in quotes if quote not in messages] == []

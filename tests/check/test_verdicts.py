@@ -60,9 +60,10 @@ def test_an_accepted_difference_passes_and_hides_no_other(check):
 
 
 @pytest.mark.slow
-def test_the_readmes_script_which_never_launches(check):
+@pytest.mark.parametrize("launch", ["lite.launch()", ""], ids=["as written", "without a launch"])
+def test_the_readmes_script(check, launch):
     script = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    code, output = check(script, steps=4)
+    code, output = check(edited(script, {"lite.launch()": launch}), steps=4)
     assert (code, "All 4 steps agree." in output, "The resume agrees." in output) == (0, True, True)
 
 
