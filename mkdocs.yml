@@ -68,10 +68,8 @@ nav:
       - fsdp.md
       - mesh.md
       - pipeline.md
-      - experts.md
       - quantized.md
       - deepspeed.md
-      - sharded.md
       - bmuf.md
       - rpc.md
       - grid.md
@@ -82,7 +80,5 @@ nav:
       - changelog.md
   - Measurements:
       - speed.md
-      - memory.md
-      - scale.md
       - hardware.md
   - contributing.md

@@ -1,4 +1,4 @@
-"""A Mixtral's step with spread experts against transformers' own expert parallelism. See docs/experts.md."""
+"""A Mixtral's step with spread experts against transformers' own expert parallelism. See docs/speed.md."""
 
 import argparse
 import os

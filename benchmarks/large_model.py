@@ -1,4 +1,4 @@
-"""Peak memory of loading, accumulating and publishing a model that no rank holds whole. See docs/memory.md."""
+"""Peak memory of loading, accumulating and publishing a model that no rank holds whole. See docs/speed.md."""
 
 import argparse
 import ctypes

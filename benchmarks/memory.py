@@ -1,4 +1,4 @@
-"""Peak memory per rank of each strategy, under Lite and with its engine used directly. See docs/memory.md."""
+"""Peak memory per rank of each strategy, under Lite and with its engine used directly. See docs/speed.md."""
 
 import argparse
 import ctypes

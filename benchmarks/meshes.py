@@ -1,4 +1,4 @@
-"""A Llama's step on a mesh against the same mesh written by hand, and what each rank holds. See docs/mesh.md."""
+"""A Llama's step on a mesh against the same mesh written by hand, and what each rank holds. See docs/speed.md."""
 
 import argparse
 import math

@@ -81,7 +81,7 @@ _ELSEWHERE = {
 
 
 class MeshStrategy(Strategy):
-    """Arranges the ranks along five axes, whose sizes multiply to the process count. One size may be -1 for the rest.
+    """Arranges the ranks along six axes. All sizes but `expert` multiply to the process count, and one may be -1.
 
     Args:
         replicate: The number of copies of the model, each with samples of its own.
