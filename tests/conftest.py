@@ -14,6 +14,7 @@ from tests.support import ROOT, SELECTED_PARAMETERS
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck])
 settings.load_profile("quick")
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would ask the hub for a kernel as it is imported
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests/site"), os.environ.get("PYTHONPATH")]))
 
 #: A forked script drops pytest's exit handlers. Freeing what they hold can crash there, for lack of its threads.

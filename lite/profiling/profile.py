@@ -144,7 +144,8 @@ class Profile:
         if self._trace is None or self._steps < 1:
             return None
         rank = self._job.cluster.global_rank
-        seconds = {phase: total for phase, total in self._seconds.items() if phase is not Phase.PROFILER}
+        seconds = dict(self._seconds)
+        del seconds[Phase.PROFILER]
         seconds[Phase.CHECKPOINTS] = self._stopwatch.seconds[Phase.CHECKPOINTS]  # the last step's save included
         waits = self._trace.write(self._folder / f"rank-{rank}.json.gz")
         for phase in _HIDE_WAITS:

@@ -90,7 +90,6 @@ def test_a_killed_run_resumes_and_publishes_what_it_trained(strategy, flags, hub
             os.kill(os.getpid(), signal.SIGKILL)
         step(saver)
 
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # bitsandbytes would ask it for a kernel
     losses, text = finetune(hub, tmp_path / "whole", strategy, 2, *flags)
     with monkeypatch.context() as patches, pytest.raises(Exception, match="SIGKILL"):
         patches.setattr(AutoSaver, "step", step_or_die)

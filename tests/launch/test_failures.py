@@ -139,3 +139,14 @@ def test_an_exit_code_is_passed_on_and_a_silent_exit_is_an_error():
         forked().launch(run, 7)
     with pytest.raises(CollectiveError, match="lost the connection"):
         forked().launch(run, 0)
+
+
+def test_a_crash_in_native_code_shows_where_the_rank_was(capfd):
+    def crash_here(lite):
+        if lite.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        lite.barrier()
+
+    with pytest.raises(CollectiveError, match="Rank 1 was killed by signal 11"):
+        forked().launch(crash_here)
+    assert "in crash_here" in capfd.readouterr().err

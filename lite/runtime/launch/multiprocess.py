@@ -1,5 +1,6 @@
 """Spawns or forks every rank. The calling process is only their supervisor, and gets rank 0's result."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -44,6 +45,7 @@ from lite.runtime.processes import (
 )
 
 _NO_MAIN_GUARD = 78  # the exit code of a spawned rank whose import of the script started the job again
+_STDERR = 2  # in a notebook, `sys.stderr` is no file
 _RESULT_FILE = "result"
 _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 
@@ -200,6 +202,7 @@ class _Work:
 
 def _run_rank(work: _Work, start: _Start) -> None:
     os.setpgid(0, 0)  # so that the supervisor can kill this rank together with its loader workers
+    faulthandler.enable(_STDERR)  # a crash in native code then shows where each thread was
     follow_supervisor(start.parent, start.folder)
     watch_forks()
     reset_signals(STOP_SIGNALS)
