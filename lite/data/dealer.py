@@ -6,9 +6,10 @@ for a batch sampler, a whole batch. A round is what all ranks take in one step.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, count, islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from lite.data.lengths import LengthPlan, Lengths
 from lite.data.order import Order
 from lite.data.passes import START
 from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Plan, in_rounds
-from lite.data.splits import draws_differ, length_of
+from lite.data.splits import draws_differ, length_of, padding_sampler
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
@@ -68,6 +69,9 @@ class Deal:
     #: The rounds, once the deal has started: `ledger` has those of a batch sampler, and `plan` all others.
     plan: Plan = field(default_factory=Plan)
     ledger: Ledger = field(default_factory=Ledger)
+    #: Whether to leave out the padding of the script's DistributedSampler, and then the rounds of all ranks' samplers.
+    cuts_padding: bool = False
+    unpadded: Plan | None = None
 
     def skipped(self) -> None:
         if self.after_skip is not None:
@@ -143,11 +147,11 @@ class Dealer(DistributedSampler[Any]):
         deal = self.next_deal
         if deal is None:  # not a pass of the loader, so the other ranks cannot be asked
             with self.order.seeded():
-                return self._share(list(self.order.source))
+                return chain.from_iterable(self._share(list(self.order.source)))
         if deal.empty:
             return iter(())
         # As in a plain loader, the sampler's `__iter__` is called now and its first item is drawn later.
-        return self._own_units(deal, self._source_units(deal))
+        return chain.from_iterable(self._own_stretches(deal, self._source_units(deal)))
 
     def place(self, deal: Deal, step: int) -> Place:
         """The positions of this rank's samples in a step."""
@@ -171,11 +175,30 @@ class Dealer(DistributedSampler[Any]):
         length = length_of(self.order.source)
         if length is None:
             return Ending() if self.drops else None
-        plan = replace(deal.plan, end=length)
-        rounds = (plan.end - plan.first) / self.round_size
-        steps = math.floor(rounds) if self.drops else math.ceil(rounds)
-        uneven = plan.uneven(steps - 1)
-        return Ending(steps - handed, None if uneven is None else uneven.pattern)
+        return replace(deal.plan, end=length).ending(self.drops, handed)
+
+    @property
+    def drops_batches(self) -> bool:
+        """Whether the loader, or its batch sampler, has `drop_last`."""
+        return self.drops or (self.batches and getattr(self.order.source, "drop_last", False))
+
+    def unpadded_plan(self, skip: int = 0) -> Plan | None:
+        """The rounds of the script's DistributedSampler after `skip` units, without the samples that it repeats."""
+        source = self.order.source
+        sampler = padding_sampler(source)
+        if sampler is None or sampler.num_replicas != self.job.mesh.data_count:
+            return None
+        unit = source.batch_size if self.batches else 1
+        real = min(len(sampler.dataset), sampler.total_size)  # type: ignore[arg-type]
+        left = max(0, real - skip * unit * sampler.num_replicas)
+        return Plan(0, left, sampler.rank, sampler.num_replicas, self.per_step * unit)
+
+    def without_padding(self, batches: Iterator[Any], plan: Plan) -> Iterator[Any]:
+        """This rank's batches of the script's DistributedSampler. A repeated sample stays only as a filler."""
+        steps = plan.steps(self.drops_batches)
+        for step, indices in enumerate(batches):
+            if step < steps:
+                yield indices if self.unbatched else indices[: len(plan.own_batch(step))]
 
     def _source_units(self, deal: Deal) -> Iterator[Any]:
         if deal.key is not None:
@@ -218,42 +241,40 @@ class Dealer(DistributedSampler[Any]):
             units = chain(list(islice(units, 1)), units)
         return iter(list(units)) if deal.drained else units
 
-    def _keep(self, deal: Deal, units: Iterator[Any]) -> Iterator[Any]:
-        """All of this rank's own order."""
+    def _keep(self, deal: Deal, units: Iterator[Any]) -> Iterator[Iterable[Any]]:
+        """All of this rank's own order, as one stretch."""
         deal.plan.end = math.inf
         units = self._skip(deal, units)
         deal.skipped()
         if self.batches:
-            yield from self._whole_batches(deal, units)
+            yield self._whole_batches(deal, units)
         else:
-            taken = deal.skip
-            for unit in units:
-                taken += 1
-                yield unit
-            deal.plan.end = taken  # a sampler need not have a length
+            taken = count(deal.skip)
+            yield map(itemgetter(0), zip(units, taken, strict=False))
+            deal.plan.end = next(taken)  # a sampler need not have a length
         deal.drained = True
 
-    def _own_units(self, deal: Deal, units: Iterator[Any]) -> Iterator[Any]:
-        """This rank's share of rank 0's order, or all of its own."""
+    def _own_stretches(self, deal: Deal, units: Iterator[Any]) -> Iterator[Iterable[Any]]:
+        """This rank's share of rank 0's order, or all of its own. In stretches, so that no code here runs per unit."""
         units = self._start(deal, units)
         if not self.deals:
             yield from self._keep(deal, units)
         elif self.batches:
-            yield from self._whole_batches(deal, chain.from_iterable(self._chunks(deal, units)))
+            yield self._whole_batches(deal, chain.from_iterable(self._chunks(deal, units)))
         else:
             for chunk in self._chunks(deal, units):
                 deal.skipped()
                 deal.plan.end += len(chunk)
                 yield from self._share(chunk)
 
-    def _share(self, chunk: Sequence[Any] | Tensor) -> Iterator[Any]:
+    def _share(self, chunk: Sequence[Any] | Tensor) -> Iterator[list[Any]]:
         """This rank's samples of a chunk. Where all rounds are alike, one slice is far quicker than a plan for each."""
         rest = len(chunk) % self.round_size
         own = chunk[self.own_turn : len(chunk) - rest if self.drops else len(chunk) : self.turns]
         for start in range(0, len(own), _BLOCK):
-            yield from _as_list(own[start : start + _BLOCK])
+            yield _as_list(own[start : start + _BLOCK])
         if 0 < rest <= self.own_turn and not self.drops:  # the last round has only a filler for this rank
-            yield from _as_list(chunk[-1:])
+            yield _as_list(chunk[-1:])
 
     def _whole_batches(self, deal: Deal, batches: Iterator[Any]) -> Iterator[Any]:
         own_turn = self.own_turn
@@ -273,9 +294,9 @@ class Dealer(DistributedSampler[Any]):
                     "The ranks' samplers draw different samples, so the data seems to be split already. With "
                     "`lengths`, say so: pass `shard=False` to `setup_dataloaders`, or `shard=True` if it is not split."
                 )
-            deal.plan = LengthPlan(**vars(deal.plan), lengths=deal.lengths)
+            deal.plan = LengthPlan(**asdict(deal.plan), lengths=deal.lengths)
         elif not self.deals and (deal.window is None or deal.compares or self.keeps_a_part):
-            yield from BatchSampler(self._keep(deal, units), self.per_step, self.drops)
+            yield from BatchSampler(chain.from_iterable(self._keep(deal, units)), self.per_step, self.drops)
             return
         deal.plan.window = deal.window
         deal.plan.avoids_fillers = deal.window is not None or (deal.avoids_fillers and not self.drops)

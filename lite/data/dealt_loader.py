@@ -49,6 +49,9 @@ class Batcher(BatchSampler):
             batches = iter(BatchSampler(dealer, dealer.per_step, dealer.drops))
         if deal is None:
             return batches
+        deal.unpadded = dealer.unpadded_plan(deal.skip) if deal.cuts_padding else None
+        if deal.unpadded is not None:
+            batches = dealer.without_padding(batches, deal.unpadded)
         if deal.uncollated and deal.lengths is not None and deal.lengths.function is None:
             batches = _noting_lengths(batches, deal.lengths, deal.lengths_ahead)
         if deal.key is not None:
@@ -88,6 +91,8 @@ class DealtLoader:
         if self.split in (Split.BY_LITE, Split.UNDECIDED):
             self._start_dealing()
         self.dealer.keeps_a_part = self.split is Split.BY_SCRIPT
+        #: Whether Lite may leave out what the script's DistributedSampler repeats.
+        self.cuts_padding = replace_sampler and self.split is Split.BY_SCRIPT
 
     def _start_dealing(self) -> None:
         self.dealer.deals = True

@@ -13,7 +13,7 @@ from lite.data.dealt_loader import DealtLoader
 from lite.data.indexed_pass import IndexedPass
 from lite.data.lengths import Lengths
 from lite.data.passes import Pass, Request, Split
-from lite.data.rounds import BATCH_ROOM, Ledger
+from lite.data.rounds import BATCH_ROOM, Ledger, Plan
 from lite.data.splits import datasets_differ, draws_from_all
 from lite.data.uncollated import refuse_own_iteration
 from lite.data.workers import WorkerGenerators, iterates_plainly
@@ -35,7 +35,12 @@ class IndexedReader(DealtLoader):
 
     def __len__(self) -> int:
         self._follow_batch_size()
-        return len(self.loader)
+        plan = self._shortened_plan()
+        return len(self.loader) if plan is None else plan.steps(drops=True)
+
+    def _shortened_plan(self) -> Plan | None:
+        """Under `drop_last`, a last round that only the script's DistributedSampler has filled is dropped too."""
+        return self.dealer.unpadded_plan() if self.cuts_padding and self.dealer.drops_batches else None
 
     def between_passes(self) -> dict[str, Any]:
         """With the global generators, this decides the next pass."""
@@ -85,6 +90,9 @@ class IndexedReader(DealtLoader):
     def sample_count(self) -> int:
         """The number of samples in a pass, over all ranks. Raises TypeError where only the pass can tell."""
         source = self.order.source
+        plan = self._shortened_plan()
+        if plan is not None:
+            return int(plan.end)
         if self.loader.batch_size is None:  # only a BatchSampler says how many samples its batches hold
             source = getattr(source, "sampler", None)
         return len(source) * (self.job.mesh.data_count if self.dealer.keeps_a_part else 1)
@@ -94,6 +102,8 @@ class IndexedReader(DealtLoader):
         self._follow_batch_size()
         evaluates = not torch.is_grad_enabled()
         deal = Deal(window=request.samples, avoids_fillers=self.dealer.deals and evaluates)
+        # An evaluation keeps its padding, since scripts gather its results in equal sizes.
+        deal.cuts_padding = self.cuts_padding and (not evaluates or self.dealer.drops_batches)
         deal.compares = self.split is Split.UNDECIDED and self._compare_datasets(position)
         self._plan_regrouping(deal, request.lengths)
         if position is not None:
@@ -117,7 +127,7 @@ class IndexedReader(DealtLoader):
         """The dealer regroups a window before it loads, if it knows all lengths and all ranks' samples."""
         if lengths is None:
             return
-        knows_window = self.dealer.deals or self.job.loop_channel.size == 1
+        knows_window = (self.dealer.deals and lengths.across_ranks) or self.job.loop_channel.size == 1
         deal.lengths = lengths
         deal.uncollated = lengths.function is not None or self.dealer.batches or not knows_window
         if deal.uncollated and not iterates_plainly(self.loader):

@@ -41,6 +41,8 @@ class IndexedPass(Pass):
         #: Whether the rounds are a batch sampler's, and whether the script's sampler makes the ranks equally long.
         self._has_ledger = False
         self._is_padded = False
+        #: The rounds of all ranks, where this one can work them out by itself.
+        self._rounds: Plan | None = None
         if position is None:
             self._random = random_state()
             self.batches = reader.iterate(deal)
@@ -124,58 +126,63 @@ class IndexedPass(Pass):
         self.guessed = reader.dealer.unbatched or not (self._deal.started or hasattr(source, "__len__"))
         self.guessed |= reader.dealer.batches and not self._has_ledger
         self._is_padded = padding is not None
+        is_planned = reader.dealer.deals and self._deal.started and not self._has_ledger
+        self._rounds = self._deal.plan if is_planned else self._deal.unpadded
         if padding is not None:
             skipped = self._deal.skip * (1 if padding is source else source.batch_size)
             self.limit = len(padding.dataset) - skipped * padding.num_replicas  # type: ignore[arg-type]
-            if len(range(padding.rank, self.limit, padding.num_replicas)) < len(padding) - skipped:
+            has_repeat = len(range(padding.rank, self.limit, padding.num_replicas)) < len(padding) - skipped
+            if has_repeat and self._rounds is None:
                 self.padded_length = len(padding) - skipped
 
     def is_filler(self, step: int) -> bool:
-        if not self._reader.dealer.deals:
-            return super().is_filler(step)
-        if self._has_ledger:
+        if self._rounds is not None:
+            return not self._rounds.own_size(step)
+        if self._has_ledger and self._reader.dealer.deals:
             return self._deal.ledger.is_filler(step)
-        return self._deal.started and not self._deal.plan.positions(step, self._deal.plan.own_turn)
+        return super().is_filler(step)
 
     def size(self, step: int) -> int:
         if self.guessed:
             return super().size(step)
+        if self._rounds is not None:
+            return self._rounds.own_size(step) or 1  # a filler is one sample
         if super().is_filler(step):
             return self.filler_size
         if self._has_ledger:
             return self._deal.ledger.size(step)
-        return len(self._deal.plan.own_batch(step))
+        return self._deal.plan.own_size(step)
 
     def round_total(self, step: int) -> int | None:
         reader = self._reader
         if self.guessed or not self._deal.started:
             return None
+        if self._rounds is not None:
+            return self._rounds.total(step)
         if self._is_padded:
             return self.size(step) * reader.job.mesh.data_count
-        if not reader.dealer.deals:
-            return self.size(step) if reader.job.loop_channel.size == 1 else None
-        if self._has_ledger:
+        if reader.dealer.deals:
             return self._deal.ledger.total(step)
-        start, stop = self._deal.plan.bounds(step)
-        return stop - start
+        return self.size(step) if reader.job.loop_channel.size == 1 else None
 
     def uneven(self, step: int) -> Uneven | None:
         dealer = self._reader.dealer
-        plan = self._deal.plan
-        if not dealer.deals or not self._deal.started:
-            return self.latest_uneven
-        if self._has_ledger:
-            return self._deal.ledger.uneven(step)
-        if dealer.unbatched and plan.bounds(step)[1] == plan.end:
-            return self._last_of_ready_batches(step) if self.trained else plan.uneven(step)
-        if dealer.unbatched and step and self.size(step) != self.size(step - 1):
-            return uneven_step([1] * plan.turns, plan.own_turn, doubtful=True)
-        is_full = plan.first + (step + 2) * plan.round_size <= plan.end  # the usual step, far from the end
-        return None if is_full else plan.uneven(step)
+        plan = self._rounds
+        if plan is None:
+            return self._deal.ledger.uneven(step) if self._has_ledger and dealer.deals else self.latest_uneven
+        if dealer.unbatched and dealer.deals:
+            if plan.bounds(step)[1] == plan.end:
+                return self._last_of_ready_batches(step) if self.trained else plan.uneven(step)
+            if step and self.size(step) != self.size(step - 1):
+                return uneven_step([1] * plan.turns, plan.own_turn, doubtful=True)
+        return plan.uneven(step)
 
     def ending(self) -> Ending | None:
-        if self._reader.dealer.deals:
-            return self._reader.dealer.ending(self._deal, self.handed)
+        dealer = self._reader.dealer
+        if dealer.deals:
+            return dealer.ending(self._deal, self.handed)
+        if self._rounds is not None:
+            return self._rounds.ending(dealer.drops_batches, self.handed)
         return Ending() if self._is_padded else super().ending()
 
     def _last_of_ready_batches(self, step: int) -> Uneven | None:
@@ -203,7 +210,8 @@ class IndexedPass(Pass):
             return limits
         if (reader.split is Split.BY_SCRIPT and not self._is_padded) or (not self.in_step and self.grad_enabled):
             limits.append(SPLIT_BY_SCRIPT)
-        if self.limit is not None and self.limit % reader.job.mesh.data_count:
+        is_whole = self._rounds is not None and self._rounds.end == self.limit
+        if self.limit is not None and self.limit % reader.job.mesh.data_count and not is_whole:
             limits.append("the script's DistributedSampler pads or cuts the data to fit the count. Leave it out")
         if not self._deal.started:
             limits.append(f"`{type(reader.loader).__name__}` samples in its own way, which does not follow the seed")

@@ -29,7 +29,9 @@ _BATCHES_PER_STAGE = 4
 class Lengths:
     """How long a loader's samples are, and how large their batches may be. `accumulate` describes the arguments."""
 
-    def __init__(self, lengths: Any, max_tokens: int | None, loader: DataLoader[Any], job: Job) -> None:
+    def __init__(
+        self, lengths: Any, max_tokens: int | None, loader: DataLoader[Any], job: Job, across_ranks: bool
+    ) -> None:
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         if loader.batch_sampler is None:
@@ -39,6 +41,8 @@ class Lengths:
             )
         self._job = job
         self._max_tokens = max_tokens
+        #: Whether a sample may go to another rank than it would without `lengths`.
+        self.across_ranks = across_ranks
         #: Exactly one of the two is set.
         self.function: Callable[[Any], Any] | None = lengths if callable(lengths) else None
         self._column = np.empty(0) if callable(lengths) else _column(lengths, loader.dataset, job)

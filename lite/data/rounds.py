@@ -8,6 +8,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +104,7 @@ class Plan:
     #: Whether a last round that is too small for all ranks takes samples from the one before.
     avoids_fillers: bool = False
 
-    @property
+    @cached_property
     def round_size(self) -> int:
         return self.turns * self.per_step
 
@@ -134,8 +135,31 @@ class Plan:
         own = self.positions(step, self.own_turn)
         return own or range(*self.bounds(step))[-1:]
 
+    def own_size(self, step: int) -> int:
+        """The number of this rank's real samples in a round."""
+        if self.window is None and self.first + (step + 2) * self.round_size <= self.end:  # far from the end
+            return self.per_step
+        return len(self.positions(step, self.own_turn))
+
+    def total(self, step: int) -> int:
+        """The number of real samples in a round, over all ranks."""
+        start, stop = self.bounds(step)
+        return stop - start
+
     def uneven(self, step: int) -> Uneven | None:
+        if self.first + (step + 2) * self.round_size <= self.end:  # the usual step, far from the end
+            return None
         return uneven_step([len(self.positions(step, turn)) for turn in range(self.turns)], self.own_turn)
+
+    def steps(self, drops: bool) -> int:
+        """The number of rounds, once `end` is known. With `drops`, an incomplete last one is left out."""
+        rounds = (self.end - self.first) / self.round_size
+        return math.floor(rounds) if drops else math.ceil(rounds)
+
+    def ending(self, drops: bool, handed: int) -> Ending:
+        steps = self.steps(drops)
+        uneven = self.uneven(steps - 1)
+        return Ending(steps - handed, None if uneven is None else uneven.pattern)
 
     def horizon(self, step: int) -> int:
         """How far the order must be known before this round can be cut."""

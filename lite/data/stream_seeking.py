@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from lite.adapters.data import replaced_attributes, workers_owned_by
+from lite.data.keys import mixed
 from lite.data.order import Order
 from lite.data.passes import END
 from lite.data.stream_state import (
@@ -32,8 +33,9 @@ from lite.seed import borrowed_generators, generators_checksum, random_state, se
 
 #: Of so many passes, a checkpoint keeps the lengths.
 _MOST_PASSES = 1000
-#: So many samples show whether streams that differ are parts of the data, or shuffles of all of it.
-COMPARED_SAMPLES = 1024
+#: So many samples show whether streams that differ are parts of the data, or shuffles of all of it. Two shuffles of
+#: N samples begin with this number's square over N in common, so it serves up to about 20 million.
+COMPARED_SAMPLES = 16_384
 
 
 class Collated(NamedTuple):
@@ -47,18 +49,22 @@ class Collated(NamedTuple):
     marks: tuple[bytes | None, ...] = ()
     #: Its samples, where they are to be regrouped. The batch then serves to compare the ranks and to resume.
     uncollated: Uncollated | None = None
+    #: The same samples, collated under this shard's own random numbers, if `collate_fn` draws any.
+    own_batch: Any = None
 
 
 class _Counter:
     """Stands in for a loader's `collate_fn` and `worker_init_fn`, to count the samples whatever a batch's class is."""
 
-    def __init__(self, loader: DataLoader[Any], marks: int, keeps_samples: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], marks: int = 0, keeps_samples: bool = False, shard: int = 0) -> None:
         self._keeps_samples = keeps_samples
-        self._marks_left = marks // max(1, loader.num_workers)
+        self.marks_left = marks // max(1, loader.num_workers)
         self._collate_fn = loader.collate_fn
         self._worker_init_fn = loader.worker_init_fn
         self._is_batched = loader.batch_size is not None
         self._generators_at_start: tuple[int, ...] | None = None
+        #: The data-parallel shard for which each batch is collated a second time, or 0 for none.
+        self.shard = shard
 
     def start_worker(self, worker_id: int) -> None:
         if self._worker_init_fn is not None:
@@ -67,13 +73,26 @@ class _Counter:
 
     def __call__(self, samples: Any) -> Collated:
         size = len(samples) if self._is_batched else None
-        marks = tuple(map(fingerprint, samples if self._is_batched else [samples])) if self._marks_left > 0 else ()
-        self._marks_left -= len(marks)
+        marks = tuple(map(fingerprint, samples if self._is_batched else [samples])) if self.marks_left > 0 else ()
+        self.marks_left -= len(marks)
         uncollated = Uncollated(samples).copy() if self._keeps_samples else None
-        batch = self._collate_fn(samples)
+        batch, own_batch = self._collated_twice(samples) if self.shard else (self._collate_fn(samples), None)
         drew = self._generators_at_start is not None and self._generators_at_start != generators_checksum()
         self._generators_at_start = None
-        return Collated(batch, count_samples(batch) if size is None else size, drew, marks, uncollated)
+        return Collated(batch, count_samples(batch) if size is None else size, drew, marks, uncollated, own_batch)
+
+    def _collated_twice(self, samples: Any) -> tuple[Any, Any]:
+        """The batch under the generators that the ranks have in common and, if that drew, under this shard's own."""
+        before = generators_checksum()
+        spare = None
+        with suppress(MisconfigurationException):  # samples that cannot be copied are collated once
+            spare = Uncollated(samples).copy()
+        batch = self._collate_fn(samples)
+        if spare is None or generators_checksum() == before:
+            self.shard = 0
+            return batch, None
+        with borrowed_generators(mixed(before, self.shard)):
+            return batch, self._collate_fn(spare.samples)
 
 
 class SeekableStream:
@@ -90,6 +109,10 @@ class SeekableStream:
         self.samples_to_mark = 0
         #: Whether the next pass brings each batch's samples along.
         self.keeps_samples = False
+        #: As `_Counter.shard`, for the next pass.
+        self.collating_shard = 0
+        #: That of the latest pass.
+        self.counter = _Counter(loader)
         #: How many batches each pass has asked the stream for.
         self.pass_lengths: list[int] = []
         self._first_random: dict[str, Any] | None = None
@@ -158,7 +181,7 @@ class SeekableStream:
         return state
 
     def iterate(self) -> Iterator[Any]:
-        counter = _Counter(self.loader, self.samples_to_mark, self.keeps_samples)
+        counter = self.counter = _Counter(self.loader, self.samples_to_mark, self.keeps_samples, self.collating_shard)
         borrowed = {"collate_fn": counter, "worker_init_fn": counter.start_worker} if self.counts else {}
         with (
             guarded_workers(),

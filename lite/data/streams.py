@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from itertools import chain, count, islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lite.data.keys import mixed
 from lite.data.passes import END, SPLIT_BY_SCRIPT, STEP, Pass, Request, Split
@@ -102,6 +102,10 @@ class StreamReader(SeekableStream):
             elif position["shards"] > 1 and position["read"]:
                 self.split = Split.BY_LITE
         self.samples_to_mark = COMPARED_SAMPLES if self.split is Split.UNDECIDED else 0
+        may_split_itself = self.split in (Split.UNDECIDED, Split.BY_SCRIPT)
+        collates_alike = not (self.loader.num_workers or self.keeps_samples or self.job.reproducible)
+        may_draw = self.loader.batch_size is not None and self.loader.collate_fn is not default_collate
+        self.collating_shard = self.job.mesh.data_index if may_split_itself and collates_alike and may_draw else 0
         return StreamPass(self, Trail(start=Landmark(0, self._state_at_start())), position, request)
 
     def decide_split(self, first: list[Collated], own_generators: dict[str, Any]) -> None:
@@ -125,6 +129,7 @@ class StreamReader(SeekableStream):
             )
         elif first:
             self.split = Split.BY_LITE
+            self.counter.shard = self.counter.marks_left = 0
             self.job.say_once(
                 "the stream starts with the same batch on every rank, so its batches are dealt out (`shard=True`)."
             )
@@ -228,7 +233,12 @@ class StreamPass(Pass):
         for collated in batches:
             self._sizes.append(collated.size)
             self._marks += collated.marks
-            yield collated.uncollated if self.is_uncollated else collated.batch
+            if self.is_uncollated:
+                yield collated.uncollated
+            elif collated.own_batch is not None and self._reader.split is Split.BY_SCRIPT:
+                yield collated.own_batch
+            else:
+                yield collated.batch
 
     def _refusing_overlap(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Streams that differ may be shuffles of the same samples, each under its rank's own seed."""
@@ -242,8 +252,11 @@ class StreamPass(Pass):
 
     def _compare_samples(self) -> None:
         job = self._reader.job
-        own = set(self._marks)
-        shared = len(own & job.channel.broadcast(STEP, own))
+        own = {mark: place for place, mark in enumerate(self._marks)}
+        of_rank_zero = job.channel.broadcast(STEP, own)
+        # Duplicates that are neighbours in the data go to different ranks at about the same place.
+        nearby = len(own) // 64
+        shared = sum(abs(own[mark] - of_rank_zero[mark]) >= nearby for mark in own.keys() & of_rank_zero.keys())
         # Data has duplicates, but then each part has some too. A split may also be padded with one sample.
         duplicates = len(self._marks) - len(own)
         by_chance = 8 * duplicates + min(8, 1 + len(own) // 2)

@@ -47,8 +47,10 @@ class _BatchInUse:
 class Accumulation:
     """Where the script stands in its windows. It is the one owner of the weight that `backward` applies."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, synchronous: bool) -> None:
         self.job = job
+        #: Whether all ranks step on the same gradients, so that it does not matter which of them has a sample.
+        self.synchronous = synchronous
         self.loops = OpenLoops()
         self.rescaler = Rescaler(job, self.loops.tracker)
         self.labels = LabelWeights(job, self.loops.tracker)
@@ -340,7 +342,7 @@ class Windows:
         max_tokens: int | None = None,
     ) -> None:
         self._loader = loader
-        checked = _checked_lengths(lengths, max_tokens, loader, samples, owner.job)
+        checked = _checked_lengths(lengths, max_tokens, loader, samples, owner)
         # The generators must not refer to this object: with `_manual` that would be a cycle, which is freed late.
         self._cutter = _Cutter(steps, samples, checked if owner.follows_lengths else None, weight, owner)
         #: For a script that calls `next` on this object itself.
@@ -372,7 +374,7 @@ class Windows:
 
 
 def _checked_lengths(
-    lengths: Any, max_tokens: int | None, loader: Any, samples: int | None, job: Job
+    lengths: Any, max_tokens: int | None, loader: Any, samples: int | None, owner: Accumulation
 ) -> Lengths | None:
     if lengths is None:
         if max_tokens is not None:
@@ -388,7 +390,7 @@ def _checked_lengths(
             f"`lengths` needs the loader that `setup_dataloaders` returned, but got a {type(loader).__name__}. Put "
             "wrappers such as `tqdm` around `accumulate(...)`."
         )
-    return Lengths(lengths, max_tokens, loader._reader.loader, job)
+    return Lengths(lengths, max_tokens, loader._reader.loader, owner.job, across_ranks=owner.synchronous)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Training:
     def __init__(self, job: Job, strategy: Strategy) -> None:
         self.job = job
         self.strategy = strategy
-        self.accumulation = Accumulation(job)
+        self.accumulation = Accumulation(job, strategy.synchronous)
         self.loss_scale = LossScale() if job.precision.scales_loss else None
         self.setups = Setups(job, strategy, self.accumulation)
         self.replicas = ReplicaCheck(job, self.setups, strategy.synchronous)

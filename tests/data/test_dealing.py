@@ -196,7 +196,7 @@ def test_a_distributed_sampler_is_not_split_again(size):
         assert not torch.equal(*passes) and sorted(in_loop) == list(range(size))
         return len(passes[0]), sorted(loader.gather(torch.cat(list(loader))).tolist())
 
-    assert on_ranks(run) == [(4, list(range(size)))] * 2
+    assert on_ranks(torch.no_grad()(run)) == [(4, list(range(size)))] * 2
 
 
 def test_data_that_the_script_has_split():
@@ -343,3 +343,45 @@ def test_workers_end_when_a_plain_loaders_would(devices):
 
     before = len(multiprocessing.active_children()) if devices == 1 else 0
     assert on_ranks(run, devices=devices) == [[0, 1]] * devices
+
+
+@pytest.mark.parametrize("devices", [2, 3])
+def test_the_padding_of_a_distributed_sampler_does_not_train(devices):
+    def loaders_of(data, drops):
+        sampler = DistributedSampler(data, shuffle=False)
+        yield DataLoader(data, 2, sampler=sampler, drop_last=drops)
+        yield DataLoader(data, batch_sampler=BatchSampler(sampler, 2, drops))
+
+    def run(lite):
+        net = torch.nn.Linear(1, 1, bias=False)
+        model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=0.0))
+
+        def gradients(windows):
+            for window in windows:
+                for batch in window:
+                    lite.backward(model(batch).mean())
+                optimizer.step()
+                yield net.weight.grad.item()
+                optimizer.zero_grad()
+
+        for size, drops in itertools.product([1, 5, 7, 11], [False, True]):
+            data = torch.arange(1.0, size + 1).view(-1, 1)
+            expected = [batch.mean().item() for batch in DataLoader(data, 2 * devices, drop_last=drops)]
+            for plain in loaders_of(data, drops):
+                loader = lite.setup_dataloaders(plain)
+                assert len(loader) == len(expected)
+                assert list(gradients(zip(loader))) == pytest.approx(expected)
+                assert list(gradients(lite.accumulate(loader, samples=2 * devices))) == pytest.approx(expected)
+                if len(expected) > 1:
+                    steps = gradients(zip(loader))
+                    next(steps)
+                    optimizer.zero_grad()
+                    resumed = lite.setup_dataloaders(plain)
+                    resumed.load_state_dict(loader.state_dict())
+                    steps.close()
+                    assert list(gradients(zip(resumed))) == pytest.approx(expected[1:])
+        untouched = DataLoader(range(1), sampler=DistributedSampler(range(1)))
+        loader = lite.setup_dataloaders(untouched, replace_sampler=False)
+        return [loader.is_filler for _ in loader]
+
+    assert on_ranks(run, devices=devices) == [[False]] * devices

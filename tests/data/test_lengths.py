@@ -1,6 +1,7 @@
 """Regrouping a window by length changes its batches, and neither its samples nor its gradient."""
 
 import copy
+import math
 import random
 from functools import partial
 from itertools import islice
@@ -11,7 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    SequentialSampler,
+    Subset,
+)
 
 from lite import CollectiveError, LightningLite, MisconfigurationException
 from lite.data.grouping import Budget, plan_rounds, split_further
@@ -231,7 +240,10 @@ def test_max_tokens_bounds_all_but_a_single_sample(lengths):
     [
         "fsdp",
         "mesh:pipeline=2",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp_sharded", "deepspeed_stage_3")),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("ddp_sharded", "deepspeed_stage_2", "deepspeed_stage_3")
+        ),
     ],
 )
 def test_forward_backward_under_other_strategies(strategy):
@@ -252,6 +264,16 @@ def test_forward_backward_under_other_strategies(strategy):
     expected = plain_weights(part.tolist() for part in torch.arange(COUNT).split(WINDOW))
     for weights in on_ranks(run, strategy=strategy)[0]:
         assert_close(weights, dict(expected), 1e-5)
+
+
+def test_ranks_that_step_alone_keep_their_own_samples():
+    def run(lite):
+        loader = lite.setup_dataloaders(batches_of())
+        found = [ids_by_batch(loader, lite.accumulate(loader, samples=WINDOW, lengths=one)) for one in (None, LENGTHS)]
+        assert found[0] != found[1]
+        assert joined(found[:1]) == joined(found[1:])
+
+    on_ranks(run, strategy="bmuf")
 
 
 @pytest.mark.slow
@@ -474,3 +496,41 @@ def test_the_progress_bar_shows_the_share_of_padding(lite, capsys):
     assert share(list(lite.progress(loader))) in capsys.readouterr().err
     windows = lite.progress(lite.accumulate(loader, samples=WINDOW, lengths=LENGTHS))
     assert share([batch for window in windows for batch in window]) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_random_loaders_have_the_same_windows_and_order_with_lengths(devices):
+    def run(lite):
+        for seed in range(60):
+            rng = random.Random(seed)
+            count = rng.choice([1, 2, 7, 23, 40])
+            data = Subset(range(100), rng.sample(range(100), count))
+            unit = rng.choice([0.01, 1, 16_000])  # seconds, tokens, or the samples of a sound
+            lengths = {index: unit * int(rng.lognormvariate(2, 1.5)) for index in data}
+            size = rng.choice([1, 2, 5])
+            options = {"shuffle": True, "drop_last": rng.random() < 0.3}
+            samples = rng.choice([1, 2, 5, 16, 64])
+            if rng.random() < 0.25:
+                options |= {"shuffle": False, "sampler": DistributedSampler(data, lite.world_size, lite.global_rank)}
+                samples *= size * devices
+            regrouping = {
+                "lengths": rng.choice([lengths.get, list(lengths.values())]),
+                "max_tokens": rng.choice([None, None, math.ceil(20 * unit)]),
+            }
+            evaluates = rng.random() < 0.4
+            found = []
+            for arguments in ({}, regrouping):
+                plain = DataLoader(data, size, generator=torch.Generator().manual_seed(seed), **options)
+                loader = lite.setup_dataloaders(plain)
+                windows, results = [], [torch.arange(0)]
+                with torch.set_grad_enabled(not evaluates):
+                    for window in lite.accumulate(loader, samples=samples, **arguments):
+                        own = []
+                        for batch in window:
+                            results.append(batch)
+                            own += loader.gather(batch).tolist()
+                        windows.append(sorted(own))
+                found.append((windows, loader.gather(torch.cat(results)).tolist()))
+            assert found[0] == found[1], seed
+
+    on_ranks(run, devices=devices)

@@ -228,3 +228,24 @@ def test_workers_go_on_with_their_numbers_after_a_resume(persistent, tmp_path):
     straight = run()
     for stop in (1, 5, 8):
         assert run(stop) == straight[stop:], stop
+
+
+def test_the_collate_fn_of_a_stream_that_splits_itself_draws_by_shard():
+    def masking(samples):
+        return torch.tensor([[samples.pop(), *draws()] for _ in range(len(samples))])
+
+    def run(lite, shard):
+        seed_everything(0)
+        loader = lite.setup_dataloaders(DataLoader(EveryOther(lite.global_rank, 4), 2, collate_fn=masking), shard=shard)
+        rows = []
+        for batch in loader:
+            rows += batch.tolist()
+            train(lite)
+            if len(rows) == 4:
+                state = loader.state_dict()
+        loader.load_state_dict(state)
+        assert torch.cat(list(loader)).tolist() == rows[4:]
+        return rows
+
+    for first, second in zip(*on_ranks(lambda lite: [run(lite, shard) for shard in (None, False)]), strict=True):
+        assert [len(set(column)) for column in zip(*first, *second, strict=True)] == [SIZE] * 4

@@ -160,13 +160,15 @@ def test_streams_that_may_differ_by_chance_are_refused():
 
 def test_shuffles_of_all_samples_under_each_ranks_own_seed_are_no_split():
     def run(lite):
-        for size, batch, most_steps in [(6, 2, 3), (20_000, 64, 16)]:
-            items = random.Random(lite.global_rank).sample(range(size), size)
+        for size, batch, most_steps in [(6, 2, 3), (20_000, 64, 16), (10**7, 1024, 16)]:
+            items = random.Random(lite.global_rank).sample(range(size), min(size, 20_000))
             steps = 0
             with pytest.raises(MisconfigurationException, match=r"samples in common.*shard=False"):
                 for _ in lite.setup_dataloaders(DataLoader(Stream(items), batch)):
                     steps += 1
             assert steps <= most_steps
+        twins = [index - (index % 100 == 99) for index in range(4000)]  # neighbours that are equal
+        assert len(list(lite.setup_dataloaders(DataLoader(Stream(twins[lite.global_rank :: 2]), 100)))) == 20
         digits = random.Random(lite.global_rank).choices(range(10), k=200)  # parts with many duplicates
         return len(torch.cat(list(lite.setup_dataloaders(DataLoader(Stream(digits), 8)))))
 
