@@ -11,7 +11,8 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections, search.highlight]
+  features: [content.code.copy, navigation.sections, search.highlight, toc.integrate]
+extra_css: [wide.css]
 
 markdown_extensions:
   - pymdownx.superfences
@@ -21,7 +22,9 @@ markdown_extensions:
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}  # anchors as on GitHub
 
 plugins:
-  - search
+  - search:
+      pipeline: [trimmer]  # keeps stop words, since a message is found by its exact words
+      separator: '[\s\-,.:;=()`"]+'
   - mkdocstrings:
       handlers:
         python:
@@ -41,7 +44,7 @@ plugins:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 
 nav:
-  - Lite: index.md
+  - Overview: index.md
   - How to:
       - finetune.md
       - larger.md

@@ -2,6 +2,7 @@
 
 import ast
 import html
+import itertools
 import re
 from pathlib import Path
 
@@ -12,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 MOVED = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 #: A string with fewer words is a name or a fragment.
 FEWEST_WORDS = 3
+HEADING_WORDS = 10
 
 
 def on_files(files, config):
@@ -40,21 +42,34 @@ def on_page_markdown(markdown, **_):
 
 def messages_page():
     lines = [
+        "---\nsearch: {boost: 0.6}\n---",  # a search for one word should find that topic's page first
         "# Errors and notes",
         "The text of every error and note, by the file that has it. Search for a message's first words. An ellipsis "
         "stands for what differs from run to run. [Debug a hang](hangs.md) explains those about ranks that disagree.",
     ]
+    numbers = itertools.count()
     for path in sorted([*(ROOT / "lite").rglob("*.py"), *(ROOT / "strategies").rglob("*.py")]):
         texts = dict.fromkeys(text for text in texts_in(ast.parse(path.read_text())) if is_sentence(text))
         if texts:
-            items = "".join(f"<li>{as_html(text)}</li>" for text in texts)
-            lines += [f"## `{path.relative_to(ROOT)}`", f"<ul>{items}</ul>"]
+            lines.append(f"## `{path.relative_to(ROOT)}`")
+            lines += [as_section(text, next(numbers)) for text in texts]
     return "\n\n".join(lines)
 
 
+def as_section(text, number):
+    """The first words are a heading, because the search ranks any match in a heading above one in the text."""
+    words = text.split()
+    if len(words) <= HEADING_WORDS:
+        return f'<h4 id="message-{number}">{as_html(text)}</h4>'
+    heading = " ".join(words[:HEADING_WORDS]).replace("`", "")
+    return f'<h4 id="message-{number}">{as_html(heading)} …</h4>\n<p>{as_html(text)}</p>'
+
+
 def texts_in(node):
-    """The strings in a syntax tree, without docstrings."""
+    """The strings in a syntax tree, without docstrings and regular expressions."""
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return
+    if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("re."):
         return
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         yield node.value

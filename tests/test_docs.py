@@ -202,6 +202,7 @@ def test_the_page_of_messages_has_errors_and_notes_in_whole():
     assert "saved … on …, and stopping." in page
     assert "could save but not resume. Store dicts, lists, numbers, strings and tensors" in page
     assert "Runs your own training loop" not in page
+    assert re.search(r"<h4 [^>]*>A loader cannot be saved in the middle", page)  # or the search ranks it too low
 
 
 def test_the_page_on_hangs_quotes_real_messages():
