@@ -66,7 +66,7 @@ nav:
       - logging.md
       - check.md
   - Strategies:
-      - strategies.md
+      - Choosing one: strategies.md
       - features.md
       - fsdp.md
       - mesh.md
@@ -80,8 +80,7 @@ nav:
       - api.md
       - cli.md
       - messages.md
-      - changelog.md
-  - Measurements:
       - speed.md
       - hardware.md
-  - contributing.md
+      - contributing.md
+      - changelog.md
