@@ -106,6 +106,12 @@ def behind_a_distributed_sampler(lite):
 
 
 @cases.add
+def in_an_evaluation_behind_a_distributed_sampler(lite):
+    with torch.no_grad():
+        return behind_a_distributed_sampler(lite)
+
+
+@cases.add
 def inside_a_model_that_trains(lite):
     class Model(nn.Linear):
         def forward(self, x, y):

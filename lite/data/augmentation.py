@@ -1,20 +1,18 @@
 """For `reproducible=True`: loading each sample under generators of its own, in whichever process that happens."""
 
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert
 
 from lite.adapters.data import show_dataset_in_worker
 from lite.data.keys import mixed
+from lite.data.order import GENERATORS
 from lite.seed import borrowed_generators, generators_checksum, seed_generators
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _WRAPPERS_DEEP = 4
 
 
@@ -180,7 +178,7 @@ def seeded_parts(loader: DataLoader[Any], collate_fn: Callable[[Any], Any], find
 def has_own_generator(holder: Any, depth: int = 0) -> bool:
     """Whether a dataset, or a dataset or transform inside it, keeps a generator for itself."""
     for value in getattr(holder, "__dict__", {}).values():
-        if isinstance(value, _GENERATORS) and value is not torch.default_generator:
+        if isinstance(value, GENERATORS) and value is not torch.default_generator:
             return True
         is_part = isinstance(value, Dataset) or (callable(value) and not isinstance(value, type))
         if is_part and depth < _WRAPPERS_DEEP and has_own_generator(value, depth + 1):

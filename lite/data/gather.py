@@ -56,17 +56,12 @@ def _gather(results: Any, current: Pass, job: Job, whole_pass: bool) -> Any:
         sum(map(current.ends_in_padding, steps)),
     )
     shares = [own]
-    limit = None
     if job.loop_channel.size > 1:
         own = replace(own, results=map_leaves(_own_storage, results))
         # Ranks that work on the same samples have one entry between them.
         shares = list(dict(job.channel.meet("loader.gather", (job.mesh.data_index, own))).values())
-        if current.limit is not None:
-            limit = current.limit - sum(current.size(step) for step in range(first_step)) * len(shares)
-        else:
-            limit = sum(len(share.positions) - share.repeats for share in shares)
     try:
-        return _Merger(shares, current, limit).merge([share.results for share in shares], ())
+        return _Merger(shares, current).merge([share.results for share in shares], ())
     except MisconfigurationException as error:
         if not current.guessed:
             raise
@@ -75,7 +70,7 @@ def _gather(results: Any, current: Pass, job: Job, whole_pass: bool) -> Any:
             replace(share, sizes=[1] * len(share.sizes), positions=np.unique(share.positions)) for share in shares
         ]
         try:
-            return _Merger(singles, current, limit).merge([share.results for share in shares], ())
+            return _Merger(singles, current).merge([share.results for share in shares], ())
         except MisconfigurationException:
             raise error from None
 
@@ -88,7 +83,7 @@ def _own_storage(leaf: Any) -> Any:
 class _Merger:
     """Its methods take `values`, one for each rank, and `filled`, those of the ranks that have real samples."""
 
-    def __init__(self, shares: list[_Share], current: Pass, limit: int | None) -> None:
+    def __init__(self, shares: list[_Share], current: Pass) -> None:
         self.ranks = [share.rank for share in shares]
         self.scope = "the current batch" if current.in_loop else "the pass"
         self.known = current.result_forms
@@ -96,8 +91,9 @@ class _Merger:
         self.seen = [sum(share.sizes) for share in shares]
         self.real = [len(share.positions) for share in shares]
         self.counted = [np.flatnonzero(~np.repeat(np.array(share.fillers, bool), share.sizes)) for share in shares]
+        order = np.argsort(np.concatenate([share.positions for share in shares]), kind="stable")
         #: Takes the ranks' real results, one rank after the other, into the global order.
-        self.order = np.argsort(np.concatenate([share.positions for share in shares]), kind="stable")[:limit]
+        self.order = order[: len(order) - sum(share.repeats for share in shares)]
 
     def merge(self, values: list[Any], path: tuple[Any, ...]) -> Any:
         # A rank that had nothing but a filler may have no results to show their structure.

@@ -41,8 +41,8 @@ class LoaderUse:
     trains: bool = False
     #: How many of its passes have begun with gradients on.
     passes: int = 0
-    #: Whether it was loaded, and has not trained since.
-    is_resuming: bool = False
+    #: Whether it was loaded, and no pass has gone on from that state yet.
+    is_pending: bool = False
     #: Whether training takes its batches from several passes, so that an earlier one is no peek.
     mixes_passes: bool = False
     #: The generators that the loader and its samplers own.
@@ -249,8 +249,8 @@ class TrainingGenerators:
         if other.loader is loader:
             if other.seen is None or loader.mixes_passes:  # they run side by side
                 return False
-            if loader.is_resuming or not opens:
-                return loader.is_resuming or loader.trains
+            if not opens or (loader.trains and loader.is_pending):
+                return loader.trains
             # Several peeks in a row, or rounds that draw, must not all get the same numbers.
             return self.expects_updates and not (self._has_undone_peek or other.drew)
         if other.loader is None:

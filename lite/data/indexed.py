@@ -104,6 +104,7 @@ class IndexedReader(DealtLoader):
         deal = Deal(window=request.samples, avoids_fillers=self.dealer.deals and evaluates)
         # An evaluation keeps its padding, since scripts gather its results in equal sizes.
         deal.cuts_padding = self.cuts_padding and (not evaluates or self.dealer.drops_batches)
+        deal.cuts_padding |= self.split is Split.BY_SCRIPT and self.dealer.unbatched  # the repeat is a whole filler
         deal.compares = self.split is Split.UNDECIDED and self._compare_datasets(position)
         self._plan_regrouping(deal, request.lengths)
         if position is not None:

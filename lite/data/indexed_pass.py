@@ -128,12 +128,10 @@ class IndexedPass(Pass):
         self._is_padded = padding is not None
         is_planned = reader.dealer.deals and self._deal.started and not self._has_ledger
         self._rounds = self._deal.plan if is_planned else self._deal.unpadded
-        if padding is not None:
-            skipped = self._deal.skip * (1 if padding is source else source.batch_size)
-            self.limit = len(padding.dataset) - skipped * padding.num_replicas  # type: ignore[arg-type]
-            has_repeat = len(range(padding.rank, self.limit, padding.num_replicas)) < len(padding) - skipped
-            if has_repeat and self._rounds is None:
-                self.padded_length = len(padding) - skipped
+        if padding is not None and self._rounds is None:
+            real = len(range(padding.rank, len(padding.dataset), padding.num_replicas))  # type: ignore[arg-type]
+            if real < len(padding):
+                self.padded_length = len(padding) - self._deal.skip * (1 if padding is source else source.batch_size)
 
     def is_filler(self, step: int) -> bool:
         if self._rounds is not None:
@@ -210,8 +208,9 @@ class IndexedPass(Pass):
             return limits
         if (reader.split is Split.BY_SCRIPT and not self._is_padded) or (not self.in_step and self.grad_enabled):
             limits.append(SPLIT_BY_SCRIPT)
-        is_whole = self._rounds is not None and self._rounds.end == self.limit
-        if self.limit is not None and self.limit % reader.job.mesh.data_count and not is_whole:
+        padding = padding_sampler(reader.order.source) if self._is_padded else None
+        is_resized = padding is not None and padding.total_size != reader.dataset_length
+        if padding is not None and is_resized and (padding.drop_last or self._rounds is None):
             limits.append("the script's DistributedSampler pads or cuts the data to fit the count. Leave it out")
         if not self._deal.started:
             limits.append(f"`{type(reader.loader).__name__}` samples in its own way, which does not follow the seed")

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from lite.seed import borrowed_generators, generator_state, set_generator_state
 
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _REMAKE: dict[str, Any] = {"array": np.array, "tensor": torch.tensor, "plain": copy.deepcopy}
 _TORCH_MODULES = ("torch.utils.data.sampler", "torch.utils.data.distributed")
 
@@ -168,11 +169,10 @@ class Order:
             self.pin(snapshot["pinned"])
 
     def own_generators(self) -> dict[str, Any]:
-        kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
         found = {}
         for position, holder in enumerate(self._holders):
             for name, value in getattr(holder, "__dict__", {}).items():
-                if isinstance(value, kinds) and not isinstance(value, random.SystemRandom):  # which has no state
+                if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):  # which has no state
                     found[f"{position}.{name}"] = value
         return found
 

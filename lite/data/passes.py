@@ -62,9 +62,7 @@ class Pass:
     interleaved = False
     #: Whether `size` is a guess from the batch's shape.
     guessed = True
-    #: The number of real samples, where the user's own sampler pads.
-    limit: int | None = None
-    #: How many samples this rank gets, if the last of them is such padding.
+    #: How many samples this rank gets, if the last of them is a repeat by the script's own DistributedSampler.
     padded_length: int | None = None
     #: Whether all ranks take its steps together.
     in_step = True

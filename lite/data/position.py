@@ -73,7 +73,7 @@ class Position:
             self._apply_again(loaded)
             position = None if whole else loaded["position"]
             if not (use.trains or loaded["position"] or is_repeat):
-                progress.is_pending = False
+                use.is_pending = False
             if loaded["position"] is None:
                 generators.resume(visit, in_mid_epoch=False)
         self._is_disturbed = True
@@ -168,18 +168,18 @@ class Position:
         progress.note_end(current)
         if current.grad_enabled and current.handed and current is not progress.training and not current.trained:
             self._end_untrained(current)
-        if not progress.is_pending:
+        if not self._use.is_pending:
             self.epoch += 1
         self._loops.end(current, trains=current is progress.training or current.is_resumed)
 
     def _end_untrained(self, current: Pass) -> None:
         if self._epochs is not None:
             self._epochs.note_idle()
-        if not self.progress.is_pending or current.visit.is_repeat:
+        if not self._use.is_pending or current.visit.is_repeat:
             return
         self._idle_ends += 1
         if self._idle_ends > 1:  # this script does not train
-            self.progress.is_pending = self._use.is_resuming = False
+            self._use.is_pending = False
         self.progress.saw_only_rest |= current.is_resumed
 
     # Checkpoints
@@ -187,7 +187,7 @@ class Position:
     def state_dict(self) -> dict[str, Any]:
         progress = self.progress
         progress.before_save()
-        if progress.is_pending and (self._use.trains or progress.main is None):
+        if self._use.is_pending and (self._use.trains or progress.main is None):
             return self._loaded | {"epoch": self.epoch}
         self._follow_training()
         with self._loops.generators.own_as_trained():
@@ -282,12 +282,12 @@ class Position:
     def _loaded_for_new_pass(self) -> dict[str, Any] | None:
         """The loaded state, if a pass that begins now starts from it."""
         state = self._loaded
-        if not self.progress.is_pending:
+        if not self._use.is_pending:
             return None
         loop = _loop(state)
         job_trains = self._loops.resumes_training or self._loops.updates > self._updates_at_load
         if loop["trained"] is False and job_trains:  # a validation starts over
-            self.progress.is_pending = False
+            self._use.is_pending = False
             return None
         if loop["grad_enabled"] and not torch.is_grad_enabled():
             return None

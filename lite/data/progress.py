@@ -59,9 +59,8 @@ class Progress:
         self.stride = 1
         #: Whether a pass that did not train has run from the loaded position to the epoch's end.
         self.saw_only_rest = False
-        #: How often the loader has been loaded, and whether no pass has gone on from the last state yet.
+        #: How often the loader has been loaded.
         self.loads = 0
-        self.is_pending = False
         #: Why a resume would not be exact. It is raised once the loader is saved, or resumed in mid-epoch.
         self._problem: str | None = None
         self._is_saved = False
@@ -79,7 +78,7 @@ class Progress:
 
     def note_load(self, loop: dict[str, Any], in_mid_epoch: bool) -> None:
         """Forget the passes so far, and take over what the saved run had shown of its loop."""
-        self.use.trains = self.use.is_resuming = bool(loop["trained"])
+        self.use.trains = bool(loop["trained"])
         self.cut = loop["cut"]
         self.nests = loop["nests"]
         self.stride = loop["stride"]
@@ -88,7 +87,7 @@ class Progress:
         self.training = self.main = self._saved_at = None
         self._unused = []
         self.loads += 1
-        self.is_pending = True
+        self.use.is_pending = True
         self._is_saved = in_mid_epoch
 
     def note_read(self, current: Pass) -> None:
@@ -112,7 +111,7 @@ class Progress:
                 return
         self.main = current
         if current.is_resumed and current.handed:
-            self.is_pending = False
+            self.use.is_pending = False
 
     def note_end(self, current: Pass) -> None:
         """The pass has run to its end."""
@@ -136,7 +135,7 @@ class Progress:
         is_read_first = current.first_read_at is not None and current.first_read_at < (ended.first_read_at or 0)
         if is_read_first == (current.serial < ended.serial):
             current.is_over = True
-            if self.is_pending:
+            if self.use.is_pending:
                 self.go_on_with(current)
 
     # Updates
@@ -240,8 +239,7 @@ class Progress:
 
     def go_on_with(self, current: Pass) -> None:
         """This pass takes the place of any loaded position."""
-        self.is_pending = False
-        self.use.is_resuming = False
+        self.use.is_pending = False
         self.main = current
         if not self.use.trains:
             return

@@ -24,6 +24,7 @@ from lite.data.stream_state import (
     state_keeper,
 )
 from lite.data.uncollated import Uncollated
+from lite.data.workers import iterates_plainly
 from lite.errors import MisconfigurationException
 from lite.integrations.datasets import shuffle_states
 from lite.nested import count_samples
@@ -92,7 +93,7 @@ class _Counter:
             self.shard = 0
             return batch, None
         with borrowed_generators(mixed(before, self.shard)):
-            return batch, self._collate_fn(spare.samples)
+            return batch, self._collate_fn(list(spare.samples))
 
 
 class SeekableStream:
@@ -102,7 +103,7 @@ class SeekableStream:
         # Workers that stay would go on counting if the script used its own loader.
         self.loader = copy.copy(loader) if loader.persistent_workers else loader
         #: A subclass with an `__iter__` of its own must get the batches as they are, so their sizes are guessed.
-        self.counts = type(loader).__iter__ is DataLoader.__iter__
+        self.counts = iterates_plainly(loader)
         #: Of the batch that was read last, all but the batch itself.
         self.latest = Collated(None, 0)
         #: Of how many samples the next pass takes fingerprints.

@@ -149,9 +149,22 @@ def test_gather_drops_the_padding_of_a_distributed_sampler_in_any_form():
         data, place = range(5), (2, lite.global_rank)
         subclassed = DataLoader(data, 2, sampler=Subclass(data, *place, shuffle=False))
         batched = DataLoader(data, batch_sampler=BatchSampler(DistributedSampler(data, *place, False), 2, False))
-        return [seen(loader) for loader in lite.setup_dataloaders(subclassed, batched)]
+        loaders = lite.setup_dataloaders(subclassed, batched)
+        return [read(loader) for read in (seen, torch.no_grad()(seen)) for loader in loaders]
 
-    assert on_ranks(run) == [[[0, 1, 2, 3, 4]] * 2] * 2
+    assert on_ranks(run) == [[[0, 1, 2, 3, 4]] * 4] * 2
+
+
+@pytest.mark.parametrize("replace_sampler", [True, False])
+def test_gather_of_ready_batches_behind_a_distributed_sampler(replace_sampler):
+    def run(lite):
+        data = torch.arange(15).view(5, 3)
+        plain = DataLoader(data, None, sampler=DistributedSampler(data, shuffle=False))
+        loader = lite.setup_dataloaders(plain, replace_sampler=replace_sampler)
+        with torch.no_grad():
+            return loader.gather(torch.cat(list(loader))).tolist()
+
+    assert on_ranks(run) == [list(range(15))] * 2
 
 
 def shuffled(rank):
