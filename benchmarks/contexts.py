@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import weakref
 
 import torch
@@ -16,6 +17,8 @@ from benchmarks.steps import adamw
 from lite import LightningLite
 from lite.strategies import MeshStrategy
 from lite.tensors.operators import tensors_in
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Swap(torch.autograd.Function):
@@ -75,7 +78,7 @@ class NewMemory(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        given = {id(tensor.untyped_storage()) for tensor in tensors_in(args) if type(tensor) is torch.Tensor}
+        given = {id(tensor.untyped_storage()) for tensor in tensors_in(args) if type(tensor) in PLAIN}
         for tensor in tensors_in(result):
             storage = tensor.untyped_storage() if type(tensor) is torch.Tensor and not tensor.is_meta else None
             if storage is not None and id(storage) not in given and id(storage) not in self.sizes:
@@ -92,7 +95,7 @@ def activations(lite, length):
         sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 4, "num_attention_heads": 4}
         model = LlamaForCausalLM(LlamaConfig(vocab_size=256, use_cache=False, **sizes))
         if recomputes:
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         model = lite.setup(model, keep_logits=False)
         tokens = torch.arange(8 * length).view(8, length) % 256
         mask = torch.ones_like(tokens)
@@ -112,6 +115,7 @@ def main(argv=None):
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--length", type=int, default=512)
     args = parser.parse_args(argv)
+    os.environ.setdefault("LITE_SHARED_MEMORY", "0")
     torch.set_num_threads(1)
     alone = LightningLite("cpu").launch(activations, args.length)
     print("| Mesh | Checkpointing | Padding | Kept for the backward, times N | Peak, times N |\n|---|---|---|---|---|")

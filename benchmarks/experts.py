@@ -1,7 +1,6 @@
 """A Mixtral's step with spread experts against transformers' own expert parallelism. See docs/speed.md."""
 
 import argparse
-import os
 import tempfile
 
 import torch
@@ -9,7 +8,7 @@ from transformers import MixtralConfig, MixtralForCausalLM
 from transformers.distributed import DistributedConfig
 from transformers.utils.logging import disable_progress_bar
 
-from benchmarks.meshes import VOCABULARY, elements_held, loss_of
+from benchmarks.meshes import VOCABULARY, elements_held, loss_of, peaks, step, use_one_thread_and_the_process_group
 from benchmarks.steps import adamw, settle
 from benchmarks.timing import check_same_weights, interleaved, summary
 from lite import LightningLite
@@ -26,8 +25,8 @@ def save_mixtral(folder, args):
     MixtralForCausalLM(config).save_pretrained(folder)
 
 
-def make_sides(lite, folder):
-    """For each side, its model, its optimizer and its backward."""
+def make_sides(lite, folder, args):
+    """As in `benchmarks.meshes`."""
     ours = MixtralForCausalLM.from_pretrained(folder).train()
     ours, our_optimizer = lite.setup(ours, adamw(ours.parameters()))
     spread = DistributedConfig(fsdp_size=lite.world_size, ep_size=lite.strategy.expert)
@@ -36,24 +35,21 @@ def make_sides(lite, folder):
     for weight in theirs.parameters():
         groups.setdefault(weight.device_mesh, []).append(weight)
     their_optimizer = adamw([{"params": weights} for weights in groups.values()])
+    generator = torch.Generator().manual_seed(lite.global_rank)
+    tokens = torch.randint(VOCABULARY, (args.batch_size, args.length + 1), generator=generator).to(lite.device)
+
+    def loss(model):
+        return loss_of(model(tokens[:, :-1]).logits, tokens[:, 1:])
+
     return {
-        "transformers": (theirs, their_optimizer, torch.Tensor.backward),
-        "Lite": (ours, our_optimizer, lite.backward),
+        "transformers": (theirs, their_optimizer, lambda: loss(theirs).backward()),
+        "Lite": (ours, our_optimizer, lambda: lite.backward(loss(ours))),
     }
 
 
 def measure(lite, folder, args):
-    sides = make_sides(lite, folder)
-    generator = torch.Generator().manual_seed(lite.global_rank)
-    tokens = torch.randint(VOCABULARY, (args.batch_size, args.length + 1), generator=generator).to(lite.device)
-
-    def step(name):
-        model, optimizer, backward = sides[name]
-        backward(loss_of(model(tokens[:, :-1]).logits, tokens[:, 1:]))
-        optimizer.step()
-        optimizer.zero_grad()
-
-    runs = {name: lambda name=name: step(name) for name in sides}
+    sides = make_sides(lite, folder, args)
+    runs = {name: lambda side=side: step(*side) for name, side in sides.items()}
     for run in runs.values():
         run()
     times = interleaved(runs, args.rounds, lambda: settle(lite.device))
@@ -74,22 +70,23 @@ def main(argv=None):
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=12)
     args, _ = parser.parse_known_args(argv)  # `make bench-mesh` passes on those of benchmarks.meshes too
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+    use_one_thread_and_the_process_group()
     disable_progress_bar()
     start_method = "fork" if args.accelerator == "cpu" else "spawn"
 
-    print("| Mesh | transformers, ms | Lite / transformers (quartiles) | Held per rank, times N: Lite, transformers |")
-    print("|---|---|---|---|", flush=True)
+    print("| Mesh | transformers, ms | Lite / transformers (quartiles) | Peak MB: Lite, theirs | Held, times N |")
+    print("|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         save_mixtral(folder, args)
         for ranks, expert in MESHES:
             strategy = MeshStrategy(expert=expert, start_method=start_method)
-            rows, held = LightningLite(args.accelerator, strategy, ranks).launch(measure, folder, args)
+            lite = LightningLite(args.accelerator, strategy, ranks)
+            rows, held = lite.launch(measure, folder, args)
+            memory = "{Lite:.0f}, {transformers:.0f}".format(**lite.launch(peaks, make_sides, folder, args))
             ratio = "{ratio:.2f} ({low:.2f}-{high:.2f})".format(**rows["Lite"])
-            memory = f"{held['Lite'] * ranks:.2f}, {held['transformers'] * ranks:.2f}"
+            shares = f"{held['Lite'] * ranks:.2f}, {held['transformers'] * ranks:.2f}"
             mesh = f"shard={ranks},expert={expert}"
-            print(f"| `{mesh}` | {rows['transformers']['ms']:.0f} | {ratio} | {memory} |", flush=True)
+            print(f"| `{mesh}` | {rows['transformers']['ms']:.0f} | {ratio} | {memory} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A Llama's step on a mesh against the same mesh written by hand, and what each rank holds. See docs/speed.md."""
 
 import argparse
+import ctypes
 import math
 import os
 
@@ -14,11 +15,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import contexts
+from benchmarks.memory import M_MMAP_THRESHOLD, peak, restart_peak
 from benchmarks.pipelines import Stage, is_held, window_runner
 from benchmarks.steps import adamw, settle
 from benchmarks.timing import check_same_weights, interleaved, summary
 from lite import LightningLite
 from lite.strategies import MeshStrategy
+from lite.tensors.pages import release_freed_memory
 
 VOCABULARY = 4096
 WARM_UP_ROUNDS = 2
@@ -62,6 +65,35 @@ def elements_held(model, optimizer):
     states = [value for entry in optimizer.state.values() for value in entry.values()]
     tensors = [tensor for tensor in (*model.parameters(), *states) if is_held(tensor)]
     return sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).numel() for tensor in tensors)
+
+
+def step(model, optimizer, compute_gradients):
+    compute_gradients()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def peaks(lite, make_sides, *arguments):
+    """Each side's largest rank, in megabytes: its weights and optimizer state, and what a step adds at its peak."""
+    # This slows allocations down, so it has a job of its own. Otherwise glibc would keep freed blocks.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 16 << 10)
+    megabytes = {}
+    for name, side in make_sides(lite, *arguments).items():
+        for _ in range(WARM_UP_ROUNDS):
+            step(*side)
+        release_freed_memory()
+        idle = restart_peak(lite.device)
+        step(*side)
+        used = peak(lite.device) - idle + torch.float32.itemsize * elements_held(*side[:2])
+        megabytes[name] = lite.all_gather(used).max().item() / 1e6
+    return megabytes
+
+
+def use_one_thread_and_the_process_group():
+    """The other sides have no shared memory, so Lite does without too, unless the environment asks for it."""
+    os.environ.setdefault("LITE_SHARED_MEMORY", "0")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def loader_of(lite, sizes, args, windows):
@@ -109,11 +141,8 @@ def measure(lite, sizes, args):
     sides = make_sides(lite, sizes, args)
 
     def steps(name):
-        _, optimizer, compute_gradients = sides[name]
         for _ in range(args.steps):
-            compute_gradients()
-            optimizer.step()
-            optimizer.zero_grad()
+            step(*sides[name])
 
     runs = {name: lambda name=name: steps(name) for name in sides}
     for run in runs.values():  # with the round that `interleaved` drops, these are the steps that Lite checks most
@@ -151,18 +180,20 @@ def parse(argv):
 
 def main(argv=None):
     args = parse(argv)
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
+    use_one_thread_and_the_process_group()
     start_method = "fork" if args.accelerator == "cpu" else "spawn"
 
-    print("| Mesh | By hand, ms | Lite / by hand (quartiles) | Held per rank, times N |\n|---|---|---|---|", flush=True)
+    print("| Mesh | By hand, ms | Lite / by hand (quartiles) | Peak MB: Lite, by hand | Held per rank, times N |")
+    print("|---|---|---|---|---|", flush=True)
     for mesh in args.meshes:
         sizes = {axis: int(size) for axis, size in (entry.split("=") for entry in mesh.split(","))}
         ranks = math.prod(sizes.values())
         strategy = MeshStrategy(**sizes, start_method=start_method)
-        rows, share = LightningLite(args.accelerator, strategy, ranks).launch(measure, sizes, args)
+        lite = LightningLite(args.accelerator, strategy, ranks)
+        rows, share = lite.launch(measure, sizes, args)
+        memory = "{Lite:.0f}, {by hand:.0f}".format(**lite.launch(peaks, make_sides, sizes, args))
         ratio = "{ratio:.2f} ({low:.2f}-{high:.2f})".format(**rows["Lite"])
-        print(f"| `{mesh}` | {rows['by hand']['ms']:.0f} | {ratio} | {share * ranks:.2f} |", flush=True)
+        print(f"| `{mesh}` | {rows['by hand']['ms']:.0f} | {ratio} | {memory} | {share * ranks:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

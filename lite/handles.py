@@ -357,15 +357,18 @@ def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
-def graph_nodes(loss: Tensor) -> Iterator[Any]:
-    """Every node of the autograd graph behind `loss`."""
+def graph_nodes(loss: Tensor, shortcut: str | None = None) -> Iterator[Any]:
+    """Every node of the autograd graph behind `loss`. One whose `metadata` has the key `shortcut` leads there only."""
     pending = [loss.grad_fn]
     seen = set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
+            if shortcut is not None and shortcut in node.metadata:
+                pending.append(node.metadata[shortcut])
+            else:
+                pending += [parent for parent, _ in node.next_functions]
             yield node
 
 

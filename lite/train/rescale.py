@@ -22,6 +22,7 @@ from lite.runtime.job import Job
 
 #: For so many steps of a loop, Lite looks for signs that the script weights its own loss.
 FIRST_STEPS = 4
+_OWN_AGAIN = "lite: where the backward is back at this rank's samples"
 _REPLAYS = "the loop replays a loader's batches, as with `list(loader)` or `itertools.cycle`"
 _USE_WINDOWS = (
     "Loop over `lite.accumulate(...)`, with `weight=` where a loss is no mean over samples, or give the loader "
@@ -184,6 +185,13 @@ def scaled(loss: Tensor, factor: float) -> Tensor:
     return wide * factor
 
 
+def note_work_for_other_ranks(own_input: Tensor, own_output: Tensor) -> None:
+    """Between these, gradients belong to other ranks' samples too, so `without_nan` must not hide an overflow."""
+    node: Any = own_output.grad_fn
+    if node is not None:
+        node.metadata[_OWN_AGAIN] = own_input.grad_fn
+
+
 @contextmanager
 def without_nan(loss: Tensor) -> Iterator[None]:
     """For a batch of weight 0, whose mean may be 0/0. Its backward still has to run, to keep the ranks in step."""
@@ -194,7 +202,7 @@ def without_nan(loss: Tensor) -> Iterator[None]:
             for gradient in gradients
         )
 
-    hooks = [node.register_prehook(clean) for node in graph_nodes(loss)]
+    hooks = [node.register_prehook(clean) for node in graph_nodes(loss, _OWN_AGAIN)]
     try:
         yield
     finally:

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lite import LightningLite
-from lite.errors import MisconfigurationException
+from lite.errors import CollectiveError, MisconfigurationException
 from lite.nested import map_leaves
 from tests.conformance import expert_models
 from tests.conformance.mesh_loops import adamw, prepare, run_from, train, train_plainly
@@ -223,6 +224,20 @@ def refused(build, pattern, lite):
 checks.functions |= {name: functools.partial(refused, *case) for name, case in REFUSED.items()}
 
 
+class NewShapes(TorchDispatchMode):
+    """Collects the last two sizes of the tensors that have memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if type(result) is torch.Tensor and 0 not in result.stride()[-2:]:
+            self.shapes.add(result.shape[-2:])
+        return result
+
+
 def with_plain_copy(lite, build=llama):
     torch.manual_seed(0)
     plain = build().eval()
@@ -250,6 +265,8 @@ def generation(lite):
     expected = plain.generate(prompt, max_new_tokens=3)
     for use_cache in (True, False):
         assert_close(model.generate(prompt, max_new_tokens=3, use_cache=use_cache), expected)
+    left_padded = {"input_ids": prompt[::2], "attention_mask": batch_of("padded")["attention_mask"][::2]}
+    assert_close(*(each.generate(**left_padded, max_new_tokens=2) for each in (model, plain)))
     with lite.whole_weights(model):
         if lite.global_rank == 0:
             assert_close(model.generate(prompt, max_new_tokens=3, use_cache=False), expected)
@@ -282,6 +299,29 @@ def tokens_get_masks_of_their_own(lite):
     assert not torch.equal(first, second)
 
 
+@checks.add
+def no_rank_builds_the_whole_mask(lite):
+    model = lite.setup(llama())
+    batch = batch_of("padded", 40)
+    model(**batch)  # its trial computes all tokens
+    with NewShapes() as made:
+        lite.backward(model(**batch).loss)
+    assert (20, 40) in made.shapes and (40, 40) not in made.shapes
+
+
+@checks.add
+def code_outside_the_blocks_gets_the_whole_mask(lite):
+    def hide_a_key(block, args, kwargs):
+        kwargs["attention_mask"][:, :, 9:, 8] = False
+
+    def build():
+        model = llama()
+        model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+        return model
+
+    assert_close(*(model(**batch_of("padded")).logits for model in with_plain_copy(lite, build)), 1e-5)
+
+
 @pytest.mark.parametrize("name", checks)
 def test_it_is_right_or_refused(name):
     checks.results(name, "mesh:context=2", 2)
@@ -289,33 +329,101 @@ def test_it_is_right_or_refused(name):
 
 # With the rest of Lite
 
-DROPPING = {"llama": functools.partial(recomputing, attention_dropout=0.3), "encoder": functools.partial(Encoder, 0.3)}
+DROPPING = [functools.partial(recomputing, attention_dropout=0.3), functools.partial(Encoder, 0.3)]
 
 
-@pytest.mark.parametrize("name", DROPPING)
 @pytest.mark.parametrize("mesh", slow_but(["mesh:context=2", "mesh:context=2,tensor=2"], "mesh:context=2"))
-def test_reproducible_dropout_is_that_of_one_process(mesh, name):
-    run = functools.partial(trained, DROPPING[name])
+def test_reproducible_dropout_is_that_of_one_process(mesh):
+    def run(lite):
+        """A job's second loader gives other draws than its first, so one process must train both models too."""
+        return [trained(build, lite) for build in DROPPING]
+
     expected = LightningLite(accelerator="cpu", reproducible=True).launch(run)
     for result in on_ranks(run, strategy=mesh, devices=MESHES[mesh], reproducible=True):
         assert_close(result, expected, 1e-5)
 
 
-@pytest.mark.parametrize("mesh", slow_but(["mesh:context=2", "mesh:context=2,pipeline=2"]))
+@pytest.mark.parametrize(
+    "mesh", slow_but(["mesh:context=2", "mesh:shard=2,context=2", "mesh:context=2,pipeline=2"], "mesh:context=2")
+)
 def test_it_keeps_to_nccls_rules(mesh):
-    with strict_nccl():
-        results = on_ranks(functools.partial(trained, recomputing), strategy=mesh, devices=MESHES[mesh])
-    assert_close(results[0], train_plainly(llama, data=long_tokens()), 1e-5)
+    def run(lite):
+        """Without a mask the ranks swap heads, and with one they gather keys."""
+        return trained(recomputing, lite), trained_on_lengths(lite, llama)
+
+    with strict_nccl() as launches:
+        results = on_ranks(run, strategy=mesh, devices=MESHES[mesh])
+    assert len(launches) == MESHES[mesh]
+    on_lengths = LightningLite(accelerator="cpu").launch(trained_on_lengths, llama)
+    assert_close(results[0], (train_plainly(llama, data=long_tokens()), on_lengths), 1e-5)
+
+
+def one_rank_reads_an_output(lite):
+    plain = llama()
+    model = lite.setup(plain)
+    model(**batch_of("plain"))
+    if lite.global_rank == 0:
+        plain.model.layers[0].register_forward_hook(lambda block, args, output: print(output.norm()))
+    model(**batch_of("plain"))
+
+
+def batches_differ(lite):
+    lite.setup(llama())(batch_of("plain")["input_ids"].roll(lite.global_rank, 1))
+
+
+def copies_differ(lite):
+    model, optimizer = prepare(lite, llama)
+    model.model.norm.weight.to_local().detach().add_(lite.global_rank == 3)
+    train(lite, model, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("run", "mesh", "cause"),
+    [
+        pytest.param(one_rank_reads_an_output, "mesh:context=2", "rank 0: .*along the context axis", marks=slow),
+        (batches_differ, "mesh:context=2", "different values for its argument"),
+        pytest.param(copies_differ, "mesh:replicate=2,context=2", r"weight `model\.norm\.weight\[8:16", marks=slow),
+    ],
+)
+def test_ranks_that_part_ways_get_an_error(run, mesh, cause):
+    with pytest.raises(CollectiveError, match=cause):
+        on_ranks(run, strategy=mesh, devices=MESHES[mesh])
 
 
 @slow
-@pytest.mark.parametrize("build", [expert_models.mixtral, expert_models.qwen_moe])
-def test_with_spread_experts(build):
-    run = functools.partial(expert_models.trained, build)
-    for result, expected in zip(
-        on_ranks(run, strategy="mesh:context=2,expert=2", devices=4)[::2], on_ranks(run, strategy="fsdp"), strict=True
-    ):
-        assert_close(result, expected, 1e-5)
+@pytest.mark.parametrize("before_setup", [True, False])
+def test_a_compiled_model(before_setup):
+    def run(lite):
+        torch.manual_seed(0)
+        plain = llama()
+        optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+        compiled = functools.partial(torch.compile, backend="aot_eager")
+        model, optimizer = lite.setup(compiled(plain) if before_setup else plain, optimizer)
+        lite.backward((model if before_setup else compiled(model))(**batch_of("padded")).loss)
+        optimizer.step()
+        return dict(lite.full_state_dict(model))
+
+    assert_close(on_ranks(run, strategy="mesh:context=2")[0], one_step("padded")[1], 1e-5)
+
+
+@slow
+def test_lora():
+    from peft import LoraConfig, get_peft_model
+
+    def build():
+        return get_peft_model(recomputing(), LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+
+    for weights, _ in on_ranks(functools.partial(trained, build), strategy="mesh:context=2"):
+        assert_close(weights, train_plainly(build, data=long_tokens())[0], 1e-5)
+
+
+@pytest.mark.parametrize("build", slow_but([expert_models.mixtral, expert_models.qwen_moe], expert_models.mixtral))
+def test_with_spread_experts_and_a_filler_batch(build):
+    with strict_nccl():
+        results = on_ranks(
+            functools.partial(expert_models.trained, build), strategy="mesh:context=2,expert=2", devices=4
+        )
+    assert_close(results, [expert_models.train_plainly(build)] * 4, 1e-5)
 
 
 def padded(rows):
@@ -323,9 +431,9 @@ def padded(rows):
     return {"input_ids": inputs, "attention_mask": (inputs > 0).long(), "labels": inputs.where(inputs > 0, -100)}
 
 
-def trained_on_lengths(lite):
+def trained_on_lengths(lite, build):
     torch.manual_seed(0)
-    model = llama()
+    model = build()
     model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), 0.1), keep_logits=False)
     rows = [torch.arange(2 + index * 5 % 13) + 1 for index in range(19)]
     loader = lite.setup_dataloaders(DataLoader(rows, 2, collate_fn=padded))
@@ -337,11 +445,14 @@ def trained_on_lengths(lite):
 
 
 @pytest.mark.parametrize(
-    "mesh", slow_but(["mesh:shard=2,context=2", "mesh:context=2,tensor=2", "mesh:context=2,pipeline=2"])
+    "mesh",
+    slow_but(f"mesh:context=2,{other}" for other in ("shard=2", "tensor=2", "pipeline=2", "expert=2", "expert=4")),
 )
 def test_batches_of_other_lengths_on_each_shard(mesh):
-    expected = LightningLite(accelerator="cpu").launch(trained_on_lengths)
-    for weights in on_ranks(trained_on_lengths, strategy=mesh, devices=4):
+    # A balancing loss would depend on how the samples are grouped.
+    build = functools.partial(expert_models.mixtral, output_router_logits=False) if "expert" in mesh else llama
+    expected = LightningLite(accelerator="cpu").launch(trained_on_lengths, build)
+    for weights in on_ranks(trained_on_lengths, build, strategy=mesh, devices=4):
         assert_close(weights, expected, 1e-5)
 
 

@@ -297,6 +297,32 @@ def test_a_rank_without_tokens_and_experts_without_any_are_right(devices):
     assert_close(own_job(devices=devices).launch(gradients), [weight.grad for weight in plain.parameters()], 1e-5)
 
 
+def test_an_overflow_in_the_experts_of_a_rank_whose_batch_has_no_weight_skips_the_step():
+    class Overflowing(Experts):
+        def one(self, expert, tokens, weights):
+            result = super().one(expert, tokens, weights)
+            if self.overflows and result.requires_grad:
+                result.register_hook(lambda gradient: gradient * torch.inf)
+            return result.float()
+
+    def run(lite):
+        model, optimizer = prepare(lite, functools.partial(Net, Overflowing))
+        loader = lite.setup_dataloaders(DataLoader(some_tokens()[None], 1))
+        weights = [lite.full_state_dict(model)["blocks.1.experts.bias"].clone()]
+        for overflows in (True, False):
+            Overflowing.overflows = overflows and lite.global_rank == 1
+            for window in lite.accumulate(loader, steps=1):
+                lite.forward_backward(window, lambda batch: model(batch[0]).square().mean() / 1000)
+                optimizer.step()
+                optimizer.zero_grad()
+            weights.append(lite.full_state_dict(model)["blocks.1.experts.bias"].clone())
+        return weights
+
+    first, after_overflow, last = own_job(precision="16-mixed").launch(run)
+    assert torch.equal(after_overflow, first)
+    assert last.isfinite().all() and not torch.equal(last, first)
+
+
 class Limited(Experts):
     def one(self, expert, tokens, weights):
         return super().one(expert, tokens, weights) * (torch.arange(len(tokens)) < 64 // self.count)[:, None]

@@ -12,6 +12,8 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lite import LightningLite, MisconfigurationException
@@ -321,6 +323,40 @@ def a_recomputation_by_transformers_draws_the_same_masks(lite):
         lite.backward(loss_of(model, tokens(2)))
         gradients.append([weight.grad.tolist() for weight in model.parameters()])
     assert_close(*gradients, 1e-6)
+
+
+class Recomputed(MLP, GradientCheckpointingLayer):
+    """The block itself holds the split layers, and a weight that meets their features."""
+
+    def __init__(self):
+        super().__init__(lambda: nn.Sequential(nn.Dropout(), nn.PReLU()))
+
+
+@pytest.mark.parametrize("mesh", slow_but(MESHES, "mesh:shard=2,tensor=2"))
+def test_transformers_recomputes_a_block_that_holds_split_layers(mesh):
+    def step(lite, reentrant):
+        plain = Net(Recomputed)
+        for block in plain.blocks:
+            block.gradient_checkpointing = reentrant is not None
+            block._gradient_checkpointing_func = functools.partial(checkpoint, use_reentrant=reentrant)
+        model = lite.setup(plain)
+        calls = []
+        plain.blocks[0].norm.register_forward_hook(lambda *_: calls.append(1))
+        lite.backward(loss_of(model, tokens(2)))
+        assert len(calls) == (1 if reentrant is None else 2)
+        with lite.whole_weights(model):
+            return [weight.grad.clone() for weight in model.parameters()]
+
+    def run(lite):
+        lite.strategy.tensor_plan = MLP_PLAN | {"blocks.*.between.1": "replicated_with_grad_allreduce"}
+        gradients = []
+        for reentrant in (None, False, True):
+            torch.manual_seed(0)
+            gradients.append(step(lite, reentrant))
+        return gradients
+
+    for expected, *recomputed in on_ranks(run, strategy=mesh, devices=MESHES[mesh]):
+        assert_close(recomputed, [expected] * 2, 1e-6)
 
 
 @case

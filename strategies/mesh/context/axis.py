@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lite.adapters.tensors import in_backward
+from lite.adapters.tensors import in_backward, never_compiled
 from lite.collectives.channel import Channel
 from lite.collectives.order import Topic
 from lite.runtime.job import Job
@@ -62,6 +62,7 @@ class ContextAxis:
         """The same tensor, for a block that uses all of it on its own tokens. The backward completes its gradient."""
         return _UsedInParts.apply(whole, self) if whole.requires_grad else whole  # type: ignore[no-untyped-call]
 
+    @never_compiled
     def send(self, rows: Tensor, sent: list[int], received: list[int], subject: str) -> Tensor:
         """`all_to_all`, without a backward."""
         # Only among these ranks: those with other samples have other lengths and masks, and so make other calls.

@@ -8,6 +8,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lite.adapters.tensors import write_count
 from lite.integrations.transformers_balancing import recorded_router_logits
+from lite.integrations.transformers_masks import LazyMask
 from lite.nested import map_leaves, walk
 
 from ...common.adapter import next_node_number
@@ -84,12 +85,18 @@ def _own_argument(argument: Tensor, split: Split) -> Tensor:
     if dimension is None:
         return split.axis.used_in_parts(argument)
     if argument.requires_grad or argument.is_inference() or isinstance(argument, SplitTensor):
-        return own_part(argument, split, dimension)
+        return _own_rows(argument, split, dimension)
     state = split, write_count(argument)
     if argument not in _parts or _parts[argument][0] != state or _parts[argument][1].is_inference():
-        _parts[argument] = state, own_part(argument, split, dimension)
+        _parts[argument] = state, _own_rows(argument, split, dimension)
     part: Tensor = _parts[argument][1]
     return part
+
+
+def _own_rows(argument: Tensor, split: Split, dimension: int) -> Tensor:
+    if isinstance(argument, LazyMask) and dimension == 2:
+        return argument.rows(split.start, split.own_length)
+    return own_part(argument, split, dimension)
 
 
 def _for_all_tokens(logits: Tensor, split: Split) -> Tensor:

@@ -11,6 +11,8 @@ from lite.adapters.tensors import never_compiled
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
 from lite.integrations.transformers_cache import caches_in, is_empty, refuse_later_use
+from lite.integrations.transformers_checkpointing import current_forward
+from lite.integrations.transformers_masks import choose_lazy_masks, lazy_masks
 from lite.nested import map_leaves
 
 from ..tensor.copies import ModelCopy
@@ -57,6 +59,8 @@ class SplitSequences:
         blocks = [block for block in repeated_blocks(model) if any(True for _ in block.children())]
         if not blocks:
             axis.job.say_once(f"{type(model).__name__} has no repeated blocks, so `context` splits only its weights.")
+        elif choose_lazy_masks(model):
+            axis.job.patches.hold(lazy_masks)
         inside = {layer for block in blocks for layer in block.modules()}
         dimension = token_dimension(model)
         self._blocks = {}
@@ -73,8 +77,7 @@ class SplitSequences:
             for inner in layer.modules():
                 if isinstance(inner, nn.MultiheadAttention):
                     attend_across_ranks(inner)
-            own_forward = vars(layer).get("forward", partial(_forward_of_class, layer))
-            layer.forward = wraps(layer.forward)(partial(self._forward, block, layer, own_forward))
+            layer.forward = wraps(layer.forward)(partial(self._forward, block, layer, current_forward(layer)))
 
     @never_compiled
     def finish_call(self, output: Any) -> Any:
@@ -137,11 +140,6 @@ class SplitSequences:
             attends = try_block(block.name, block.copy, arguments, self._axis, block.dimension, training)
             self._passed[key] = _Passed(length, attends)
         return self._passed[key].attends
-
-
-def _forward_of_class(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """FSDP gives the layer a subclass later on, and transformers checkpoints only in that one's `forward`."""
-    return type(layer).forward(layer, *args, **kwargs)
 
 
 def _kind(block: nn.Module) -> str:

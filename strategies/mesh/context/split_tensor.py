@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lite.adapters.tensors import tensor_without_memory
+from lite.adapters.tensors import never_compiled, tensor_without_memory
 from lite.nested import map_leaves
 
 from ..adapter import NO_TORCH_FUNCTION
@@ -53,6 +53,7 @@ class SplitTensor(Tensor):
         return tensor
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in _ALIASES or (func in _RESHAPES and _keeps_shape(func, *args)):
             return cls(args[0].held)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lite.errors import MisconfigurationException
+from lite.integrations.transformers_masks import LazyMask
 from lite.nested import map_leaves
 from lite.tensors.operators import tensors_in
 
@@ -59,6 +60,8 @@ def _made_up(arguments: Arguments, dimension: int) -> Arguments:
         shape = [min(size, LONGEST_TRIAL) if size == length else size for size in leaf.shape]
         if leaf is hidden:
             return torch.randn(shape, generator=torch.Generator().manual_seed(1), device="cpu").to(leaf.device)
+        if isinstance(leaf, LazyMask):
+            leaf = leaf.rows(0, shape[2])
         return as_plain(leaf.detach())[tuple(map(slice, shape))]
 
     made_up: Arguments = map_leaves(for_trial, arguments)

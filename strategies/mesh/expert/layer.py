@@ -14,6 +14,7 @@ from lite.adapters.nn import parameter_table
 from lite.adapters.patches import temporarily
 from lite.adapters.tensors import never_compiled
 from lite.errors import MisconfigurationException
+from lite.train.rescale import note_work_for_other_ranks
 
 from ..tensor import Templates
 from .axis import ExpertAxis
@@ -82,11 +83,13 @@ class _Dispatch:
         counts = choices.new_zeros(self._expert_count).scatter_add_(0, choices, torch.ones_like(choices))
         route, arriving = axis.find_route(self._entry.name, counts)
 
-        rows = axis.send(tokens.index_select(0, by_expert // top_k), route)
+        copies = tokens.index_select(0, by_expert // top_k)
+        rows = axis.send(copies, route)
         own_experts = torch.arange(self._expert_count // axis.size, device=rows.device).repeat(axis.size)
         row_experts = own_experts.repeat_interleave(arriving, output_size=len(rows))
         results = self._run_own_experts(rows, row_experts.to(indices.dtype), weights.dtype)
         results = axis.send(results, route.back())
+        note_work_for_other_ranks(copies, results)
 
         by_token = results.index_select(0, by_expert.argsort()).unflatten(0, (len(tokens), top_k))
         spread_weights = weights.view(*weights.shape, *[1] * (results.ndim - 1))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lite.integrations.transformers_checkpointing import also_in_recomputation, current_forward
 from lite.tensors.operators import tensors_in
 
 from ..adapter import local_tensor, spread_like
@@ -35,7 +36,7 @@ def draw_apart_after(linears: Collection[nn.Module], root: nn.Module, draws: Own
     for layer in root.modules():  # all that are around one, since a recomputation may begin at any of them
         is_around = layer not in linears and any(inner in linears for inner in layer.modules())
         if is_around and type(layer).forward is not nn.Module.forward:
-            layer.forward = _ending_draws(layer, layer.forward, draws)
+            layer.forward = also_in_recomputation(layer, partial(_ending_draws, layer, draws), current_forward(layer))
 
 
 def _before_linear(draws: OwnDraws, width: int, layer: nn.Module, args: Any) -> None:
@@ -54,7 +55,7 @@ def _is_split(features: Any, width: int) -> bool:
     return any(plain_part(tensor).shape[-1] != width for tensor in tensors_in(features))
 
 
-def _ending_draws(layer: nn.Module, forward: Callable[..., Any], draws: OwnDraws) -> Callable[..., Any]:
+def _ending_draws(layer: nn.Module, draws: OwnDraws, forward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         if not (draws.is_needed and layer.training):

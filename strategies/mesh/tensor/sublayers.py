@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lite.adapters.nn import parameter_table
 from lite.adapters.tensors import never_compiled
 from lite.errors import MisconfigurationException
+from lite.integrations.transformers_checkpointing import also_in_recomputation
 from lite.integrations.transformers_plans import (
     asks_for_attention_weights,
     is_from_transformers,
@@ -195,9 +196,12 @@ def _prepare(layer: nn.Module, plan: Plan, axis: TensorAxis) -> Callable[..., An
     draw_apart_after(linears, layer, axis.draws)
     forward = with_whole_position_bias(layer, axis) if passes_position_bias(layer) else layer.forward
     summed: list[Member] = list(dict.fromkeys(plan.summed))
+    return also_in_recomputation(layer, partial(_with_summed_gradients, summed, axis), forward) if summed else forward
 
+
+def _with_summed_gradients(summed: list[Member], axis: TensorAxis, forward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(forward)
-    def with_summed_gradients(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         weights = [(parameter_table(owner), name, parameter_table(owner)[name]) for owner, name in summed]
         for table, name, weight in weights:
             if weight is not None and not hasattr(weight, "device_mesh"):
@@ -208,7 +212,7 @@ def _prepare(layer: nn.Module, plan: Plan, axis: TensorAxis) -> Callable[..., An
             for table, name, weight in weights:
                 table[name] = weight
 
-    return with_summed_gradients if summed else forward
+    return run
 
 
 def _join_if_asked(axis: TensorAxis, layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
