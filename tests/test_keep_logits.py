@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lite import LightningLite, MisconfigurationException
 from lite.strategies import MeshStrategy
+from tests.device_waits import device_waits
 from tests.support import assert_close, on_ranks
 
 WORDS = 101
@@ -112,6 +113,24 @@ def test_only_a_chunk_of_the_labelled_tokens_has_logits_at_a_time():
         outcome(model)
     assert max(rows) == 128
     assert sum(rows) == (batch()["labels"][:, 1:] != -100).sum()
+
+
+def test_a_steady_call_reads_the_labels_only_before_its_forward():
+    model = without_logits(build())
+    outcome(model)
+    inputs = batch()
+    with device_waits() as waits:
+        model(**inputs).loss.backward()
+    own = [wait for wait in waits if " at lite/" in wait]
+    assert len(own) == 1 and "host_copy.py" in own[0]
+
+
+def test_a_model_that_counts_other_labels_than_its_name_says():
+    def unshifted(model):
+        model.loss_function = lambda logits, labels, **_: nn.CrossEntropyLoss()(logits.view(-1, WORDS), labels.view(-1))
+        return model
+
+    assert_close(outcome(without_logits(unshifted(build()))), outcome(unshifted(build())), 1e-5)
 
 
 def test_the_logits_refuse_use_and_other_calls_have_them():

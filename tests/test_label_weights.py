@@ -1,7 +1,11 @@
 """A transformers model that is called with `labels` gets the gradient of the whole step, with no `weight=`."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 from torch.utils.data import DataLoader, default_collate
 
 from lite import LightningLite, MisconfigurationException
@@ -124,6 +128,111 @@ def test_a_loss_of_an_unknown_kind_is_refused_until_the_script_says_what_it_is()
         gradient()
 
 
+class OwnForCausalLM(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels):
+        logits = super().forward(input_ids, attention_mask).logits
+        return transformers.modeling_outputs.CausalLMOutput(self.loss_of(logits.transpose(1, 2), labels))
+
+
+def with_its_own_loss(loss_of):
+    model = OwnForCausalLM(build().config).eval()
+    model.load_state_dict(build().state_dict())
+    model.loss_of = loss_of
+    return model
+
+
+def window_gradients(model, loss_of=own_loss, **window):
+    lite = LightningLite("cpu")
+    model = lite.setup(model)
+    for batches in lite.accumulate(lite.setup_dataloaders(DataLoader(samples(), 3)), **window or {"steps": 3}):
+        lite.forward_backward(batches, lambda batch: loss_of(model, batch))
+    return list(gradients(model).values())
+
+
+def plain_gradients(model, loss_of=own_loss):
+    loss_of(model, default_collate(samples())).backward()
+    return list(gradients(model).values())
+
+
+def shifted(logits, labels, **options):
+    return F.cross_entropy(logits[..., :-1], labels[:, 1:], **options)
+
+
+def test_a_models_own_loss_is_weighted_if_it_counts_as_its_name_says():
+    assert_close(window_gradients(with_its_own_loss(shifted)), plain_gradients(build()), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        F.cross_entropy,
+        lambda logits, labels: shifted(logits, labels, reduction="none").mean(),
+        lambda logits, labels: shifted(logits, labels, weight=torch.arange(101.0)),
+        lambda logits, labels: shifted(logits, labels) + F.cross_entropy(logits[..., :-2], labels[:, 2:]),
+        lambda logits, labels: logits.logsumexp(1).mean(),
+    ],
+    ids=["unshifted", "by position", "class weights", "two losses", "no cross-entropy"],
+)
+def test_a_model_that_counts_otherwise_is_refused_unless_its_batch_is_the_whole_step(loss_of):
+    with pytest.raises(MisconfigurationException, match=r"OwnForCausalLM is not one mean.*`weight=`"):
+        window_gradients(with_its_own_loss(loss_of))
+    assert window_gradients(with_its_own_loss(loss_of), samples=3)
+
+
+def from_the_logits(model, batch):
+    """A mean over samples, in a call that has labels only because the batch does."""
+    return model(**batch).logits[:, 0].logsumexp(-1).mean()
+
+
+def preference(model, batch):
+    return from_the_logits(model, batch) - from_the_logits(model, {key: one.flip(1) for key, one in batch.items()})
+
+
+def with_a_penalty(model, batch):
+    return own_loss(model, batch) + 0 * from_the_logits(model, batch | {"labels": batch["input_ids"]})
+
+
+@pytest.mark.parametrize("loss_of", [from_the_logits, preference, with_a_penalty])
+def test_only_a_call_whose_own_loss_is_used_counts(loss_of):
+    assert_close(window_gradients(build(), loss_of), plain_gradients(build(), loss_of), 1e-6)
+
+
+def test_an_evaluation_counts_as_the_training_before_it_did():
+    lite = LightningLite("cpu")
+    model, _, loader = prepared(lite)
+
+    def mean(loss_of):
+        (loss,) = [lite.forward_backward(one, partial(loss_of, model)) for one in lite.accumulate(loader, 5)]
+        return loss
+
+    mean(preference)
+    with torch.no_grad():
+        for loss_of in (preference, own_loss):
+            assert_close(mean(loss_of), loss_of(build(), default_collate(samples())), 1e-6)
+
+
+def test_a_learned_prompt():
+    peft = pytest.importorskip("peft")
+
+    def prompted():
+        return peft.get_peft_model(build(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+
+    assert_close(window_gradients(prompted()), plain_gradients(prompted()), 1e-6)
+
+
+def test_a_mean_ctc_loss_is_weighted_by_samples():
+    def speech():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "num_hidden_layers": 0, "conv_dim": [4], "conv_stride": [1], "conv_kernel": [1]}
+        config = transformers.Wav2Vec2Config(vocab_size=50, ctc_loss_reduction="mean", **sizes)
+        return transformers.Wav2Vec2ForCTC(config).eval()
+
+    def loss_of(model, batch):
+        return model(batch["input_ids"].float(), labels=batch["labels"][:, :5]).loss
+
+    assert_close(window_gradients(speech(), loss_of), plain_gradients(speech(), loss_of), 1e-4)
+
+
 def with_a_divisor(lite, over_ranks, factor=1):
     model, optimizer, loader = prepared(lite)
     for window in lite.accumulate(loader, 5):
@@ -169,6 +278,27 @@ def test_two_ranks_train_one_processs_weights(name):
     assert_close(loops.results(name), [one_process(size=LOOPS[name][1])] * 2, 1e-6)
 
 
+def test_two_ranks_weight_a_preference_loss_by_samples():
+    model = build()
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for batch in DataLoader(samples(), 4):
+        preference(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(on_ranks(lambda lite: bare(lite, lite.backward, preference)), [model.state_dict()] * 2, 1e-6)
+
+
+@pytest.mark.slow
+def test_ddp_that_looks_for_unused_parameters_hides_which_output_is_used():
+    def run(lite):
+        weights = bare(lite, lite.backward)
+        with pytest.raises(MisconfigurationException, match=r"joined the model's outputs.*rescale=True"):
+            bare(lite, lite.backward, from_the_logits)
+        return weights
+
+    assert_close(on_ranks(run, strategy="ddp_find_unused_parameters_true"), [one_process(size=4)] * 2, 1e-6)
+
+
 def test_a_script_that_weights_by_tokens_itself_is_refused():
     def run(lite):
         def weighted(model, batch):
@@ -198,3 +328,19 @@ def test_a_model_that_is_compiled_whole():
     plain = build(num_hidden_layers=0)
     own_loss(plain, default_collate(samples())).backward()
     assert_close(list(gradients(model).values()), list(gradients(plain).values()), 1e-6)
+
+
+@pytest.mark.slow
+def test_compiled_code_that_hides_what_is_counted_is_refused():
+    with pytest.raises(MisconfigurationException, match="cannot be watched"):
+        window_gradients(torch.compile(with_its_own_loss(shifted), backend="eager"))
+    with pytest.raises(MisconfigurationException, match="joined the model's outputs"):
+        window_gradients(torch.compile(build(num_hidden_layers=0), backend="aot_eager"), from_the_logits)
+
+
+@pytest.mark.slow
+def test_a_model_with_compiled_blocks():
+    model = build()
+    for block in model.model.layers:
+        block.compile(backend="eager", fullgraph=True)
+    assert_close(window_gradients(model), plain_gradients(build()), 1e-6)

@@ -1,5 +1,6 @@
 """QLoRA and 8-bit optimizers, with the real bitsandbytes and torchao, against plain PyTorch in one process."""
 
+import copy
 import functools
 import tempfile
 from pathlib import Path
@@ -348,6 +349,39 @@ def test_qlora_generates_and_merges(strategy, pretrained):
     first, second = on_ranks(run, strategy=strategy)
     assert_close(first, run(Plain()), 0.02)
     assert_close(second, first)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", pytest.param("deepspeed_stage_3", marks=pytest.mark.slow)])
+def test_a_filter_does_not_lose_what_changes(strategy, tmp_path):
+    def run(lite, steps):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+        model[:2].requires_grad_(False)
+        model, optimizer = lite.setup(model, torch.optim.SGD(model[2].parameters(), 0.1))
+        state = {"model": model, "optimizer": optimizer}
+        saver = lite.autosave(tmp_path, state, 1, filter={"model": lambda name, _: name.startswith("2.")})
+        resumed = copy.deepcopy(lite.full_state_dict(model))
+        for _ in range(steps):
+            lite.backward(model(torch.randn(3, 4)).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            with lite.whole_weights(model), torch.no_grad():
+                model[0].bias[-1] += 1  # a frozen weight, of which only the last rank's part changes
+            saver.step()
+        return resumed, lite.full_state_dict(model)
+
+    _, trained = on_ranks(run, 2, strategy=strategy)[0]
+    assert_close(on_ranks(run, 0, strategy=strategy)[0][0], trained)
+    saved = torch.load(tmp_path / "step-000000002.ckpt")["model"]
+    assert trained.keys() - saved.keys() == {"0.weight", "1.weight", "1.bias"}
+
+
+def test_a_filter_drops_nf4_weights(tmp_path):
+    def run(lite):
+        lite.autosave(tmp_path, set_up(lite, adapted(linear_nf4)), 1, filter=ADAPTERS).save()
+
+    LightningLite(accelerator="cpu").launch(run)
+    assert all("lora_" in name for name in torch.load(tmp_path / "step-000000000.ckpt")["model"])
 
 
 def test_a_filter_must_keep_what_a_resume_needs(tmp_path):

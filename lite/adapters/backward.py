@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,6 +29,39 @@ def autograd_clock() -> int:
 def is_made_before(loss: Tensor, clock: int) -> bool:
     """Whether the loss was complete when `autograd_clock` returned `clock`."""
     return loss.grad_fn is None or loss.grad_fn._sequence_nr() < clock
+
+
+class Origin(NamedTuple):
+    """Where a tensor enters autograd's graph. It keeps nothing of the graph alive."""
+
+    #: `autograd_clock` when the operation that made it was recorded, and which of that operation's outputs it is.
+    clock: int
+    output: int
+
+
+def origin_of(tensor: Tensor) -> Origin:
+    """A tensor without a history gets the clock -1, which no operation has."""
+    return Origin(-1 if tensor.grad_fn is None else tensor.grad_fn._sequence_nr(), tensor.output_nr)
+
+
+def origins_since(loss: Tensor, clock: int) -> dict[Origin, bool]:
+    """Those of the loss and of the tensors that it is computed from, as far as they were made since `clock`.
+
+    False marks one that may only lie beside such a tensor, in an operation that passes several on, as DDP's does.
+    """
+    found: dict[Origin, bool] = {}
+    visited = set()
+    edges: list[Any] = [(loss.grad_fn, loss.output_nr, True)]
+    while edges:
+        node, output, is_used = edges.pop()
+        if node is None or node._sequence_nr() < clock:
+            continue
+        origin = Origin(node._sequence_nr(), output)
+        found[origin] = is_used or found.get(origin, False)
+        if (node, output) not in visited:
+            visited.add((node, output))
+            edges += [(*edge, output in (0, position)) for position, edge in enumerate(node.next_functions)]
+    return found
 
 
 def around_backward(wrapper: Callable[..., None]) -> Any:

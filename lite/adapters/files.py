@@ -60,6 +60,8 @@ def redirect_files(overlay: Counterparts) -> None:
         safetensors: Any = importlib.import_module("safetensors.torch")
         safetensors.save_file = _redirected(safetensors.save_file, "filename", paths.to_write, position=1)
         safetensors.load_file = _redirected(safetensors.load_file, "filename", paths.to_read)
+        package: Any = importlib.import_module("safetensors")  # `from_pretrained` reads through this
+        package.safe_open = _redirected(package.safe_open, "filename", paths.to_read)
 
 
 class _Paths:

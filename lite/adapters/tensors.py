@@ -22,6 +22,7 @@ PRIVATE_NAMES: PrivateNames = (
     "torch._C._autograd._profiler_enabled",
     "torch._C._current_graph_task_id",
     "torch._C._has_storage",
+    "torch._assert_async",
     "torch._compile._disable_dynamo",
     "torch._foreach_mul_",
 )
@@ -51,6 +52,11 @@ def sparse_values(tensor: Tensor) -> Tensor:
 def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
     """In place, in one kernel for all tensors of a device."""
     torch._foreach_mul_(tensors, factor)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """The host does not wait: a GPU reports a failure at a later call."""
+    torch._assert_async(condition, message)
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:

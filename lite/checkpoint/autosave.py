@@ -19,6 +19,7 @@ from lite.adapters.threads import before_thread_pools_close
 from lite.checkpoint.archive import DamagedCheckpoint
 from lite.checkpoint.capture import Captured, Filters, generators_as_data, leaves_of, unsafe_values
 from lite.checkpoint.checkpoints import Checkpoints, SavedInsideStep
+from lite.checkpoint.filters import ResumableFilters
 from lite.checkpoint.last_step import EpochEnd, LastStep
 from lite.checkpoint.lock import FolderLock
 from lite.checkpoint.shards import UnfinishedCheckpoint, remove_checkpoint
@@ -90,9 +91,7 @@ class AutoSaver:
         self._weights_only = weights_only
         self._sharded = sharded
         self._blocking = blocking
-        self._filters = filters
-        #: The dotted paths of the entries that the filters drop.
-        self._unsaved: set[str] = set()
+        self._filters: ResumableFilters | None = None
         self._thread = threading.current_thread()
         self.steps = 0
         #: The step count of the checkpoint that a restart would resume from.
@@ -109,7 +108,7 @@ class AutoSaver:
         self._has_ended = False
         self._failure_at_exit: Exception | None = None
 
-        weight_names = self._check()
+        weight_names = self._check(filters)
         self._signal = StopSignal(self._job)
         self._job.cleanup.push(self._at_end)  # after the signals are taken, so that none cuts the last write short
         if not self._folder.local:
@@ -143,12 +142,13 @@ class AutoSaver:
 
     # Resuming
 
-    def _check(self) -> set[str]:
+    def _check(self, filters: Filters | None) -> set[str]:
         """Fail now, rather than at the first save or at the resume. Returns the names of the state's weights."""
         captured = Captured({}, self._training)
         with suppress(AttributeError):  # an object may have no state before its first update
-            captured = Captured(self._state, self._training, self._filters)
-            self._unsaved = captured.dropped_entries(self._filters or {})
+            captured = Captured(self._state, self._training, filters)
+        if filters:
+            self._filters = ResumableFilters(filters, self._state, self._training)
         self._expected_nan = set(self._checkpoints.names_with_nan(captured)) - captured.unset_weights()
         if self._sharded:  # the first save may come when Python is shutting down, and can import it no more
             importlib.import_module("lite.adapters.checkpoint")
@@ -179,7 +179,8 @@ class AutoSaver:
                 opened = self._checkpoints.open(path.url, self._weights_only)
                 with_nan = opened.names_with_nan(among=weight_names - self._expected_nan)
                 if not with_nan:
-                    self._checkpoints.restore(path.url, opened, self._state, resumes=True, unsaved=self._unsaved)
+                    unsaved = () if self._filters is None else self._filters.dropped
+                    self._checkpoints.restore(path.url, opened, self._state, resumes=True, unsaved=unsaved)
                     self.steps = self._saved_steps = steps
                     self._job.say_once(f"resumed from {path.shown}.")
                     return
@@ -207,7 +208,8 @@ class AutoSaver:
         self._last_step.needs_lookup = True
         self._channel.together("saver.step", self._make_way)
         where = checkpoints.agree_on_path(self._path(self.steps).url)
-        content, with_nan = checkpoints.collect(state, self._sharded, self._filters, self._expected_nan, surroundings)
+        filters = None if self._filters is None else self._filters.for_saving(state)
+        content, with_nan = checkpoints.collect(state, self._sharded, filters, self._expected_nan, surroundings)
         if not with_nan:
             prune = partial(self._prune, self.steps)
             checkpoints.write(content, where, self._sharded, blocking, self._weights_only, prune)

@@ -2,10 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lite.integrations.transformers_plans import pretrained_models
@@ -28,11 +30,16 @@ class LabelRule(NamedTuple):
     shifts: bool
     #: Whether it divides a sum by `num_items_in_batch`. Other models pass over that argument.
     takes_divisor: bool
+    #: Whether its forward and its loss function are transformers' own.
+    is_stock: bool
+    #: True for a CTC loss that is a mean over samples, however long their labels are.
+    averages_samples: bool
     ignored: int = -100
 
     def is_by_sample(self, labels: Any) -> bool:
-        """True for a regression or for several classes at once, where no label can be ignored."""
-        return isinstance(labels, Tensor) and labels.is_floating_point() and (self.classifies or labels.ndim == 1)
+        """True for such a CTC loss, for a regression and for several classes at once, where no label can be ignored."""
+        are_numbers = isinstance(labels, Tensor) and labels.is_floating_point()
+        return self.averages_samples or (are_numbers and (self.classifies or labels.ndim == 1))
 
     def for_call(self, labels: Any, kwargs: dict[str, Any]) -> tuple[Any, "LabelRule | None"]:
         """The labels that the loss is computed from, and the rule for them if there is one."""
@@ -41,12 +48,30 @@ class LabelRule(NamedTuple):
         shifted = kwargs.get("shift_labels") if self.shifts else None
         shifts = self.shifts and shifted is None
         ignored = kwargs.get("ignore_index", self.ignored)
-        rule = LabelRule(self.model, self.knows_rows, self.classifies, shifts, self.takes_divisor, ignored)
+        rule = LabelRule(  # torch.compile cannot trace `_replace`
+            self.model, self.knows_rows, self.classifies, shifts, self.takes_divisor, self.is_stock, False, ignored
+        )
         return labels if shifted is None else shifted, rule
 
     def counted(self, labels: Tensor) -> float:
         targets = labels[..., 1:] if self.shifts else labels
         return int((targets != self.ignored).sum())
+
+    def needs_proof(self, labels: Tensor) -> bool:
+        """False for one label per sample, which counts once under any loss."""
+        return labels.ndim > 1 or self.shifts
+
+    def fits(self, labels: Tensor, counts: Tensor) -> bool:
+        """Whether a cross-entropy has counted the labels that this rule does. `counts` has a flag for each target."""
+        expected = (labels[..., 1:] if self.shifts else labels) != self.ignored
+        if self.shifts and counts.numel() == labels.numel():  # each row is filled up at its end
+            expected = F.pad(expected, (0, 1))
+        elif counts.numel() != expected.numel():  # the model has picked the tokens, or has added some without labels
+            return int(counts.sum()) == self.counted(labels)
+        return torch.equal(counts.flatten(), expected.flatten().to(counts.device))
+
+    def describe(self) -> str:
+        return f"the labels that are not {self.ignored}" + (", less the first of each row" if self.shifts else "")
 
 
 def label_rule(model: Any) -> LabelRule:
@@ -57,9 +82,11 @@ def label_rule(model: Any) -> LabelRule:
     classifies = bool(_CLASSIFIES.search(names))
     shifts = predicts_tokens and not has_encoder and config.model_type not in _TAKE_SHIFTED_LABELS
     knows_rows = predicts_tokens or classifies or (has_encoder and model.can_generate())
-    is_stock = type(model).forward.__module__.startswith("transformers.")
+    functions = [type(model).forward, *(value for name, value in vars(model).items() if name.endswith("loss_function"))]
+    is_stock = all(getattr(function, "__module__", "").startswith("transformers.") for function in functions)
     takes_divisor = shifts and is_stock and "ForConditionalGeneration" not in names
-    return LabelRule(type(model).__name__, knows_rows, classifies, shifts, takes_divisor)
+    averages_samples = is_stock and "ForCTC" in names and getattr(config, "ctc_loss_reduction", None) == "mean"
+    return LabelRule(type(model).__name__, knows_rows, classifies, shifts, takes_divisor, is_stock, averages_samples)
 
 
 class UncopiedHook:
@@ -80,6 +107,16 @@ def labels_in(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if len(args) > 1:
         kwargs = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
     return kwargs.get("labels")
+
+
+def loss_in(output: Any) -> Tensor | None:
+    """The loss among a model's outputs, whether those have names or not."""
+    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(named, Tensor):
+        return named
+    values = output if isinstance(output, (tuple, list)) else [output]
+    numbers = [value for value in values if isinstance(value, Tensor) and value.ndim == 0]
+    return numbers[0] if numbers else None
 
 
 def output_layers(module: nn.Module) -> dict[nn.Module, list[Any]]:

@@ -171,7 +171,8 @@ class Accumulation:
     def share_of(self, loss: Tensor, rescale: bool | None) -> float:
         """The share of the window's current batch. Without `weight=`, the labels that a model counts decide it."""
         window, batch = next(reversed(self._batches.items()))
-        if window.may_count_labels and self.labels.applies(rescale):
+        is_whole_step = len(window) == 1 and self.job.mesh.data_count == 1
+        if window.may_count_labels and self.labels.applies(loss, rescale, is_whole_step):
             window.has_shares = True
             batch.share = window.share_by_labels(batch.step)
             if self.labels.has_divisor:
@@ -182,7 +183,7 @@ class Accumulation:
         """For a backward outside a window, on several ranks."""
         factor = self.rescaler.factor(loss, rescale)
         sources = self.loops.tracker.in_use
-        if not sources or self.job.mesh.data_count == 1 or not self.labels.applies(rescale):
+        if not sources or self.job.mesh.data_count == 1 or not self.labels.applies(loss, rescale):
             return factor
         if rescale is None and any(source.updates <= FIRST_STEPS for source in sources):
             self.rescaler.refuse_own_weighting(loss)

@@ -16,7 +16,6 @@ from torch.autograd.function import once_differentiable
 
 from lite.collectives.channel import Channel
 from lite.collectives.order import Topic
-from lite.errors import MisconfigurationValueError
 
 #: The label of a token that does not count.
 IGNORED = -100
@@ -46,31 +45,19 @@ class ChunkedLoss:
     #: The dtype of the layer's product. All that follows it is in float32 at least.
     dtype: torch.dtype
     transforms: Sequence[Transform]
+    #: How many tokens have a label. The host knows that, so it need not wait for the device. A call may get fewer.
+    count: int
 
     def __call__(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """`hidden` has the shape of `labels`, and then the features."""
         labels = labels.flatten()
-        tokens = self._labelled(labels)
+        tokens = (labels == IGNORED).byte().argsort(stable=True)[: self.count]  # those with a label come first
         hidden = hidden.flatten(0, -2).index_select(0, tokens)
         # Without the loss scale, which only the backward knows, fp16 gradients would underflow.
         is_eager = torch.is_grad_enabled() and self.dtype != torch.float16
         arguments = hidden, self.weight, self.bias, labels[tokens], self, is_eager
         total: Tensor = _SummedLoss.apply(*arguments)  # type: ignore[no-untyped-call]
         return total
-
-    def _labelled(self, labels: Tensor) -> Tensor:
-        """The positions of the tokens that count. Their number decides the work, so the host waits for the labels."""
-        if labels.untyped_storage().device.type == "meta":  # fake tensors have no values, so plan for the most work
-            return torch.arange(len(labels), device=labels.device)
-        on_host = labels.cpu()
-        tokens = (on_host != IGNORED).nonzero().flatten()
-        wrong = tokens[(on_host[tokens] < 0) | (on_host[tokens] >= self.vocabulary)]
-        if len(wrong):
-            raise MisconfigurationValueError(
-                f"The label {on_host[wrong[0]].item()} is outside the model's vocabulary of {self.vocabulary} tokens. "
-                f"Give the label {IGNORED} to tokens that do not count."
-            )
-        return tokens.to(labels.device)
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -175,12 +162,13 @@ def _chunk_loss(
         loss.channel.wait(_CALL, dist.all_gather(list(of_ranks), own, group=loss.channel.group, async_op=True))
         log_sum = of_ranks[:, 0].logsumexp(0)
         chosen = of_ranks[:, 1].sum(0)
-    summed = (log_sum - chosen).sum()
+    counts = (labels != IGNORED).unsqueeze(1)
+    summed = (log_sum - chosen).where(counts, 0).sum()
     if scale is None:
         return summed, None
 
     # The probabilities, less 1 at the label.
-    gradient = exponentials.mul_((largest - log_sum).exp() * scale)
+    gradient = exponentials.mul_((largest - log_sum).exp() * scale * counts)
     gradient.scatter_add_(1, columns, is_own.to(gradient.dtype) * -scale)
     if loss.transforms:
         (gradient,) = torch.autograd.grad(transformed, products, gradient)

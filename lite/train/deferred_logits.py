@@ -17,12 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lite.adapters.nn import parameter_table
-from lite.adapters.tensors import never_compiled
+from lite.adapters.tensors import assert_on_device, never_compiled
 from lite.collectives.channel import Channel
-from lite.errors import MisconfigurationException
+from lite.errors import MisconfigurationException, MisconfigurationValueError
 from lite.handles import ModelHandle
-from lite.integrations.transformers_loss import UncopiedHook, labels_in, output_layers
+from lite.integrations.transformers_loss import LabelRule, UncopiedHook, label_rule, labels_in, output_layers
 from lite.nested import walk
+from lite.tensors.host_copy import HostCopy
 from lite.train.chunked_loss import IGNORED, SPLIT_VOCABULARY, ChunkedLoss, Transform
 
 _WHOLE = slice(None)
@@ -45,7 +46,7 @@ def defer_logits(handle: ModelHandle) -> None:
         reason = "it holds no transformers model with an output layer over a vocabulary"
         raise _cannot(type(handle.module).__name__, reason)
     for model, layers in heads.items():
-        calls = _Calls(type(model).__name__, weakref.ref(handle))
+        calls = _Calls(label_rule(model), weakref.ref(handle))
         for layer in layers:
             has_own_forward = "forward" in vars(layer) and not hasattr(layer.weight, "device_mesh")
             if type(layer).forward is not nn.Linear.forward or has_own_forward:
@@ -57,11 +58,55 @@ def defer_logits(handle: ModelHandle) -> None:
         model.register_forward_hook(UncopiedHook(calls.after_model), always_call=True)
 
 
+class _LabelCounter:
+    """Counts the tokens that have a label, whose number decides the work.
+
+    Once a call has confirmed the model's rule, a copy of the labels from before the forward serves for that.
+    """
+
+    def __init__(self, rule: LabelRule) -> None:
+        self._rule = rule
+        self._is_confirmed = False
+        self._expected: tuple[HostCopy, LabelRule] | None = None
+
+    def begin_call(self, labels: Any, kwargs: dict[str, Any]) -> None:
+        labels, rule = self._rule.for_call(labels, kwargs)
+        self._expected = None if rule is None else (HostCopy(labels), rule)
+
+    def count(self, target: Tensor, ignored: int, vocabulary: int) -> int:
+        """For the arguments of the model's cross-entropy."""
+        if target.untyped_storage().device.type == "meta":  # fake tensors have no values, so plan for the most work
+            return target.numel()
+        expected, self._expected = self._expected, None
+        if expected is not None:
+            labels, rule = expected[0].read(), expected[1]
+            count = int(rule.counted(labels))
+            if not self._is_confirmed:
+                self._is_confirmed = count > 0 and rule.fits(labels, target != ignored)
+            if self._is_confirmed and not _are_outside(labels, ignored, vocabulary).any():
+                is_as_expected = ((target != ignored).sum() <= count) & ~_are_outside(target, ignored, vocabulary).any()
+                assert_on_device(is_as_expected, "The model's loss has other labels than the call: keep the logits.")
+                return count
+        target = target.cpu()
+        wrong = target[_are_outside(target, ignored, vocabulary)]
+        if len(wrong):
+            raise MisconfigurationValueError(
+                f"The label {wrong[0].item()} is outside the model's vocabulary of {vocabulary} tokens. "
+                f"Give the label {ignored} to tokens that do not count."
+            )
+        return int((target != ignored).sum())
+
+
+def _are_outside(labels: Tensor, ignored: int, vocabulary: int) -> Tensor:
+    return (labels != ignored) & ((labels < 0) | (labels >= vocabulary))
+
+
 class _Calls(threading.local):
     """The hooks of one language model. The output layer still runs, on no tokens, which shows its dtype and width."""
 
-    def __init__(self, name: str, handle: "weakref.ref[ModelHandle]") -> None:
-        self.name = name
+    def __init__(self, rule: LabelRule, handle: "weakref.ref[ModelHandle]") -> None:
+        self.name = rule.model
+        self.counter = _LabelCounter(rule)
         self.handle = handle
         #: True inside a call with labels.
         self.is_deferring = False
@@ -70,7 +115,9 @@ class _Calls(threading.local):
 
     @never_compiled
     def before_model(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self.is_deferring = labels_in(model, args, kwargs) is not None
+        labels = labels_in(model, args, kwargs)
+        self.is_deferring = labels is not None
+        self.counter.begin_call(labels, kwargs)
         self._has_deferred = False
 
     @never_compiled
@@ -235,13 +282,14 @@ class DeferredLogits:
         counts = target != ignore_index
         labels = target.new_full(self._hidden.shape[:-1], IGNORED)
         labels.view(-1)[self._positions] = target.where(counts, IGNORED)
-        total = handle.sum_over_tokens(self._chunked_loss(handle), self._hidden, labels)
+        most = self._calls.counter.count(target, ignore_index, self.shape[-1])
+        total = handle.sum_over_tokens(self._chunked_loss(handle, most), self._hidden, labels)
         if reduction == "sum":
             return total
         count = counts.sum()
         return (total / count.clamp(min=1)).where(count > 0, torch.nan)  # as in torch: NaN, with gradients of 0
 
-    def _chunked_loss(self, handle: ModelHandle) -> ChunkedLoss:
+    def _chunked_loss(self, handle: ModelHandle, count: int) -> ChunkedLoss:
         # They are read only now, so that ZeRO's stage 3 gathers them again. The table has the tensor axis's parts.
         table = parameter_table(self._layer)
         weight, bias = (table[key] if key in table else getattr(self._layer, key) for key in ("weight", "bias"))
@@ -255,4 +303,4 @@ class DeferredLogits:
             channel = Channel(group, handle.job.channel.watchdog, handle.job.device)
             weight = weight.to_local()
             bias = None if bias is None else bias.to_local()
-        return ChunkedLoss(weight, bias, self.shape[-1], channel, self._product_dtype, self._transforms)
+        return ChunkedLoss(weight, bias, self.shape[-1], channel, self._product_dtype, self._transforms, count)

@@ -3,38 +3,28 @@
 import math
 import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lite.adapters.tensors import in_backward
 from lite.data.uneven import BatchTracker
 from lite.errors import MisconfigurationException
-from lite.integrations.transformers_loss import LabelRule, UncopiedHook, label_rule, labels_in
 from lite.integrations.transformers_plans import pretrained_models
 from lite.nested import walk
 from lite.runtime.job import Job
+from lite.tensors.host_copy import HostCopy
+from lite.train.labelled_calls import LabelledCall, ModelCalls, call_behind
 
 _USE_WEIGHT = (
     "Loop over `lite.accumulate(...)` with `weight=`, a function from a batch to the number that its loss is a mean of."
 )
 _NOT_IN_THE_BATCH = "its `labels` are not those of the batch, so the window's other batches cannot be counted ahead"
-
-
-class _Call(NamedTuple):
-    """A call with `labels`."""
-
-    labels: Any
-    #: None if Lite does not know what the loss is a mean of, and then why not.
-    rule: LabelRule | None
-    doubt: str
-    #: `num_items_in_batch`, if the model has divided by it.
-    divisor: Any = None
-    #: Whether the labels are the very `input_ids`.
-    is_input: bool = False
+#: So many of a batch's calls are remembered. torch.compile makes a graph for each number, so it gets fewer.
+_CALLS = 64
+_COMPILED_CALLS = 3
 
 
 class LabelCounts(NamedTuple):
@@ -52,71 +42,61 @@ class LabelWeights:
         self._tracker = tracker
         #: Set while `forward_backward` evaluates. Otherwise a call without gradients, as a teacher's, does not count.
         self.is_evaluating = False
-        #: Whether the latest call has had a backward. The next call then begins another loss.
-        self._is_used = False
         self._watches = False
-        #: Labels on a GPU, their copy on the host, and the event that tells when that is complete.
-        self._copy: tuple[Tensor, Tensor, Any] | None = None
+        self._copy: HostCopy | None = None
+        #: The call behind the current loss, as `applies` has found it.
+        self._call = LabelledCall(None, None)
+        self._trains_on_own_loss = True
 
     def watch(self, module: nn.Module) -> None:
         mesh = self._job.mesh
         if self._job.in_step and mesh.index("pipeline") == mesh.size("pipeline") - 1:  # other stages have no loss
             for model in pretrained_models(module):
-                hook = partial(self._note_call, label_rule(model))
-                model.register_forward_pre_hook(UncopiedHook(hook), with_kwargs=True)
+                ModelCalls(model, self._counts_calls, self._note_call, self.start_copy)
                 self._watches = True
+
+    def _counts_calls(self) -> bool:
+        return torch.is_grad_enabled() or self.is_evaluating
+
+    def _note_call(self, call: LabelledCall) -> None:
+        most = _COMPILED_CALLS if torch.compiler.is_compiling() else _CALLS
+        self._tracker.labelled_call = (*(self._tracker.labelled_call or ()), call)[-most:]
 
     def start_copy(self, labels: Any) -> None:
         """Send labels to the host ahead of the forward, so that the backward need not wait for that forward."""
         if self._watches and isinstance(labels, Tensor) and labels.is_cuda:
-            on_host = labels.to("cpu", non_blocking=True)
-            self._copy = labels, on_host, torch.cuda.current_stream(labels.device).record_event()
+            self._copy = HostCopy(labels)
 
     def _labels_on_host(self) -> Tensor:
-        labels: Tensor = self._tracker.labelled_call.labels
-        if self._copy is None or self._copy[0] is not labels:
-            return labels.cpu()
-        _, on_host, arrival = self._copy
-        arrival.synchronize()
-        return on_host
+        labels: Tensor = self._call.labels
+        return self._copy.read() if self._copy is not None and self._copy.source is labels else labels.cpu()
 
-    def _note_call(self, rule: LabelRule, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        labels = labels_in(model, args, kwargs)
-        is_compiling = torch.compiler.is_compiling()
-        if labels is None or not (torch.is_grad_enabled() or self.is_evaluating) or rule.is_by_sample(labels):
-            return
-        if not is_compiling and in_backward():  # activation checkpointing repeats the call
-            return
-        labels, own_rule = rule.for_call(labels, kwargs)
-        earlier = None if self._is_used else self._tracker.labelled_call
-        self._is_used = False
-        if own_rule is None:
-            call = _Call(labels, None, f"it does not know what the loss of {rule.model} is a mean of")
-        elif earlier is not None and (earlier.rule is None or earlier.labels is not labels):
-            call = _Call(labels, None, "it follows several calls with different `labels`")
-        else:
-            divisor = kwargs.get("num_items_in_batch") if rule.takes_divisor else None
-            is_input = labels is (args[0] if args else kwargs.get("input_ids"))
-            call = _Call(labels, own_rule, "", divisor, is_input)
-            if not is_compiling:
-                self.start_copy(labels)
-        self._tracker.labelled_call = call
+    def applies(self, loss: Tensor, rescale: bool | None, is_whole_step: bool = False) -> bool:
+        """Whether labels weight this loss. With `rescale=True`, samples do where labels cannot be counted.
 
-    def applies(self, rescale: bool | None) -> bool:
-        """Whether labels weight the current loss. With `rescale=True`, samples do where labels cannot be counted."""
-        call = self._tracker.labelled_call
-        if call is None or rescale is False:
+        Args:
+            loss: Labels weight it only if it holds the loss that a model has computed from them.
+            rescale: As in `backward`.
+            is_whole_step: Whether the step has no other batch on any rank, so that every way to count gives 1.
+        """
+        calls = self._tracker.labelled_call
+        if calls is None or rescale is False:
             return False
-        self._is_used = True
-        if call.rule is None and rescale is None:
+        call = call_behind(loss, calls, self._trains_on_own_loss)
+        if loss.grad_fn is not None:
+            self._trains_on_own_loss = call is not None
+        if call is None:
+            return False
+        if call.rule is None and rescale is None and not is_whole_step:
             raise self._refusal(
                 call.doubt, "If it is a mean over samples, call `lite.backward(loss, rescale=True)`. " + _USE_WEIGHT
             )
+        self._call = call
         return call.rule is not None
 
     @property
     def has_divisor(self) -> bool:
-        return self._tracker.labelled_call.divisor is not None
+        return self._call.divisor is not None
 
     def count(self, batches: Sequence[Any], sizes: Sequence[int], position: int) -> LabelCounts:
         """Count a step's labels, together with the other data-parallel ranks.
@@ -126,7 +106,8 @@ class LabelWeights:
             sizes: Their numbers of real samples, which is 0 for a filler.
             position: That of the batch that the model has just had.
         """
-        call = self._tracker.labelled_call
+        call = self._call
+        assert call.rule is not None
         labels = self._labels_on_host()
         counts = (
             [call.rule.counted(labels)] if len(batches) == 1 else _counts_ahead(call, labels, batches, sizes, position)
@@ -143,7 +124,8 @@ class LabelWeights:
 
     def share(self, counts: LabelCounts, position: int, is_filler: bool) -> float:
         """The factor for the current loss. The strategy averages over the shares of the data, which it undoes."""
-        call = self._tracker.labelled_call
+        call = self._call
+        assert call.rule is not None
         count = counts.own[position]
         if not is_filler and count != call.rule.counted(self._labels_on_host()):
             raise self._refusal(_NOT_IN_THE_BATCH)
@@ -161,7 +143,7 @@ class LabelWeights:
 
 
 def _counts_ahead(
-    call: _Call, labels: Tensor, batches: Sequence[Any], sizes: Sequence[int], position: int
+    call: LabelledCall, labels: Tensor, batches: Sequence[Any], sizes: Sequence[int], position: int
 ) -> list[float]:
     """Each batch's count, from the part of the current batch that shows which of its labels count.
 
@@ -173,9 +155,16 @@ def _counts_ahead(
     arrays = [{path: leaf for path, leaf in walk(batch) if isinstance(leaf, (Tensor, np.ndarray))} for batch in batches]
     candidates = []
     for path, array in arrays[position].items():
-        if tuple(array.shape) != labels.shape or not all(path in others for others in arrays):
+        if not all(path in others for others in arrays):
+            continue
+        # PEFT puts an ignored label in front for each token of a learned prompt.
+        may_have_prompt = path == ("labels",) and labels.ndim == array.ndim == 2
+        prompt = max(labels.shape[1] - array.shape[1], 0) if may_have_prompt else 0
+        if array.ndim == 0 or (*array.shape[:-1], array.shape[-1] + prompt) != labels.shape:
             continue
         column = [torch.as_tensor(others[path]).cpu() for others in arrays]
+        if prompt:
+            column = [F.pad(part, (prompt, 0), value=rule.ignored) for part in column]
         if column[position].eq(labels).all():
             candidates.append([rule.counted(part) for part in column])
             if path == ("labels",):

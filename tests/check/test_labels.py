@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support import run_python, write_script
+
 SCRIPT = """
 import torch
 from torch.utils.data import DataLoader
@@ -31,3 +33,19 @@ def test_a_loss_from_labels_agrees(check):
     code, output = check(SCRIPT)
     assert code == 0, output
     assert "steps agree." in output
+
+
+@pytest.mark.slow
+def test_publishing_leaves_the_users_folder_alone(tmp_path):
+    """In a fresh interpreter, where transformers is imported after the check has redirected the file functions."""
+    publish = f"""
+folder = {str(tmp_path / "tuned")!r}
+lite.save_pretrained(model, folder)
+assert LlamaForCausalLM.from_pretrained(folder).lm_head.weight.shape == (50, 8)
+"""
+    files = dict.fromkeys(("config.json", "model.safetensors"), b"the user's")
+    (tmp_path / "tuned").mkdir()
+    for name, content in files.items():
+        (tmp_path / "tuned" / name).write_bytes(content)
+    run_python("-m", "lite", "check", "--steps", 10, write_script(tmp_path, SCRIPT + publish), cwd=tmp_path)
+    assert {file.name: file.read_bytes() for file in (tmp_path / "tuned").iterdir()} == files

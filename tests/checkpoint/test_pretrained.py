@@ -327,3 +327,40 @@ def test_safetensors_of_any_dtype_and_size_pass_through_a_remote_file_system(tmp
     lite.save(weights, tmp_path / "checkpoint")
     assert main(["export", str(tmp_path / "checkpoint"), url]) == 0
     assert_close(lite.load(url), weights)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "devices", "build"),
+    [slow("mesh:tensor=4", 4, llama), slow("fsdp", 2, lora), slow("mesh:context=2", 2, llama)],
+)
+def test_a_run_without_logits_resumes_and_publishes(tmp_path, strategy, devices, build):
+    """The embedding is tied, and four ranks share two key-value heads."""
+
+    def sgd(model):
+        return torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], 0.1, momentum=0.9)
+
+    def run(lite, last_step):
+        model = build()
+        model, optimizer = lite.setup(model, sgd(model), keep_logits=False)
+        filters = {"model": lambda name, _: ".default." in name} if build is lora else None
+        saver = lite.autosave(tmp_path / "run", {"model": model, "sgd": optimizer}, 1, sharded=True, filter=filters)
+        for _ in range(saver.steps, last_step):
+            lite.backward(model(input_ids=tokens, labels=labels).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            saver.step()
+        lite.save_pretrained(model, tmp_path / "tuned")
+
+    tokens = torch.arange(16).view(2, 8)
+    labels = tokens.where(tokens > 2, -100)
+    for last_step in (1, 3):
+        on_ranks(run, last_step, strategy=strategy, devices=devices)
+    plain = build()
+    optimizer = sgd(plain)
+    for _ in range(3):
+        plain(input_ids=tokens, labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    plain.save_pretrained(tmp_path / "plain")
+    assert_close(tensors_in(tmp_path / "tuned"), tensors_in(tmp_path / "plain"), 1e-5)
+    assert configurations_in(tmp_path / "tuned") == configurations_in(tmp_path / "plain")
