@@ -121,6 +121,10 @@ class Strategy(StrategyMembers):
         """The sizes above 1, as in "shard=4,tensor=2"."""
         return ",".join(f"{axis.name}={axis.size}" for axis in self.job.mesh.axes if axis.size > 1)
 
+    def gradient_layout(self) -> str:
+        """What must be equal, beside the class and the process count, for a checkpoint's pending gradients to fit."""
+        return ""
+
     def for_one_process(self) -> "Strategy":
         """A copy for `lite check`'s run on one process. If `validate` refuses it there, that run uses no engine."""
         return copy.copy(self)

@@ -118,7 +118,7 @@ class Checkpoints:
         own_entry = {
             "version": FIRST_VERSION,
             "strategy": self._strategy_name(),
-            "mesh": self.training.strategy.describe_mesh(),
+            "mesh": self.training.strategy.gradient_layout(),
             "data_shards": self.job.mesh.data_count,
             "writer": f"lite {__version__}, torch {torch.__version__}",
             "nan": with_nan,
@@ -341,7 +341,7 @@ class Checkpoints:
             shown: {key: value for key, value in private.items() if key not in (OWN_STATE, OWN_ENTRIES)}
             for shown, private in own_part.get("objects", {}).items()
         }
-        mesh = self.training.strategy.describe_mesh()
+        mesh = self.training.strategy.gradient_layout()
         same_strategy &= own_entry.get("mesh", mesh) == mesh  # on another, a rank has other parts of the gradients
         return Source(Location(path).shown, with_own_values(opened.content, values), objects, values, same_strategy)
 

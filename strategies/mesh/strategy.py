@@ -209,6 +209,9 @@ class MeshStrategy(Strategy):
     def describe_mesh(self) -> str:
         return super().describe_mesh() + (f",expert={self.expert}" if self.expert > 1 else "")
 
+    def gradient_layout(self) -> str:
+        return self.describe_mesh()
+
     def _sizes_from_pair(self, cluster: Cluster) -> dict[str, int]:
         pair: Any = self.copies_and_shards
         if (self.sizes["replicate"], self.sizes["shard"]) != (1, -1):

@@ -562,7 +562,8 @@ def test_a_first_start_is_quiet_and_needs_no_compiler(tmp_path):
         """,
     )
     result = run_python(script, env={"PATH": tmp_path, "TORCH_EXTENSIONS_DIR": tmp_path / "built"})
-    assert result.stdout == "[[-2.0, -2.0]]\n"
+    start_line = "Lite trains on 2 x cpu | 32-true | DeepSpeedStrategy shard=2 | 2 parameters, 1 on rank 0"
+    assert result.stdout == f"{start_line}\n[[-2.0, -2.0]]\n"
     assert not (tmp_path / "built").exists()
 
 

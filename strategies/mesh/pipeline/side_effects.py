@@ -7,6 +7,7 @@ stage that uses it is refused. So is an activation that leaves a block in anothe
 import gc
 import inspect
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,9 @@ from lite.nested import walk
 from ...common.adapter import node_number
 from .absent import absent_value, cannot_be_cut, mark_absent
 from .adapter import CALL_ATTRIBUTE, base_of
+
+#: How long the threads of gloo or NCCL may hold the tensors of a collective that has ended.
+_RELEASE_SECONDS = 1.0
 
 #: A root's name, and the keys that lead from it to a value.
 Path = tuple[Any, ...]
@@ -195,13 +199,17 @@ class KeptGraphs:
             node.metadata[f"lite {name}"] = tag
 
     def check(self) -> None:
-        if self._tags and not self.are_expected:
-            gc.collect()
-            for name in reversed(list(self._tags)):
-                raise cannot_be_cut(
-                    f"an activation in or before {name} is kept where the later stages cannot see it, as in a global",
-                    _RETURN_IT,
-                )
+        if not self._tags or self.are_expected:
+            return
+        gc.collect()
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while self._tags and time.monotonic() < deadline:
+            time.sleep(0.01)
+        for name in reversed(list(self._tags)):
+            raise cannot_be_cut(
+                f"an activation in or before {name} is kept where the later stages cannot see it, as in a global",
+                _RETURN_IT,
+            )
 
 
 def nodes_of(values: Any) -> list[Any]:
