@@ -1,7 +1,6 @@
 import atexit
 import gc
 import os
-import re
 
 import fsspec  # noqa: F401  # or every forked rank would import it for its first save
 import pytest
@@ -9,6 +8,7 @@ import torch
 import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
 from hypothesis import HealthCheck, settings
 
+from tests.slow import is_slow
 from tests.support import ROOT, SELECTED_PARAMETERS
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck])
@@ -38,26 +38,9 @@ def own_environment():
     os.environ.update(before)
 
 
-#: What `make slow-test` runs in place of `make test`: outside clients, namespaces, kills, and jobs of many ranks.
-SLOW = re.compile(
-    r"tests/(test_peft|test_neighbours|examples/test_examples|launch/test_machines|checkpoint/test_crashes"
-    r"|conformance/test_meshes|strategies/test_pipeline_meshes|check/test_correct_scripts)\.py"
-    r"|tests/conformance/test_(resume|same_answer)\.py.*offload"
-    r"|tests/conformance/test_techniques\.py.*in_shared_memory"
-    # DeepSpeed's stage 1 shares its optimizer with stage 2, which stands for both in `make test`.
-    r"|tests/conformance/.*deepspeed_stage_1"
-    r"|tests/conformance/test_same_answer\.py.*((deepspeed_stage_.|find_unused_parameters_true)-3-|lower.*deepspeed)"
-    r"|tests/strategies/test_deepspeed_weights\.py.*offload"
-    r"|tests/checkpoint/test_loading\.py.*deepspeed_stage_2"
-    # These mostly wait, or start interpreters.
-    r"|.*::test_(a_call_to_a_rank_that_is_gone_names_it|the_spawn_preset|spawned_ranks"
-    r"|under_lite_run_a_script_may_still_start_torchs_group_itself|any_rank_of_a_large_job_explains_its_timeout)\b"
-)
-
-
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW.match(item.nodeid):
+        if is_slow(item.nodeid):
             item.add_marker(pytest.mark.slow)
     if not torch.cuda.device_count():
         for item in items:
