@@ -65,6 +65,7 @@ nav:
       - resuming.md
       - logging.md
       - check.md
+      - plan.md
   - Strategies:
       - Choosing one: strategies.md
       - features.md

@@ -10,6 +10,7 @@ from lite.check.command import check
 from lite.cli.doctor import doctor
 from lite.cli.export import export
 from lite.cli.inspect import inspect
+from lite.cli.plan import plan
 from lite.cli.run import run
 from lite.errors import MisconfigurationException
 
@@ -29,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="command")
     _add_run(commands.add_parser)
     _add_check(commands.add_parser)
+    _add_plan(commands.add_parser)
     _add_doctor(commands.add_parser)
     _add_export(commands.add_parser)
     _add_inspect(commands.add_parser)
@@ -69,6 +71,23 @@ def _add_check(add_command: _AddCommand) -> None:
         "--accept", metavar="NAME", action="append", default=[], help="a difference that is meant; may be repeated"
     )
     _add_script(parser)
+
+
+def _add_plan(add_command: _AddCommand) -> None:
+    about = "Show which meshes fit a model, without a GPU or its weights. Exits with 1 if none does."
+    parser = add_command("plan", help=about, description=about, allow_abbrev=False)
+    parser.set_defaults(command=plan)
+    parser.add_argument("model", help="a hub name, a folder with a config.json, or file.py:function")
+    parser.add_argument("--devices", type=int, required=True, help="the number of GPUs on all machines together")
+    parser.add_argument("--memory", required=True, help="of one GPU, such as 80GiB")
+    parser.add_argument("--tokens", type=int, help="the length of a sample")
+    parser.add_argument("--batch-size", type=int, help="the samples of a micro-batch (default: 1)")
+    parser.add_argument("--samples", type=int, help="of a step, over all ranks (default: a micro-batch per device)")
+    parser.add_argument("--precision", default="bf16-mixed", help="such as 32 or bf16-true (default: bf16-mixed)")
+    parser.add_argument("--optimizer", default="adamw", help="adamw (the default), adamw-fused, sgd or sgd-momentum")
+    parser.add_argument("--devices-per-machine", type=int, help="default: 8, or all if they are fewer")
+    parser.add_argument("--strategy", dest="strategies", action="append", help="plan only this mesh; may be repeated")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON, with sizes in bytes")
 
 
 def _add_script(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,213 @@
+"""What one mesh needs, from a step of each of its stages.
+
+A run of alike blocks is cut short, to three and to four on each stage. At each place in a step, memory and traffic grow
+by the same amount with every further block, so the two runs give the figures for any depth.
+"""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lite.errors import MisconfigurationException
+from lite.runtime.cluster import Cluster
+from lite.strategies.common.placeholders import Placeholder
+from lite.strategies.mesh import MeshStrategy
+from lite.strategies.mesh.layout import local_gradients, plain_part
+from lite.strategies.mesh.pipeline.stages import cut_into_stages
+from lite.train.deferred_logits import defer_logits
+
+from .fake_job import Letter, Neighbours, fake_job
+from .fake_tensors import refusing_reads
+from .meter import Meter, Segment
+from .models import Example, loss_of
+
+#: With `foreach`, as on a GPU by default.
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": partial(torch.optim.AdamW, foreach=True),
+    "adamw-fused": partial(torch.optim.AdamW, fused=True),
+    "sgd": partial(torch.optim.SGD, foreach=True),
+    "sgd-momentum": partial(torch.optim.SGD, momentum=0.9, foreach=True),
+}
+_SHORT = 3
+#: Places with the same neighbours among three blocks and among four: before the blocks, then the outer two at each end.
+_SAME_PLACES = ((-1, -1), (0, 0), (1, 1), (1, 2), (2, 3))
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all meshes are planned for."""
+
+    example: Example
+    devices: int
+    devices_per_machine: int
+    precision: str
+    optimizer: str
+    #: The micro-batches of a step, over all data-parallel ranks.
+    micro_batches: int
+
+    def micro_batches_per_rank(self, sizes: Mapping[str, int]) -> int:
+        return math.ceil(self.micro_batches / sizes.get("replicate", 1) / sizes.get("shard", 1))
+
+
+class Needs(NamedTuple):
+    """One rank's step. All but `flops` are bytes."""
+
+    peak: int
+    weights: int
+    gradients: int
+    optimizer: int
+    within: int
+    between: int
+    flops: int
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def activations(self) -> int:
+        """All that the peak adds to the state, which includes gathered weights and the optimizer's temporaries."""
+        return self.peak - self.state
+
+
+class _Step(NamedTuple):
+    needs: Needs
+    peaks: dict[Segment, int]
+
+
+def estimate(setting: Setting, sizes: Mapping[str, int], checkpointing: bool) -> dict[bool, list[Needs]]:
+    """Each stage's needs, for each value of `keep_logits` that the model takes."""
+    example = setting.example
+    stages = _blocks_by_stage(example, sizes.get("pipeline", 1))
+    alike = [[block for block in blocks if block in example.alike_blocks] for blocks in stages]
+    run = partial(_run_stages, setting, sizes, checkpointing, stages)
+    if max(map(len, alike)) > 2 * _SHORT + 1:
+        with suppress(IndexError):  # the model counts on having all its blocks
+            shorter = run([block for own in alike for block in own[_SHORT:]])
+            longer = run([block for own in alike for block in own[_SHORT + 1 :]])
+            further = [max(len(own) - _SHORT - 1, 0) for own in alike]
+            return {keeps: list(map(_extrapolated, shorter[keeps], longer[keeps], further)) for keeps in longer}
+    return {keeps: [step.needs for step in steps] for keeps, steps in run([]).items()}
+
+
+def _blocks_by_stage(example: Example, count: int) -> list[list[nn.Module]]:
+    if count == 1:
+        return [example.blocks]
+    parts = cut_into_stages(example.model, count, None).parts
+    return [[block for block, part in parts.items() if part.block_stage == stage] for stage in range(count)]
+
+
+def _extrapolated(shorter: _Step, longer: _Step, further: int) -> Needs:
+    def extended(first: int, second: int) -> int:
+        return second + (second - first) * further
+
+    peaks = [longer.needs.peak]
+    for segment, peak in shorter.peaks.items():
+        places = [segment._replace(block=there) for here, there in _SAME_PLACES if here == segment.block]
+        peaks += [extended(peak, longer.peaks[place]) for place in places if place in longer.peaks]
+    return Needs(*map(extended, shorter.needs, longer.needs))._replace(peak=max(peaks))
+
+
+def _run_stages(
+    setting: Setting,
+    sizes: Mapping[str, int],
+    checkpointing: bool,
+    stages: list[list[nn.Module]],
+    dropped: list[nn.Module],
+) -> dict[bool, list[_Step]]:
+    earlier: list[_Step] = []
+    letter = None
+    for stage in range(len(stages)):
+        rank = _Rank(setting, sizes, stage, letter)
+        steps = rank.run(checkpointing, stages, dropped)
+        letter = rank.neighbours.outgoing
+        earlier.append(steps[True])
+    return {keeps: [*earlier[:-1], step] for keeps, step in steps.items()}  # only the last stage has logits
+
+
+class _Rank:
+    """The first rank of one stage. Where parts are uneven, it has the largest."""
+
+    def __init__(self, setting: Setting, sizes: Mapping[str, int], stage: int, letter: Letter | None) -> None:
+        self._setting = setting
+        self._sizes = sizes
+        self._stage = stage
+        self._meter = Meter(setting.devices_per_machine)
+        self.neighbours = Neighbours(self._meter, letter)
+
+    def run(self, checkpointing: bool, stages: list[list[nn.Module]], dropped: list[nn.Module]) -> dict[bool, _Step]:
+        """Set the model up, and take a step with each value of `keep_logits`."""
+        setting = self._setting
+        example = setting.example
+        meter = self._meter
+        with meter:
+            model, copies = example.copy_without(dropped)
+        names = {layer: name for name, layer in model.named_modules()}
+        strategy = MeshStrategy(
+            **{"shard": 1, **self._sizes},
+            pipeline_cuts=[names[copies[blocks[0]]] for blocks in stages[1:]] or None,
+            activation_checkpointing_policy=set(map(type, example.blocks)) if checkpointing else None,
+        )
+        cluster = Cluster(setting.devices, self._stage * setting.devices // len(stages))
+        job = fake_job(strategy, setting.precision, cluster, self.neighbours)
+        with job as lite, meter, meter.memory.following_resizes(), refusing_reads():
+            optimizer = OPTIMIZERS[setting.optimizer](weight for weight in model.parameters() if weight.requires_grad)
+            wrapped, optimizer = lite.setup(model, optimizer)
+            own = [block for block in stages[self._stage] if block in example.alike_blocks and block in copies]
+            for position, block in enumerate(own):
+                copies[block].register_forward_pre_hook(partial(self._enter_block, position), prepend=True)
+            step = partial(self._step, lite, wrapped, optimizer, meter.memory.total, len(stages) - self._stage)
+            steps = {True: step()}
+            if self._stage == len(stages) - 1 and isinstance(example.batch, Mapping) and "labels" in example.batch:
+                with suppress(MisconfigurationException):  # not every model can do without its logits
+                    defer_logits(lite._lite_training.find_model(model))
+                    steps[False] = step()
+        return steps
+
+    def _enter_block(self, position: int, *arguments: Any) -> None:
+        self._meter.enter(self._meter.segment._replace(phase="forward", block=position))
+
+    def _step(self, lite: Any, model: Any, optimizer: Any, weights: int, in_flight: int) -> _Step:
+        meter = self._meter
+        wanted = self._setting.micro_batches_per_rank(self._sizes)
+        count = min(wanted, in_flight + 1)  # the last of these meets the gradients of the first
+        numbers = iter(range(count))
+
+        def forward(batch: Any) -> Tensor:
+            meter.enter(Segment("forward", next(numbers), -1))
+            return loss_of(model, batch)
+
+        batch = copy.deepcopy(self._setting.example.batch)
+        state_before = _state_bytes(optimizer)
+        meter.begin_step()
+        for window in lite.accumulate([batch] * count, count, weight=lambda batch: 1):
+            lite.forward_backward(window, forward)
+            own_weights = [weight for weight in model.parameters() if not isinstance(weight, Placeholder)]
+            gradients = _bytes(local_gradients(own_weights))
+            peaks = dict(meter.peaks)
+            meter.enter(Segment("optimizer", count - 1, -1))
+            optimizer.step()
+            optimizer.zero_grad()
+        # A first step makes the optimizer's state, which all later ones hold from their start.
+        state = _state_bytes(optimizer)
+        peaks = meter.peaks | {segment: peak + state - state_before for segment, peak in peaks.items()}
+        costs = sum(meter.costs.values(), Counter[str]())
+        costs.update({name: cost * (wanted - count) for name, cost in meter.costs[0].items()})
+        needs = Needs(max(peaks.values()), weights, gradients, state, costs["within"], costs["between"], costs["flops"])
+        return _Step(needs, peaks)
+
+
+def _state_bytes(optimizer: Any) -> int:
+    return _bytes(value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor))
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(plain_part(tensor).nbytes for tensor in tensors)

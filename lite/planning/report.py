@@ -1,0 +1,107 @@
+"""A search's result, as a table or as plain data."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from .search import USABLE, Choice, Search, mesh_name, spelled
+
+_GIB = 1 << 30
+_COLUMNS = ("peak", "weights", "gradients", "optimizer", "activations", "within", "between")
+_LEFT_OUT = (
+    "Left out: the allocator's overhead, CUDA's context, the buffers of NCCL and of kernels, uneven routing to "
+    f"experts, and the first step's checks. So a mesh counts as fitting only within {USABLE:.0%} of the memory."
+)
+
+
+def as_data(search: Search) -> dict[str, Any]:
+    """For `--json`. Sizes are in bytes."""
+
+    def entry(choice: Choice) -> dict[str, Any]:
+        return {
+            "strategy": mesh_name(choice.sizes),
+            "activation_checkpointing": choice.checkpointing,
+            "keep_logits": choice.keep_logits,
+            **{name: getattr(choice.needs, name) for name in _COLUMNS},
+            "cost": round(_cost(search, choice), 2),
+            "fits": search.fits(choice),
+        }
+
+    return {
+        "recommended": search.best and entry(search.best),
+        "advice": _advice(search),
+        "meshes": list(map(entry, search.choices)),
+        "refused": search.refused,
+        "left_out": _LEFT_OUT,
+    }
+
+
+def as_text(search: Search) -> str:
+    setting = search.setting
+    model = setting.example.model
+    parameters = sum(weight.numel() for weight in model.parameters())
+    samples = setting.micro_batches * setting.example.batch_shape[0]
+    heading = (
+        f"{type(model).__name__}, {parameters:,} parameters | {setting.devices} x {search.memory / _GIB:.4g} GiB, "
+        f"{setting.devices_per_machine} per machine | {setting.precision} | {setting.optimizer} | "
+        f"{samples} samples per step\n"
+        "GiB per rank: held at the peak, and sent in a step within and between machines. The cheapest comes first."
+    )
+    by_reason = defaultdict(list)
+    for name, reason in search.refused.items():
+        by_reason[reason].append(name)
+    refusals = [f"Cannot run on {' or '.join(names)}: {reason}" for reason, names in by_reason.items()]
+    return "\n\n".join([heading, _table(search), *refusals, _LEFT_OUT, _advice(search)])
+
+
+def _cost(search: Search, choice: Choice) -> float:
+    least = min(other.seconds for other in search.choices)
+    return choice.seconds / least if least else 1.0
+
+
+def _table(search: Search) -> str:
+    rows = [["mesh", "checkpointing", "keep_logits", *_COLUMNS, "cost", "fits"]]
+    for choice in search.choices:
+        options = [_yes_or_no(choice.checkpointing), _yes_or_no(choice.keep_logits)]
+        sizes = [f"{getattr(choice.needs, name) / _GIB:.2f}" for name in _COLUMNS]
+        verdict = [f"{_cost(search, choice):.2f}", _yes_or_no(search.fits(choice))]
+        rows.append([spelled(choice.sizes, ","), *options, *sizes, *verdict])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+
+
+def _yes_or_no(value: bool) -> str:
+    return "yes" if value else "no"
+
+
+def _advice(search: Search) -> str:
+    best = search.best
+    if best is None:
+        return _what_would_have_to_change(search)
+    strategy = f'"{mesh_name(best.sizes)}"'
+    if best.checkpointing:
+        blocks = ", ".join(sorted({type(block).__name__ for block in search.setting.example.blocks}))
+        strategy = f"MeshStrategy({spelled(best.sizes, ', ')}, activation_checkpointing_policy={{{blocks}}})"
+    lines = [f"The cheapest that fits needs {best.needs.peak / _GIB:.2f} GiB per rank:", f"  strategy={strategy}"]
+    if not best.keep_logits:
+        lines.append("  lite.setup(model, optimizer, keep_logits=False)")
+    return "\n".join(lines)
+
+
+def _what_would_have_to_change(search: Search) -> str:
+    smallest = min(search.choices, key=lambda choice: choice.needs.peak)
+    needs = smallest.needs
+    usable = USABLE * search.memory
+    changes = [f"devices with {math.ceil(needs.peak / USABLE / _GIB * 10) / 10} GiB"]
+    if needs.activations < usable:
+        changes.append(
+            f"about {math.ceil(search.setting.devices * needs.state / (usable - needs.activations))} devices"
+        )
+    if needs.state < usable:
+        changes.append(f"micro-batches of less than {(usable - needs.state) / needs.activations:.0%} of these tokens")
+    if needs.state > needs.activations:
+        changes.append("fewer trained weights, as with LoRA")
+    return (
+        f"Nothing fits. The smallest, {mesh_name(smallest.sizes)}, needs {needs.peak / _GIB:.2f} GiB per rank. "
+        f"It would take {'; or '.join(changes)}."
+    )

@@ -1,0 +1,120 @@
+"""`lite plan` as a user calls it."""
+
+import gc
+import json
+
+import pytest
+import transformers
+
+from lite.cli import main
+from tests.support import write_script
+
+MODELS = """
+import torch
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(512, 512), nn.ReLU()) for _ in range(8))
+        self.read = read
+
+    def forward(self, features):
+        for position in range(8):
+            features = self.blocks[position](features)
+        self.read(features)
+        return features
+
+
+def plain(read=id):
+    return Net(read), torch.randn(4096, 512)
+
+
+def branching():
+    return plain(lambda features: bool(features.sum() > 0))
+
+
+def selecting():
+    return plain(lambda features: features.nonzero())
+
+
+def listing():
+    return plain(lambda features: features.tolist())
+
+
+def failing():
+    return plain(lambda features: features.view(7))
+
+
+def no_batch():
+    return Net(id)
+"""
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_script(tmp_path, MODELS, "models.py")
+    transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, n_positions=512).save_pretrained("gpt")
+
+    def run(arguments):
+        code = main(["plan", "--devices", "2", "--memory", "1GiB", *arguments.split()])
+        return code, *capsys.readouterr()
+
+    yield run
+    gc.unfreeze()
+
+
+def test_it_recommends_the_cheapest_that_fits(plan):
+    code, out, _ = plan("models.py:plain --strategy fsdp --precision 32 --optimizer sgd --json")
+    result = json.loads(out)
+    kept, recomputed = result["meshes"]
+    assert (code, result["recommended"]) == (0, kept)
+    assert (kept["activation_checkpointing"], recomputed["activation_checkpointing"]) == (False, True)
+    assert (kept["weights"], kept["optimizer"]) == (pytest.approx(8 * 513 * 512 * 4 / 2, rel=0.01), 0)
+    assert kept["activations"] > 8 * 4096 * 512 * 4
+
+
+@pytest.mark.slow
+def test_the_advice_follows_the_memory(plan):
+    code, out, _ = plan("gpt --tokens 512")
+    assert code == 0
+    assert 'strategy="mesh:' in out
+    assert "tensor=2" in out
+    code, out, _ = plan("gpt --tokens 512 --strategy fsdp --memory 200MiB")
+    assert (code, out.splitlines()[-1]) == (0, "  lite.setup(model, optimizer, keep_logits=False)")
+    code, out, _ = plan("gpt --tokens 512 --strategy fsdp --memory 1MiB")
+    assert code == 1
+    assert out.splitlines()[-1].startswith("Nothing fits")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("models.py:branching", "`aten._local_scalar_dense.default` at models.py:"),
+        ("models.py:selecting", "`aten.nonzero.default` at models.py:"),
+        ("models.py:listing", "`Tensor.tolist` at models.py:"),
+        ("models.py:failing --strategy fsdp", "shape '[7]' is invalid"),
+        ("models.py:no_batch", "must return a model and a batch"),
+        ("models.py:absent", "has no function `absent`"),
+        ("models.py", "Name the function"),
+        ("absent.py:plain", "No such file"),
+        ("models.py:plain --tokens 8", "makes its own batch"),
+        ("models.py:plain --samples 5", "multiple of the batch size"),
+        ("gpt", "--tokens"),
+        ("gpt --tokens 513", "has 512 positions"),
+        ("gpt --tokens 0", "--tokens"),
+        (". --tokens 8", "config.json"),
+        ("gpt --tokens 8 --memory 80", "with its unit"),
+        ("gpt --tokens 8 --devices 12", "--devices-per-machine"),
+        ("gpt --tokens 8 --optimizer lion", "adamw"),
+        ("gpt --tokens 8 --precision 12", "precision"),
+        ("gpt --tokens 8 --strategy ddp", "must be fsdp or a mesh"),
+        ("gpt --tokens 8 --strategy mesh:tensor=3", "multiple of 3"),
+    ],
+)
+def test_a_mistake_gets_one_line(plan, arguments, words):
+    code, out, err = plan(arguments)
+    assert (code, out) == (2, "")
+    assert words in err.splitlines()[-1]
