@@ -5,10 +5,11 @@ by the same amount with every further block, so the two runs give the figures fo
 """
 
 import copy
+import gc
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -133,6 +134,17 @@ def _run_stages(
     return {keeps: [*earlier[:-1], step] for keeps, step in steps.items()}  # only the last stage has logits
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tensors in reference cycles count to the step's end. Otherwise chance would decide, differently at each depth."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class _Rank:
     """The first rank of one stage. Where parts are uneven, it has the largest."""
 
@@ -175,6 +187,7 @@ class _Rank:
     def _enter_block(self, position: int, *arguments: Any) -> None:
         self._meter.enter(self._meter.segment._replace(phase="forward", block=position))
 
+    @_without_collections()
     def _step(self, lite: Any, model: Any, optimizer: Any, weights: int, in_flight: int) -> _Step:
         meter = self._meter
         wanted = self._setting.micro_batches_per_rank(self._sizes)

@@ -95,7 +95,7 @@ def _what_would_have_to_change(search: Search) -> str:
     changes = [f"devices with {math.ceil(needs.peak / USABLE / _GIB * 10) / 10} GiB"]
     if needs.activations < usable:
         changes.append(
-            f"about {math.ceil(search.setting.devices * needs.state / (usable - needs.activations))} devices"
+            f"at least {math.ceil(search.setting.devices * needs.state / (usable - needs.activations))} devices"
         )
     if needs.state < usable:
         changes.append(f"micro-batches of less than {(usable - needs.state) / needs.activations:.0%} of these tokens")

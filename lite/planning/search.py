@@ -122,9 +122,11 @@ def _meshes(setting: Setting, axes: int) -> Iterator[Sizes]:
     for names in combinations(model_axes, axes):
         for chosen in product(*(model_axes[name] for name in names)):
             sizes = dict(zip(names, chosen, strict=True))
+            if "expert" in sizes:  # the tensor axis spreads the experts too
+                sizes["expert"] //= math.gcd(sizes["expert"], sizes.get("tensor", 1))
             inner = sizes.get("context", 1) * sizes.get("tensor", 1)
             data_ranks, left_over = divmod(setting.devices, inner * sizes.get("pipeline", 1))
-            if left_over or not data_ranks or setting.micro_batches % data_ranks:
+            if left_over or 1 in sizes.values() or setting.micro_batches % data_ranks:
                 continue
             shards = [data_ranks]
             if axes <= 1 and setting.devices_per_machine % inner == 0:

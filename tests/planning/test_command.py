@@ -89,6 +89,16 @@ def test_the_advice_follows_the_memory(plan):
     assert out.splitlines()[-1].startswith("Nothing fits")
 
 
+@pytest.mark.slow
+def test_axes_are_combined_if_none_fits_alone(plan):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 4096, "num_attention_heads": 8}
+    transformers.MixtralConfig(**sizes, num_hidden_layers=2, num_local_experts=4).save_pretrained("experts")
+    code, out, _ = plan("experts --tokens 1024 --devices 4 --samples 2 --memory 5MiB --json")
+    result = json.loads(out)
+    assert (code, result["recommended"], result["refused"]) == (1, None, {})
+    assert "mesh:shard=2,expert=2,tensor=2" in [entry["strategy"] for entry in result["meshes"]]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
