@@ -359,7 +359,7 @@ def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def graph_nodes(loss: Tensor, shortcut: str | None = None) -> Iterator[Any]:
     """Every node of the autograd graph behind `loss`. One whose `metadata` has the key `shortcut` leads there only."""
-    pending = [loss.grad_fn]
+    pending: list[Any] = [loss.grad_fn]
     seen = set()
     while pending:
         node = pending.pop()

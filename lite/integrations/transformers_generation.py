@@ -30,23 +30,19 @@ def is_cache(value: Any) -> bool:
     return _has_class_from(value, "transformers.cache_utils")
 
 
-def copy_caches(value: Any, shared: list[Tensor]) -> Any:
+def copy_caches(value: Any, shared: list[Tensor], is_in_cache: bool = False) -> Any:
     """The value with copies of the caches in it, to which a forward may add. It lists their tensors in `shared`."""
-
-    def copied(item: Any, is_in_cache: bool) -> Any:
-        if type(item) in (list, tuple):
-            return type(item)(copied(inner, is_in_cache) for inner in item)
-        if type(item) is dict:
-            return {key: copied(inner, is_in_cache) for key, inner in item.items()}
-        if is_in_cache and isinstance(item, Tensor):
-            shared.append(item)
-        if not is_cache(item):
-            return item
-        duplicate = copy.copy(item)
-        vars(duplicate).update(copied(vars(item), is_in_cache=True))
-        return duplicate
-
-    return copied(value, is_in_cache=False)
+    if type(value) in (list, tuple):
+        return type(value)(copy_caches(inner, shared, is_in_cache) for inner in value)
+    if type(value) is dict:
+        return {key: copy_caches(inner, shared, is_in_cache) for key, inner in value.items()}
+    if is_in_cache and isinstance(value, Tensor):
+        shared.append(value)
+    if not is_cache(value):
+        return value
+    duplicate = copy.copy(value)
+    vars(duplicate).update(copy_caches(vars(value), shared, is_in_cache=True))
+    return duplicate
 
 
 def _has_class_from(value: Any, package: str) -> bool:
