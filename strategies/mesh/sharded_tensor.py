@@ -221,6 +221,8 @@ def _can_run_on_parts(call: Call, tensors: list[Tensor]) -> bool:
         return False
     if operation in ("stack", "to") and all(is_partial(tensor) for tensor in tensors):
         return True  # so clipping exchanges all its norms at once
+    if operation == "norm" and tensors[0].dtype is torch.bfloat16:
+        return False  # each part's norm would be rounded to 8 bits, and Muon divides its step by the total
     if operations.is_total(operation, call.args, call.kwargs):
         return all(is_split(tensor) for tensor in tensors)
     if not is_elementwise(operation):

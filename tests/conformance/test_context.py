@@ -1,6 +1,7 @@
 """Unchanged models whose sequences are split along the context axis, against one process."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lite import LightningLite
+from lite.collectives.channel import Channel
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.nested import map_leaves
+from lite.strategies.mesh.context import ContextAxis
 from tests.conformance import expert_models
 from tests.conformance.mesh_loops import adamw, prepare, run_from, train, train_plainly
 from tests.conformance.mesh_models import _SIZES, VOCABULARY, Encoder, bert, llama, phi, qwen, slow, slow_but, tokens
@@ -307,6 +310,19 @@ def no_rank_builds_the_whole_mask(lite):
     with NewShapes() as made:
         lite.backward(model(**batch).loss)
     assert (20, 40) in made.shapes and (40, 40) not in made.shapes
+
+
+@checks.add
+def a_steady_step_sends_no_more_than_it_must(lite):
+    model = lite.setup(llama(), keep_logits=False)
+    for _ in range(5):
+        with (
+            mock.patch.object(Channel, "meet", autospec=True, side_effect=Channel.meet) as meet,
+            mock.patch.object(ContextAxis, "send", autospec=True, side_effect=ContextAxis.send) as send,
+        ):
+            lite.backward(model(**batch_of("plain")).loss)
+    assert meet.call_count == 1  # it compares the ranks' inputs
+    assert send.call_count == 2 * 4 + 3  # two blocks, the loss both ways, and the embedding's gradient
 
 
 @checks.add

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lite import LightningLite, MisconfigurationException
 from lite.errors import CollectiveError
 from lite.strategies import FSDPStrategy, MeshStrategy, ModelParallelStrategy
 from tests.conformance.mesh_loops import muon, prepare, train, train_plainly
-from tests.conformance.mesh_models import VOCABULARY, llama, qwen, slow
+from tests.conformance.mesh_models import VOCABULARY, llama, loss_of, qwen, slow, tokens
 from tests.support import assert_close, on_ranks, run_python, write_script
 
 M_MMAP_THRESHOLD = -3
@@ -215,17 +216,25 @@ def test_ranks_that_run_different_units_get_an_error():
 
 
 def test_muon_and_adafactor_give_ddps_weights_and_resume_under_it(tmp_path):
+    def one_pass(lite, model, optimizer):
+        """Clipping and windows add up in each strategy's own order, and Muon's bf16 would magnify that last bit."""
+        for batch in lite.setup_dataloaders(DataLoader(tokens(), 4)):
+            lite.backward(loss_of(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+        return dict(lite.full_state_dict(model))
+
     def run(lite, source, target):
         results = []
         for name, make_optimizer in (("muon", muon), ("adafactor", torch.optim.Adafactor)):
             model, optimizer = prepare(lite, functools.partial(llama, num_hidden_layers=1), make_optimizer)
             state = {"model": model, "optimizer": optimizer}
-            results.append(train(lite, model, optimizer)[0])
+            results.append(one_pass(lite, model, optimizer))
             if target:
                 lite.save(state, tmp_path / f"{target}-{name}", sharded=True)
             lite.load(tmp_path / f"{source}-{name}", state)
-            results.append(train(lite, model, optimizer)[0])
+            results.append(one_pass(lite, model, optimizer))
         return results
 
     sharded = on_ranks(run, "fsdp", "fsdp", strategy="fsdp")[0]
-    assert_close(sharded, on_ranks(run, "fsdp", None, strategy="ddp")[0], 1e-4)
+    assert_close(sharded, on_ranks(run, "fsdp", None, strategy="ddp")[0], 1e-6)

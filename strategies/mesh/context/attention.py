@@ -24,16 +24,22 @@ def with_swapped_heads(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor
     """Each rank gets all tokens of some heads, as in DeepSpeed-Ulysses, so it needs no mask to be causal."""
     ranks = split.axis.size
 
-    def own_heads(tensor: Tensor, subject: str) -> Tensor:
+    def for_each_rank(tensor: Tensor) -> Tensor:
         heads = tensor.shape[1]
         if heads % ranks:  # several ranks need the same key-value head
             tensor = tensor.repeat_interleave(math.lcm(heads, ranks) // heads, 1)
-        for_each = tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4)
-        return split.from_all(for_each, subject).permute(1, 2, 0, 3)
+        return tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4)
 
-    query, key, value = own_heads(query, "queries"), own_heads(key, "keys"), own_heads(value, "values")
+    # One all-to-all carries all three.
+    parts = [for_each_rank(tensor) for tensor in (query, key, value)]
+    shapes = [part.shape[2:] for part in parts]
+    arrived = split.from_all(torch.cat([part.flatten(2) for part in parts], 2), "the attention inputs")
+    flat = torch.split(arrived, [shape.numel() for shape in shapes], 1)
+    query, key, value = (
+        torch.unflatten(rows, 1, shape).permute(1, 2, 0, 3) for rows, shape in zip(flat, shapes, strict=True)
+    )
     output = kernel(query, key, value, enable_gqa=key.shape[1] != query.shape[1])
-    by_rank = split.to_owners(output.permute(2, 0, 1, 3), "the output of attention")
+    by_rank = split.to_owners(output.permute(2, 0, 1, 3), "the attention output")
     return by_rank.permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
 
 

@@ -4,7 +4,7 @@ Gradients are averaged along this axis, as along `shard`. So the gradient of a r
 large: the backward of a gather adds up the N ranks' gradients of the whole tensor.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -69,7 +69,8 @@ class ContextAxis:
         self.job.channel.announce(Topic("backward" if in_backward() else "forward", subject, _ADVICE))
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         group = self._channel.group
-        work = dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group, async_op=True)
+        aliases = arrived.detach(), rows.detach().contiguous()  # the backend may hold them, but not their graphs
+        work = dist.all_to_all_single(*aliases, received, sent, group=group, async_op=True)
         self._channel.wait(_CALL, work)
         return arrived
 
@@ -80,6 +81,8 @@ class Split:
 
     axis: ContextAxis
     length: int
+    #: Whose tokens they are. Collectives that had the same subject in all blocks would need a meeting in each.
+    block: str = field(default="the model", compare=False)
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -105,12 +108,12 @@ class Split:
     def from_all(self, for_each: Tensor, subject: str) -> Tensor:
         """From (ranks, own tokens, ...) to (all tokens, ...): each rank gets what the others have for it."""
         sent = [self.own_length] * self.axis.size
-        return self.axis.all_to_all(for_each.flatten(0, 1), sent, self.lengths, subject)
+        return self.axis.all_to_all(for_each.flatten(0, 1), sent, self.lengths, f"{subject} of {self.block}")
 
     def to_owners(self, rows: Tensor, subject: str) -> Tensor:
         """The reverse of `from_all`."""
         received = [self.own_length] * self.axis.size
-        arrived = self.axis.all_to_all(rows, self.lengths, received, subject)
+        arrived = self.axis.all_to_all(rows, self.lengths, received, f"{subject} of {self.block}")
         return torch.unflatten(arrived, 0, (self.axis.size, -1))
 
 

@@ -124,7 +124,7 @@ class SplitSequences:
         hidden, *others = tensors
         if block.is_norm and not is_still_split(hidden, block.dimension):
             return None
-        split = Split(self._axis, hidden.shape[block.dimension])
+        split = Split(self._axis, hidden.shape[block.dimension], block.name)
         if not self._axis.can_split(split.length) or (others and hidden.shape[0] == hidden.shape[1]):
             return None
         # Attention tells whole keys, such as an encoder's, from split ones by their number.

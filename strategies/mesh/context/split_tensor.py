@@ -15,7 +15,7 @@ from lite.nested import map_leaves
 from ..adapter import NO_TORCH_FUNCTION
 from .axis import Split
 
-_SUBJECT = "the output of a block"
+_SUBJECT = "the hidden states"
 _aten = torch.ops.aten
 _ALIASES = (_aten.detach.default, _aten.alias.default)
 #: These are aliases if the shape stays, as in `hidden[:, 0:]`.
@@ -57,6 +57,8 @@ class SplitTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in _ALIASES or (func in _RESHAPES and _keeps_shape(func, *args)):
             return cls(args[0].held)
+        if func is _aten.new_empty.default:  # it needs only the dtype and the device
+            return func(args[0].held.tensor, *args[1:], **(kwargs or {}))
         if func is _aten.nan_to_num.default:  # only the ranks with a filler batch clean their gradients
             held = args[0].held
             return cls(replace(held, tensor=func(held.tensor, *args[1:], **(kwargs or {}))))

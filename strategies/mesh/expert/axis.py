@@ -117,9 +117,8 @@ class ExpertAxis:
     def all_to_all(self, rows: Tensor, route: Route) -> Tensor:
         self._stage_channel.announce(Topic("backward" if in_backward() else "forward", route.subject, _ADVICE))
         arrived = rows.new_empty(sum(route.received), *rows.shape[1:])
-        work = dist.all_to_all_single(
-            arrived, rows.contiguous(), route.received, route.sent, group=self._channel.group, async_op=True
-        )
+        aliases = arrived.detach(), rows.detach().contiguous()  # the backend may hold them, but not their graphs
+        work = dist.all_to_all_single(*aliases, route.received, route.sent, group=self._channel.group, async_op=True)
         self._channel.wait(_CALL, work)
         return arrived
 
@@ -139,7 +138,7 @@ class _Send(torch.autograd.Function):
     def forward(context: Any, rows: Tensor, route: Route, axis: ExpertAxis) -> Tensor:
         context.route = route
         context.axis = axis
-        return axis.all_to_all(rows.detach(), route)
+        return axis.all_to_all(rows, route)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
