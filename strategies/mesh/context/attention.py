@@ -28,7 +28,7 @@ def with_swapped_heads(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor
         heads = tensor.shape[1]
         if heads % ranks:  # several ranks need the same key-value head
             tensor = tensor.repeat_interleave(math.lcm(heads, ranks) // heads, 1)
-        return tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4)
+        return torch.unflatten(tensor, 1, (ranks, -1)).permute(1, 3, 0, 2, 4)
 
     # One all-to-all carries all three.
     parts = [for_each_rank(tensor) for tensor in (query, key, value)]
