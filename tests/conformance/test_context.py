@@ -396,7 +396,7 @@ def copies_differ(lite):
 @pytest.mark.parametrize(
     ("run", "mesh", "cause"),
     [
-        pytest.param(one_rank_reads_an_output, "mesh:context=2", "rank 0: .*along the context axis", marks=slow),
+        pytest.param(one_rank_reads_an_output, "mesh:context=2", "rank 0: .*hidden states of model", marks=slow),
         (batches_differ, "mesh:context=2", "different values for its argument"),
         pytest.param(copies_differ, "mesh:replicate=2,context=2", r"weight `model\.norm\.weight\[8:16", marks=slow),
     ],
