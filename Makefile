@@ -72,9 +72,10 @@ grid-test: $(VENV)/ready
 	LITE_TEST_FULL_SIZE=1 $(BIN)/pytest -q -s --timeout 3600 tests/strategies/grid/test_disco.py
 
 mesh-test: $(VENV)/ready
-	LITE_TEST_MESHES=1 $(BIN)/pytest -q tests/conformance/test_meshes.py tests/examples/test_finetune_lm.py \
+	LITE_TEST_MESHES=1 $(BIN)/pytest -q -n 2 --dist loadfile \
+		tests/conformance/test_meshes.py tests/examples/test_finetune_lm.py \
 		tests/conformance/test_experts.py tests/strategies/test_experts.py tests/test_balancing_loss.py \
-		tests/conformance/test_context.py \
+		tests/conformance/test_context.py tests/check/test_meshes.py \
 		$(addprefix tests/strategies/test_,mesh_strategy.py model_parallel.py tensor.py pipeline_meshes.py)
 
 # torch_xla 2.9 needs torch 2.9, which is also the oldest that Lite supports.
