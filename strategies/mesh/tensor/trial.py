@@ -29,7 +29,7 @@ from .copies import MadeUp, ModelCopy, widened
 from .draws import OwnDraws
 
 if TYPE_CHECKING:
-    from ..context import ContextAxis
+    from ..context.axis import ContextAxis
 
 _CALL = "the trial of a model that is split along the tensor or the context axis"
 #: Relative to a tensor's norm. Rounding in float32 stays far below it.
