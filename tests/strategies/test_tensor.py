@@ -379,10 +379,11 @@ def t5_and_repeated_heads_generate_and_show_their_attention(lite):
         (functools.partial(llama, num_key_value_heads=1, attn_implementation="eager"), "attentions"),
     ):
         model = lite.setup(plain(build).eval())
-        found, expected = (each.generate(tokens(2), **options) for each in (model, plain(build).eval()))
-        assert_close((found.sequences, found[shown]), (expected.sequences, expected[shown]), 1e-5)
+        # Before any forward, after which FSDP keeps its root unit gathered.
         held = sum(getattr(weight, "to_local", weight.detach)().numel() for weight in model.parameters())
         assert held <= 1.15 * sum(weight.numel() for weight in model.parameters()) / lite.world_size
+        found, expected = (each.generate(tokens(2), **options) for each in (model, plain(build).eval()))
+        assert_close((found.sequences, found[shown]), (expected.sequences, expected[shown]), 1e-5)
 
 
 @case
