@@ -110,7 +110,7 @@ clients-test: $(CLIENTS)/ready
 		'tests/test_adapters.py::test_every_private_name_exists[lite.integrations.wandb]'
 
 # The core suite: all that needs no engine but torch's own.
-CORE_PACKAGES := -e '.[safetensors,tensorboard]' datasets hypothesis pytest pytest-timeout pytest-xdist schedulefree torchmetrics transformers
+CORE_PACKAGES := -e '.[safetensors,tensorboard]' datasets hypothesis peft pytest pytest-timeout pytest-xdist schedulefree torchmetrics transformers
 CORE_OPTIONS := -q -n 2 --dist loadfile -k 'not deepspeed and not ddp_sharded'
 CORE_TESTS := $(addprefix tests/,conformance data checkpoint wrappers loggers strategies/test_ddp.py \
 	collectives/test_ops.py collectives/test_hangs.py launch/test_starting.py test_precision.py test_accumulate.py)

@@ -11,6 +11,9 @@ the block's end `replay` runs those launches strictly in order, so a fault shows
 import tempfile
 from contextlib import ExitStack, contextmanager
 
+import pytest
+import torch
+
 from tests.strict_nccl.backend import WITH_GLOO, acting_as_nccl, read_launches
 from tests.strict_nccl.placement import on_host, tracking_placement
 from tests.strict_nccl.replay import NCCLFault, replay
@@ -26,6 +29,8 @@ def strict_nccl(backend=WITH_GLOO):
     Args:
         backend: What the job seems to run on: Lite's default for GPUs, or "nccl", which takes no CPU tensors at all.
     """
+    if torch.__version__ < "2.13":
+        pytest.skip("this torch's dispatcher does not tell which reduction a collective has")
     launches = {}
     with tempfile.TemporaryDirectory() as folder:
         with ExitStack() as stack:
