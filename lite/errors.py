@@ -68,3 +68,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"`{error.name}` is not installed. It comes with the extra `lite-torch[{extra}]`: "
             f"run `pip install '.[{extra}]'` in Lite's checkout."
         ) from None
+
+
+def is_success(error: BaseException | None) -> bool:
+    """Whether code that ended with this exception, or with none, ended well."""
+    return error is None or (isinstance(error, SystemExit) and not error.code)

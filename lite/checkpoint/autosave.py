@@ -25,7 +25,7 @@ from lite.checkpoint.lock import FolderLock
 from lite.checkpoint.shards import UnfinishedCheckpoint, remove_checkpoint
 from lite.checkpoint.stop_signal import StopSignal
 from lite.checkpoint.storage import Kind, Location, check_writable, final_name, reading, writing
-from lite.errors import MisconfigurationException, check_count
+from lite.errors import MisconfigurationException, check_count, is_success
 
 
 def checkpoint_name(steps: int) -> str:
@@ -360,7 +360,7 @@ class AutoSaver:
             self._checkpoints.background.at_end(kind, error, trace)
             if self._failure_at_exit is not None:
                 raise self._failure_at_exit
-            if _is_success(error) and not self._job.ending.stop_signal:
+            if is_success(error) and not self._job.ending.stop_signal:
                 self._save_last_step()
                 if stop := self._signal.now():
                     self._stop(stop)
@@ -372,10 +372,6 @@ class AutoSaver:
         self._job.ending.watch_pass = None
         if self._lock is not None:
             self._lock.release()
-
-
-def _is_success(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and not error.code)
 
 
 def _end_before_exit(reference: "weakref.ref[AutoSaver]") -> None:

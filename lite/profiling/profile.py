@@ -15,6 +15,7 @@ from lite.checkpoint import AutoSaver, Checkpoints
 from lite.collectives.wait_tracker import WaitTracker
 from lite.data.loader import LiteDataLoader
 from lite.data.passes import END
+from lite.errors import is_success
 from lite.loggers.padding import Padding
 from lite.profiling.phases import Phase, Stopwatch
 from lite.profiling.report import Measured, table
@@ -130,8 +131,7 @@ class Profile:
     def _at_end(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._trace is not None and self._steps < _TRACED_STEPS:
             self._trace.stop()
-        has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
-        if has_failed and not self._job.ending.stop_signal:  # the other ranks may be anywhere
+        if not (is_success(error) or self._job.ending.stop_signal):  # the other ranks may be anywhere
             return
         ranks = self._job.loop_channel.meet("the end of the profile", self._measure())
         if None in ranks:

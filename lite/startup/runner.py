@@ -15,7 +15,7 @@ from lite.adapters.environment import PROFILE_FOLDER
 from lite.adapters.exits import Outcome, ScriptEnd
 from lite.collectives.packing import dumps
 from lite.collectives.watchdog import FINISHED
-from lite.errors import CollectiveError, MisconfigurationRuntimeError
+from lite.errors import CollectiveError, MisconfigurationRuntimeError, is_success
 from lite.integrations import hydra
 from lite.loggers.reporter import Reporter
 from lite.loggers.start_line import StartLine
@@ -154,7 +154,7 @@ class Runner:
         def clean_up_now() -> None:
             """The script is destroying the groups, perhaps in a `finally`, and a last save needs them."""
             error = sys.exception()
-            if error is None or (isinstance(error, SystemExit) and not error.code):
+            if is_success(error):
                 meet_once()
             self.job.cleanup.__exit__(None if error is None else type(error), error, None)
 

@@ -18,7 +18,7 @@ from torch.distributed import rpc
 
 from lite.collectives.status import peer_ended_error
 from lite.collectives.watchdog import FINISHED
-from lite.errors import CollectiveError, MisconfigurationException
+from lite.errors import CollectiveError, MisconfigurationException, is_success
 from lite.runtime.cluster import LOOPBACK_INTERFACE
 from lite.runtime.job import Job
 from lite.runtime.launch.in_place import after_leaving
@@ -122,7 +122,7 @@ class Service:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.returned.set()
         exiting_on = _signal_behind(error)
-        succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
+        succeeded = is_success(error)
         if self.job.ending.stop_signal or (exiting_on and self._end is _End.FINISHED):
             self._end = _End.SAVED
         try:
