@@ -3,7 +3,6 @@
 The classes here run plain PyTorch on one device. A strategy overrides what its engine does differently.
 """
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -384,15 +383,6 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
         else:
             gradients.append(parameter.grad)
     return gradients
-
-
-def whole_if_stored(weights: Mapping[str, Any]) -> Any:
-    """A copy of the mapping, its version metadata included, in which every tensor can be read."""
-    readable: Any = copy.copy(weights)
-    for key, value in weights.items():
-        if not isinstance(value, Tensor):
-            readable[key] = whole(value)
-    return readable
 
 
 def _copy_into(target: Any, value: Tensor) -> None:

@@ -224,10 +224,6 @@ class Strategy(StrategyMembers):
         return torch.stack(parts).sum()
 
 
-#: For engines that have not dropped it yet.
-SkipInitialization = nullcontext
-
-
 def _built_in(name: str, **options: Any) -> Strategy:
     strategy: Strategy = getattr(importlib.import_module("lite.strategies"), name)(**options)
     return strategy
@@ -260,8 +256,6 @@ _ROWS: dict[str, tuple[str, dict[str, Any]]] = {
     "bmuf": ("BMUFStrategy", {}),
     "rpc": ("RPCStrategy", {}),
 }
-#: Scripts registered these names themselves before Lite had them.
-_REPLACEABLE = {"deepspeed_stage_1_offload", "fsdp_cpu_offload", "mesh"}
 STRATEGIES: dict[str, Callable[[], Strategy]] = {
     name: partial(_built_in, class_name, **options) for name, (class_name, options) in _ROWS.items()
 }
@@ -276,7 +270,7 @@ def register_strategy(name: str, factory: Callable[..., Strategy], **options: An
         options: The keyword arguments for `factory`.
     """
     key = choice_name(name)
-    if key in _ROWS.keys() - _REPLACEABLE or key == "auto":
+    if key in _ROWS or key == "auto":
         raise MisconfigurationException(f"The strategy name {key!r} is one of Lite's own. Choose another.")
     if not callable(factory):
         raise MisconfigurationException(f"`register_strategy` takes a Strategy subclass, but got {factory!r}.")

@@ -19,7 +19,7 @@ from lite.plugins.collectives import TorchCollective
 from lite.precision import PrecisionPlugin
 from lite.runtime.peaks import peak_by_name
 from lite.strategies import DDPStrategy, FSDPStrategy, register_strategy
-from lite.strategy import STRATEGIES, make_strategy
+from lite.strategy import make_strategy
 from lite.utilities import (
     AttributeDict,
     ThroughputMonitor,
@@ -55,15 +55,17 @@ def test_the_members_of_the_object_and_its_strategy():
     assert CUDAAccelerator.is_available() == (torch.cuda.device_count() > 0)
 
 
-def test_a_script_may_use_those_names_for_things_of_its_own(monkeypatch):
+def test_a_script_may_use_those_names_for_things_of_its_own():
     lite = LightningLite("cpu")
     lite.accelerator = "mine"
     lite.strategy.precision = 16
     assert (lite.accelerator, lite.strategy.precision) == ("mine", 16)
+
+
+def test_fabrics_strategy_names_are_lites_own():
+    with pytest.raises(MisconfigurationException, match="one of Lite's own"):
+        register_strategy("fsdp_cpu_offload", DDPStrategy)
     assert make_strategy("fsdp_cpu_offload").cpu_offload
-    monkeypatch.setitem(STRATEGIES, "fsdp_cpu_offload", None)
-    register_strategy("fsdp_cpu_offload", DDPStrategy)
-    assert type(make_strategy("fsdp_cpu_offload")) is DDPStrategy
 
 
 @pytest.mark.parametrize(
