@@ -54,12 +54,13 @@ class LightningLite(LiteMembers):
     Args:
         accelerator: 'cpu', 'cuda', 'mps', 'gpu' (CUDA, else MPS) or 'tpu' (one device). Absent hardware is an error.
             The default, 'auto', is CUDA, else MPS, else the CPU; several processes never run on MPS.
-        strategy: A name such as 'ddp', 'fsdp' or 'deepspeed_stage_3', or a `Strategy`. The default is
-            'single_device' for one device and 'ddp' for several.
+        strategy: A name such as 'ddp', 'fsdp', 'deepspeed_stage_3' or 'mesh:shard=2,tensor=2', or a `Strategy`. The
+            default is 'single_device' for one device and 'ddp' for several.
         devices: Per machine: a count, a list of indices, or -1 or 'auto' for all. The default is all GPUs, or one
             process on the CPU.
         num_nodes: The number of machines.
-        precision: 32, 64, 16, 'bf16', '16-true' or 'bf16-true'.
+        precision: '32-true' (the default), 'bf16-mixed', '16-mixed', 'bf16-true', '16-true' or '64-true'. 32, 'bf16',
+            16 and 64 are short for the first three and the last.
         plugins: One `PrecisionPlugin`, in place of `precision`.
         gpus: LightningLite 1.7's spelling of `accelerator='gpu'` with `devices`.
         tpu_cores: The same for 'tpu'.
@@ -183,12 +184,12 @@ class LightningLite(LiteMembers):
 
     @property
     def data_parallel_rank(self) -> int:
-        """Which share of the data this rank gets, from 0. Tensor, pipeline and grid ranks get the same one."""
+        """Which shard of the data this rank gets, from 0. Tensor, context, pipeline and grid ranks share one."""
         return self._lite_job.mesh.data_index if self._lite_job.in_step else 0
 
     @property
     def data_parallel_size(self) -> int:
-        """The number of shares into which the data is split. Divide a global batch size by this."""
+        """The number of shards into which the data is split. Divide a global batch size by this."""
         return self._lite_job.mesh.data_count if self._lite_job.in_step else 1
 
     @property
@@ -198,7 +199,7 @@ class LightningLite(LiteMembers):
 
     @property
     def strategy(self) -> Any:
-        """The Strategy in use. Some have members of their own, hence the open type."""
+        """The `Strategy` in use. Some have methods of their own, such as BMUF's `synchronize`."""
         return self._lite_training.strategy
 
     # Wrap
@@ -213,16 +214,18 @@ class LightningLite(LiteMembers):
         keep_logits: bool = True,
         _reapply_compile: bool = True,
     ) -> Any:
-        """Return the wrapped model; with optimizers, that and each wrapped optimizer, then the scheduler if given.
+        """Prepare a model and its optimizers for the device, precision and strategy.
+
+        Returns the wrapped model, or with optimizers a tuple: the model, each optimizer, and the scheduler if given.
 
         Args:
             model: A plain or compiled module. Every rank passes the same architecture, and starts from rank 0's
                 weights.
             optimizers: The model's optimizers. Use the returned ones from now on.
             scheduler: Returned as it is, for Fabric scripts. Schedulers need no setup.
-            move_to_device: Whether to move the model to this rank's device. The sharding engines always do.
+            move_to_device: Whether to move the model to this rank's device. FSDP and DeepSpeed always do.
             keep_logits: If False, a transformers model that is called with `labels` computes its loss in chunks, for
-                the tokens that have a label, and `.logits` refuses use. The loss and the gradients stay the same.
+                the tokens that have a label, and using `.logits` raises. The loss and the gradients stay the same.
             _reapply_compile: Accepted for Fabric scripts. A compiled model stays compiled either way.
         """
         check_unwrapped(optimizers, Optimizer, "setup")
@@ -241,7 +244,7 @@ class LightningLite(LiteMembers):
 
         Args:
             module: A plain or compiled module.
-            move_to_device: Whether to move the model to this rank's device. The sharding engines always do.
+            move_to_device: Whether to move the model to this rank's device. FSDP and DeepSpeed always do.
             _reapply_compile: Accepted for Fabric scripts. A compiled model stays compiled either way.
             keep_logits: As in `setup`.
         """
@@ -256,7 +259,7 @@ class LightningLite(LiteMembers):
         return LiteModule(module, handle, self._lite_training.setups.record(handle))
 
     def setup_optimizers(self, *optimizers: Optimizer) -> Any:
-        """Return one wrapped optimizer, or a tuple of them.
+        """Prepare optimizers apart from their model. Returns one wrapped optimizer, or a tuple of them.
 
         Args:
             optimizers: Made before or after their model was set up.
@@ -286,13 +289,13 @@ class LightningLite(LiteMembers):
         shard: bool | None = None,
         use_distributed_sampler: bool = True,
     ) -> Any:
-        """Return one wrapped loader, or a list of them.
+        """Make loaders yield this rank's samples, on its device. Returns one wrapped loader, or a list of them.
 
         Args:
             loaders: torch `DataLoader`s, as one process would use them.
             replace_sampler: Whether Lite may give each rank its share of the data.
             move_to_device: Whether batches arrive on this rank's device.
-            shard: True if Lite is to split the data among the ranks, False if the script has. None finds out.
+            shard: True if Lite is to split the data among the ranks, False if the script has. None detects it.
             use_distributed_sampler: Fabric's name for `replace_sampler`.
         """
         check_unwrapped(loaders, DataLoader, "setup_dataloaders", at_least_one=True)
@@ -312,7 +315,7 @@ class LightningLite(LiteMembers):
 
     @contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Build a model on its device and in its dtype; under stage 3 and FSDP, without ever holding it whole.
+        """A context that builds a model on its device and in its dtype. Under FSDP and ZeRO-3, no rank holds it all.
 
         Args:
             empty_init: Whether to skip the random initializers, for a model that is about to be loaded. Weights that
@@ -327,7 +330,7 @@ class LightningLite(LiteMembers):
 
     @contextmanager
     def whole_weights(self, model: nn.Module) -> Iterator[None]:
-        """Inside, the model's parameters are whole, ordinary tensors, and changes to them are kept.
+        """A context that gathers a sharded model's parameters into ordinary tensors, and keeps changes to them.
 
         Every rank enters it. On leaving, all keep rank 0's values, and a weight that only other ranks changed raises.
 
@@ -351,7 +354,7 @@ class LightningLite(LiteMembers):
 
     @contextmanager
     def init_tensor(self) -> Iterator[None]:
-        """Create tensors on the device and in the precision's dtype."""
+        """A context that creates tensors on this rank's device and in the precision's dtype."""
         with self._lite_job.precision.init_context(), self.device:
             yield
 
@@ -394,8 +397,8 @@ class LightningLite(LiteMembers):
             loss: The mean over this rank's batch.
             args: Passed on to `Tensor.backward`, as `kwargs` are.
             model: The model that is being trained. DeepSpeed needs it when there are several.
-            rescale: True if the loss is a mean over its batch, which Lite gives its share of the step. False if the
-                script has weighted it, fillers included. Unset means True, but is refused where both could be meant.
+            rescale: True if the loss is a mean over its batch: Lite multiplies it by the batch's fraction of the step.
+                False if the script has weighted it. Unset means True, but raises if the script may have weighted it.
         """
         if loss is None:
             loss = kwargs.pop("tensor", None)  # Fabric's keyword, without a decorator's cost on every step
@@ -405,7 +408,7 @@ class LightningLite(LiteMembers):
         self._lite_training.backward(loss, chosen, args, kwargs, rescale)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The precision of the model's methods, for code outside them."""
+        """A context that applies the precision to code outside the model's methods."""
         return self._lite_job.precision.forward_context()
 
     @also_spelled(module="model")
@@ -438,7 +441,7 @@ class LightningLite(LiteMembers):
     @also_spelled(module="model")
     @contextmanager
     def no_backward_sync(self, model: nn.Module, enabled: bool = True) -> Iterator[None]:
-        """Keep the gradients of the forward and backward passes in here local, where the engine can.
+        """A context that skips the gradient all-reduce, like DDP's `no_sync`, if the strategy allows it.
 
         Args:
             model: The model that `setup` returned.
@@ -462,19 +465,21 @@ class LightningLite(LiteMembers):
         lengths: Iterable[float] | Callable[[Any], float] | None = None,
         max_tokens: int | None = None,
     ) -> Iterable[Window]:
-        """Windows of batches, whose mean losses add up to the gradient of one batch over all ranks.
+        """Group batches into windows for gradient accumulation: a window is the micro-batches of one optimizer step.
+
+        Lite scales each batch's mean loss, so that the window's gradient is that of one large batch over all ranks.
 
         Args:
             loader: A loader that is set up, or any iterable of this rank's batches.
             steps: The number of batches per window on each rank, by default 1. Step the optimizer after each window.
-            weight: Gives the number that a batch's loss is a mean over, such as its tokens. The default is its
-                samples, or the labels that count where a transformers model is called with `labels`.
+            weight: A function that counts what a batch's loss is a mean over, such as its tokens. The default is its
+                samples, or for a transformers model's own loss, its labels other than -100.
             samples: In place of `steps`, the number of samples per window over all ranks, on any process count.
             lengths: With `samples`, regroups each window into batches of like length, which saves their padding. A
                 length for each sample of the dataset, in tokens or frames, or a function of a sample. With a sequence
                 the ranks also get even work. The loss must not depend on which samples share a batch.
-            max_tokens: Bounds a regrouped batch's samples times its greatest length. The default is the largest batch
-                that the loader could have made. A longer sample gets a batch to itself.
+            max_tokens: The most tokens in a regrouped batch, padding included. The default is the largest batch that
+                the loader could have made. A longer sample gets a batch to itself.
         """
         if samples is not None:
             check_count("samples", samples)
@@ -497,7 +502,7 @@ class LightningLite(LiteMembers):
         This is the only way to train under a pipeline. Under `torch.no_grad()` it runs only the forward passes.
 
         Args:
-            window: One of those that `accumulate` gives.
+            window: An item of `accumulate`.
             step: Takes a batch and returns its mean loss.
             model: The model that is being trained. DeepSpeed needs it when there are several.
         """
@@ -509,7 +514,9 @@ class LightningLite(LiteMembers):
     # Talk
 
     def all_gather(self, data: Any, group: ProcessGroup | None = None, sync_grads: bool = False) -> Any:
-        """Give each leaf a leading rank axis (none on one process). Other objects become a list, one per rank.
+        """Stack the ranks' tensors along a new first dimension, which is left out on one process.
+
+        Numbers count as tensors. Any other object becomes a list with an item per rank.
 
         Args:
             data: Tensors, numbers and objects in any nesting, of the same structure and shapes on all ranks.
@@ -525,7 +532,7 @@ class LightningLite(LiteMembers):
         Args:
             data: Tensors and lists, in any nesting of dicts and tuples.
             dim: The dimension along which tensors are joined.
-            group: A process group that this rank belongs to. By default each share of the data counts once.
+            group: A process group that this rank belongs to. By default, one rank of each data shard counts.
             sync_grads: Whether gradients flow back to each rank's own part.
         """
         self._lite_training.accumulation.note_exchange(None if sync_grads else data)
@@ -533,11 +540,11 @@ class LightningLite(LiteMembers):
         return once_per_shard(self._lite_job, "all_concat", concat, group, needs_gradients=sync_grads)
 
     def all_reduce(self, data: Any, group: ProcessGroup | None = None, reduce_op: Any = "mean") -> Any:
-        """Reduce each leaf over the ranks, into new tensors. As a statement, it overwrites its tensors instead.
+        """Reduce tensors and numbers over the ranks, into new tensors. If the result is unused, it works in place.
 
         Args:
             data: Tensors and numbers in any nesting, of the same structure and shapes on all ranks.
-            group: A process group that this rank belongs to. By default each share of the data counts once.
+            group: A process group that this rank belongs to. By default, one rank of each data shard counts.
             reduce_op: 'mean', 'sum', 'min', 'max', 'product', or torch's `ReduceOp`.
         """
         job = self._lite_job
@@ -678,7 +685,9 @@ class LightningLite(LiteMembers):
         blocking: bool = True,
         filter: Mapping[str, Callable[[str, Any], bool]] | None = None,
     ) -> AutoSaver:
-        """Resume `state` from `folder`. The result's `step()` saves every `every` calls, and on SIGTERM or SIGUSR1.
+        """Load `state` from the newest checkpoint in `folder`, if there is one, and return an `AutoSaver`.
+
+        Its `step()` saves at an interval. On SIGTERM or SIGUSR1 it saves and exits.
 
         Args:
             folder: Holds this run's checkpoints and nothing else. A second live job there is refused.
@@ -717,7 +726,7 @@ class LightningLite(LiteMembers):
             print_beside_bars(*args, **kwargs)
 
     def progress(self, iterable: Iterable[T]) -> Progress[T]:
-        """Iterate with one bar on rank 0: the last logged values, the job's rates and the wait for data.
+        """Iterate with a progress bar on rank 0, which shows the loss, logged values, throughput and data wait.
 
         Args:
             iterable: A loader, the result of `accumulate`, or anything else.

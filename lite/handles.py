@@ -70,7 +70,7 @@ class Entry(nn.Module):
 
 
 class ModelHandle:
-    """Forward, gradient exchange and weights of one model.
+    """A strategy's object for one model: its forward, its gradient reduction and its weights.
 
     Args:
         module: The script's own model, on its device.
@@ -96,7 +96,7 @@ class ModelHandle:
 
     @property
     def syncs(self) -> bool:
-        """Whether a backward at this moment should exchange gradients."""
+        """Whether a backward at this moment should reduce gradients over the ranks."""
         return not (self.sync_paused or self.window.continues)
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -117,7 +117,7 @@ class ModelHandle:
         """Called on every model, whether or not the loss depends on it."""
 
     def finish_sync(self) -> None:
-        """Exchange gradients that are still local. Called on all ranks before gradients are used."""
+        """Reduce gradients that are still local. Called on all ranks before gradients are used."""
 
     def before_clipping(self, parameters: list[Tensor]) -> None:
         """One of torch's functions is about to clip these parameters' gradients. All-reduce those that are local."""
@@ -162,7 +162,7 @@ class ModelHandle:
     # Saving and loading
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """The engine's local view. It never communicates."""
+        """This rank's `state_dict`, which may hold shards. It never communicates."""
         return self.module.state_dict(*args, **kwargs)
 
     def weights(self) -> dict[str, Any]:
@@ -204,7 +204,7 @@ class ModelHandle:
 
 
 class OptimizerHandle:
-    """Step, clipping and state of one optimizer.
+    """A strategy's object for one optimizer: its step, its clipping and its state.
 
     Args:
         optimizer: The script's own optimizer.
@@ -251,7 +251,7 @@ class OptimizerHandle:
     # The step
 
     def finish_sync(self) -> None:
-        """Exchange gradients that are still local. Called on all ranks before gradients are used."""
+        """Reduce gradients that are still local. Called on all ranks before gradients are used."""
         for model in self.models:
             model.finish_sync()
 
@@ -329,7 +329,7 @@ class OptimizerHandle:
     # Saving and loading
 
     def state_dict(self) -> dict[str, Any]:
-        """The engine's local view. It never communicates."""
+        """This rank's `state_dict`, which may hold shards. It never communicates."""
         return self.optimizer.state_dict()
 
     def state(self) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class MicroBatches(Protocol):
 
 
 class Strategy(StrategyMembers):
-    """How are model and optimizer spread out? Subclasses return handles that drive their engine.
+    """The base class of strategies, which spread model and optimizer over the ranks and return a handle for each.
 
     Args:
         start_method: 'popen' (start the script again), 'spawn' or 'fork'. The default is 'popen', or 'fork' in a

@@ -46,7 +46,7 @@ def saved_steps(folder: Location, suffix: str = "") -> list[int]:
 
 
 class AutoSaver:
-    """Made by `autosave`, and resumes as it is made.
+    """What `autosave` returns. It saves at an interval and on a stop signal, and resumes when it is created.
 
     Args:
         checkpoints: The job's saves and loads.

@@ -117,11 +117,11 @@ class LiteDataLoader:
         return gather_results(results, self._pass.as_handed_out, self._job)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's place in the data, which is that of the last update. It never communicates."""
+        """This rank's position in the data, as of the last backward or optimizer step. It never communicates."""
         return self._position.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the loop that was saved go on from its next batch. Peeks and evaluations before it do not move that.
+        """Restore the position, so that training continues with the next batch. An evaluation still gets all data.
 
         Args:
             state: What `state_dict` returned.
