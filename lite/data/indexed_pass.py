@@ -126,6 +126,7 @@ class IndexedPass(Pass):
         self.guessed = reader.dealer.unbatched or not (self._deal.started or hasattr(source, "__len__"))
         self.guessed |= reader.dealer.batches and not self._has_ledger
         self._is_padded = padding is not None
+        self.wants_padding = not reader.cuts_padding
         is_planned = reader.dealer.deals and self._deal.started and not self._has_ledger
         self._rounds = self._deal.plan if is_planned else self._deal.unpadded
         if padding is not None and self._rounds is None:

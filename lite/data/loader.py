@@ -114,6 +114,7 @@ class LiteDataLoader:
         if self._pass is None:
             raise MisconfigurationException("`loader.gather` joins the results of a pass. Iterate the loader first.")
         self._loops.tracker.repeating = None
+        self._loops.tracker.has_overlooked_padding = False
         return gather_results(results, self._pass.as_handed_out, self._job)
 
     def state_dict(self) -> dict[str, Any]:

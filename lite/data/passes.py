@@ -64,6 +64,8 @@ class Pass:
     guessed = True
     #: How many samples this rank gets, if the last of them is a repeat by the script's own DistributedSampler.
     padded_length: int | None = None
+    #: Whether the script has asked for that repeat, by `replace_sampler=False`.
+    wants_padding = False
     #: Whether all ranks take its steps together.
     in_step = True
     #: Whether an incomplete last window of `accumulate(samples=)` is left out.

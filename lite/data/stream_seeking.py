@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader
 
 from lite.adapters.data import replaced_attributes, workers_owned_by
@@ -34,9 +35,6 @@ from lite.seed import borrowed_generators, generators_checksum, random_state, se
 
 #: Of so many passes, a checkpoint keeps the lengths.
 _MOST_PASSES = 1000
-#: So many samples show whether streams that differ are parts of the data, or shuffles of all of it. Two shuffles of
-#: N samples begin with this number's square over N in common, so it serves up to about 20 million.
-COMPARED_SAMPLES = 16_384
 
 
 class Collated(NamedTuple):
@@ -57,15 +55,16 @@ class Collated(NamedTuple):
 class _Counter:
     """Stands in for a loader's `collate_fn` and `worker_init_fn`, to count the samples whatever a batch's class is."""
 
-    def __init__(self, loader: DataLoader[Any], marks: int = 0, keeps_samples: bool = False, shard: int = 0) -> None:
-        self._keeps_samples = keeps_samples
-        self.marks_left = marks // max(1, loader.num_workers)
+    def __init__(self, stream: "SeekableStream") -> None:
+        loader = stream.loader
+        self._keeps_samples = stream.keeps_samples
+        self._marks = stream.may_overlap.share_memory_() if loader.num_workers else stream.may_overlap
         self._collate_fn = loader.collate_fn
         self._worker_init_fn = loader.worker_init_fn
         self._is_batched = loader.batch_size is not None
         self._generators_at_start: tuple[int, ...] | None = None
         #: The data-parallel shard for which each batch is collated a second time, or 0 for none.
-        self.shard = shard
+        self.shard = stream.collating_shard
 
     def start_worker(self, worker_id: int) -> None:
         if self._worker_init_fn is not None:
@@ -74,8 +73,7 @@ class _Counter:
 
     def __call__(self, samples: Any) -> Collated:
         size = len(samples) if self._is_batched else None
-        marks = tuple(map(fingerprint, samples if self._is_batched else [samples])) if self.marks_left > 0 else ()
-        self.marks_left -= len(marks)
+        marks = tuple(map(fingerprint, samples if self._is_batched else [samples])) if self._marks else ()
         uncollated = Uncollated(samples).copy() if self._keeps_samples else None
         batch, own_batch = self._collated_twice(samples) if self.shard else (self._collate_fn(samples), None)
         drew = self._generators_at_start is not None and self._generators_at_start != generators_checksum()
@@ -106,14 +104,14 @@ class SeekableStream:
         self.counts = iterates_plainly(loader)
         #: Of the batch that was read last, all but the batch itself.
         self.latest = Collated(None, 0)
-        #: Of how many samples the next pass takes fingerprints.
-        self.samples_to_mark = 0
+        #: Whether the ranks still compare their samples. It is a tensor, so that workers can see it change.
+        self.may_overlap = torch.tensor(False, device="cpu")
         #: Whether the next pass brings each batch's samples along.
         self.keeps_samples = False
         #: As `_Counter.shard`, for the next pass.
         self.collating_shard = 0
         #: That of the latest pass.
-        self.counter = _Counter(loader)
+        self.counter = _Counter(self)
         #: How many batches each pass has asked the stream for.
         self.pass_lengths: list[int] = []
         self._first_random: dict[str, Any] | None = None
@@ -182,7 +180,7 @@ class SeekableStream:
         return state
 
     def iterate(self) -> Iterator[Any]:
-        counter = self.counter = _Counter(self.loader, self.samples_to_mark, self.keeps_samples, self.collating_shard)
+        counter = self.counter = _Counter(self)
         borrowed = {"collate_fn": counter, "worker_init_fn": counter.start_worker} if self.counts else {}
         with (
             guarded_workers(),

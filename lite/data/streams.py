@@ -1,7 +1,6 @@
 """Passes over an IterableDataset, and how the ranks share them."""
 
 import math
-import operator
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain, count, islice
@@ -10,10 +9,11 @@ from typing import Any
 from torch.utils.data import DataLoader, default_collate
 
 from lite.data.keys import mixed
+from lite.data.overlap import Overlap
 from lite.data.passes import END, SPLIT_BY_SCRIPT, STEP, Pass, Request, Split
 from lite.data.rounds import BATCH_ROOM, Ending, Ledger, Place, Reading, from_readings, in_rounds
 from lite.data.splits import unclear_split
-from lite.data.stream_seeking import COMPARED_SAMPLES, Collated, SeekableStream
+from lite.data.stream_seeking import Collated, SeekableStream
 from lite.data.stream_state import Landmark, Trail, fingerprint, own_state, state_keeper
 from lite.data.uncollated import refuse_own_iteration
 from lite.errors import CollectiveError, MisconfigurationException
@@ -36,6 +36,7 @@ class StreamReader(SeekableStream):
             self.split = Split.NONE
         elif shard is None:
             self.split = Split.UNDECIDED
+            self.may_overlap.fill_(True)
         else:
             self.split = Split.BY_LITE if shard else Split.BY_SCRIPT
 
@@ -101,7 +102,6 @@ class StreamReader(SeekableStream):
                 self.split = Split.BY_SCRIPT
             elif position["shards"] > 1 and position["read"]:
                 self.split = Split.BY_LITE
-        self.samples_to_mark = COMPARED_SAMPLES if self.split is Split.UNDECIDED else 0
         may_split_itself = self.split in (Split.UNDECIDED, Split.BY_SCRIPT)
         collates_alike = not (self.loader.num_workers or self.keeps_samples or self.job.reproducible)
         may_draw = self.loader.batch_size is not None and self.loader.collate_fn is not default_collate
@@ -125,11 +125,11 @@ class StreamReader(SeekableStream):
             self.split = Split.BY_SCRIPT
             self.job.say_once(
                 "the stream starts with different batches on the ranks, so it is taken as already split "
-                "(`shard=False`)."
+                "(`shard=False`). Unless you pass that, Lite stops the run if the ranks turn out to share samples."
             )
         elif first:
             self.split = Split.BY_LITE
-            self.counter.shard = self.counter.marks_left = 0
+            self.counter.shard = 0
             self.job.say_once(
                 "the stream starts with the same batch on every rank, so its batches are dealt out (`shard=True`)."
             )
@@ -158,8 +158,7 @@ class StreamPass(Pass):
         self._read = 0
         self._skipped = 0
         self._ended = False
-        #: The fingerprints of this rank's first samples.
-        self._marks: list[bytes | None] = []
+        self._overlap = Overlap()
         #: For a stream that is dealt out, which has to shuffle alike on all ranks, and with `reproducible=True`.
         self._common: CommonGenerators | None = None
         #: Their state before each of the latest reads, since a batch that no update has followed is read again.
@@ -204,8 +203,7 @@ class StreamPass(Pass):
                 self._common = PrivateGenerators(saved_common)
             self._common = self._common or self._keyed_generators(self.key.key)
             batches = _read_under(self._common, batches)
-        is_guess = reader.split is Split.UNDECIDED
-        if is_guess:
+        if reader.split is Split.UNDECIDED:
             with self._common.in_use() if self._common is not None and self.key is None else nullcontext():
                 first = list(islice(batches, 1))
             reader.decide_split(first, self._start["generators"])
@@ -214,6 +212,7 @@ class StreamPass(Pass):
             self._common = None
         self.in_step = reader.split is not Split.NONE or reader.job.cluster.world_size == 1
         if reader.split is Split.BY_LITE:
+            reader.may_overlap.fill_(False)
             if self._common is None and saved_common is not None:
                 self._common = CommonGenerators(saved_common)
             self._common = self._common or self._rank_zeros_generators()
@@ -224,7 +223,7 @@ class StreamPass(Pass):
                 self._common = CommonGenerators(saved_common or random_state())
                 batches = _read_under(self._common, batches)
             self.batches = self.in_lockstep(self._noting_sizes(batches), reader.job)
-            if is_guess:
+            if reader.may_overlap:
                 self.batches = self._refusing_overlap(self.batches)
         else:
             self.batches = self._noting_sizes(batches)
@@ -232,7 +231,7 @@ class StreamPass(Pass):
     def _noting_sizes(self, batches: Iterator[Collated]) -> Iterator[Any]:
         for collated in batches:
             self._sizes.append(collated.size)
-            self._marks += collated.marks
+            self._overlap.add(collated.marks)
             if self.is_uncollated:
                 yield collated.uncollated
             elif collated.own_batch is not None and self._reader.split is Split.BY_SCRIPT:
@@ -242,26 +241,14 @@ class StreamPass(Pass):
 
     def _refusing_overlap(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Streams that differ may be shuffles of the same samples, each under its rank's own seed."""
-        step = 0
+        reader = self._reader
         for step, batch in enumerate(batches, 1):
-            if step.bit_count() == 1 and step <= COMPARED_SAMPLES:
-                self._compare_samples()
+            if step.bit_count() == 1:
+                self._overlap.refuse_if_shared(reader.job)
             yield batch
-        if step < COMPARED_SAMPLES:
-            self._compare_samples()
-
-    def _compare_samples(self) -> None:
-        job = self._reader.job
-        own = {mark: place for place, mark in enumerate(self._marks)}
-        of_rank_zero = job.channel.broadcast(STEP, own)
-        # Duplicates that are neighbours in the data go to different ranks at about the same place.
-        nearby = len(own) // 64
-        shared = sum(abs(own[mark] - of_rank_zero[mark]) >= nearby for mark in own.keys() & of_rank_zero.keys())
-        # Data has duplicates, but then each part has some too. A split may also be padded with one sample.
-        duplicates = len(self._marks) - len(own)
-        by_chance = 8 * duplicates + min(8, 1 + len(own) // 2)
-        if job.channel.reduce(STEP, job.mesh.data_index > 0 and shared > by_chance, operator.or_):
-            raise unclear_split("The ranks' streams differ, but have samples in common")
+        self._overlap.refuse_if_shared(reader.job)
+        if self._saved is None:
+            reader.may_overlap.fill_(False)
 
     def reading(self, batch: Any, step: int) -> Reading:
         """A loader subclass has batched an unknown number of samples. In a class of its own, the arrays show that."""

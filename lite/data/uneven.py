@@ -80,6 +80,8 @@ class BatchTracker:
         self.repeating: weakref.ref[Pass] | None = None
         #: Whether it had a filler, on which the script has neither trained nor updated a metric.
         self._is_overlooked = False
+        #: Whether an evaluation has ended in a sample that the script's DistributedSampler repeats.
+        self.has_overlooked_padding = False
         #: How many results, one per sample, the script has with the repeats: of the batch, and later of the pass.
         self.rows_with_repeats = 0
         #: What is patched for the sake of the current batch only.
@@ -97,11 +99,13 @@ class BatchTracker:
             self.repeating = weakref.ref(current)
             self._is_overlooked = is_filler
             self.rows_with_repeats = current.size(step)
+            self.has_overlooked_padding |= not (is_filler or current.wants_padding)
         elif torch.is_grad_enabled():
             self.repeating = None
         uneven = current.uneven(step) if job.mesh.data_count > 1 else None
         if not torch.is_grad_enabled():
             return
+        self.has_overlooked_padding = False
         if current not in self._sources:
             self._sources[current] = Source(current.ending(), list(map(weakref.ref, _tensors(batch))))
         source = self._sources[current]
@@ -131,7 +135,7 @@ class BatchTracker:
 
     def note_update(self, is_step: bool = False) -> list[Source]:
         """The script trains, on the batches that were handed out since it last did. Returns their sources."""
-        self._is_overlooked = False
+        self._is_overlooked = self.has_overlooked_padding = False
         fresh = [source for source in list(self._sources.values()) if source.new_batches]
         if fresh:
             self.previously_in_use = self.in_use
@@ -220,16 +224,29 @@ class BatchTracker:
         """False inside a loop that may yet train on it."""
         return self.repeating is not None and self._is_overlooked and self.repeating() not in self._sources
 
-    def report_filler(self, refuses: bool) -> None:
-        assert self._job is not None
-        message = (
-            "The last pass over a loader had too few samples left for all ranks, so rank "
-            f"{self._job.cluster.global_rank} got a filler, a repeated sample, and the script's metrics count it "
-            "twice. Leave a batch out while `loader.is_filler` is true, or collect the results with `loader.gather`, "
-            "or update torchmetrics inside a loop that does not read ahead."
+    def report_padding(self, refuses: bool) -> None:
+        self._report(
+            "a sample that the script's `DistributedSampler` repeats as padding, and a sum over the ranks counts it "
+            "twice. Leave the sampler out, or collect the results with `loader.gather`. To keep the padding, pass "
+            "`replace_sampler=False` to `setup_dataloaders`.",
+            refuses,
         )
+
+    def report_filler(self, refuses: bool) -> None:
+        self._report(
+            "a filler, a repeated sample, and the script's metrics count it twice. Leave a batch out while "
+            "`loader.is_filler` is true, or collect the results with `loader.gather`, or update torchmetrics inside a "
+            "loop that does not read ahead.",
+            refuses,
+        )
+
+    def _report(self, repeat: str, refuses: bool) -> None:
+        assert self._job is not None
+        rank = self._job.cluster.global_rank
+        message = f"The last pass over a loader had too few samples left for all ranks, so rank {rank} got {repeat}"
         if refuses:
             self.repeating = None
+            self.has_overlooked_padding = False
             raise MisconfigurationException(message)
         self._job.notes.say_once(message)
 

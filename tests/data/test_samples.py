@@ -264,6 +264,27 @@ def test_a_filler_that_an_evaluation_overlooks_is_not_counted(join, capfd):
     assert capfd.readouterr().err.count("Lite: The last pass") == 1
 
 
+def test_a_distributed_samplers_padding_is_not_summed_unless_the_script_asks_for_it():
+    @torch.no_grad()
+    def run(lite):
+        def evaluate(size, **options):
+            plain = DataLoader(range(size), 2, sampler=DistributedSampler(range(size), shuffle=False))
+            loader = lite.setup_dataloaders(plain, **options)
+            return loader, torch.cat(list(loader))
+
+        assert lite.all_reduce(len(evaluate(6)[1]), reduce_op="sum") == 6
+        assert lite.all_reduce(len(evaluate(5, replace_sampler=False)[1]), reduce_op="sum") == 6
+        loader, seen = evaluate(5)
+        assert lite.all_gather(seen).T.flatten()[:5].tolist() == loader.gather(seen).tolist() == [0, 1, 2, 3, 4]
+        assert lite.all_reduce(1, reduce_op="sum") == 2
+        _, seen = evaluate(5)
+        if lite.global_rank == 1:  # it raises before it sends anything
+            with pytest.raises(MisconfigurationException, match=r"rank 1 got .* padding.*replace_sampler=False"):
+                lite.all_reduce(seen.sum(), reduce_op="sum")
+
+    on_ranks(run)
+
+
 def test_a_distributed_sampler_fills_windows_of_samples():
     def run(lite):
         loader = DataLoader(values(12), 2, sampler=DistributedSampler(values(12), shuffle=False))

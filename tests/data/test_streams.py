@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lite import CollectiveError, MisconfigurationException, seed_everything
+from lite.data import overlap
 from tests.support import assert_close, on_ranks
 
 
@@ -173,6 +174,24 @@ def test_shuffles_of_all_samples_under_each_ranks_own_seed_are_no_split():
         return len(torch.cat(list(lite.setup_dataloaders(DataLoader(Stream(digits), 8)))))
 
     assert on_ranks(run) == [200, 200]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_shuffles_that_begin_with_nothing_in_common_are_refused_later_and_after_a_peek(workers, monkeypatch):
+    monkeypatch.setattr(overlap, "_KEPT_SAMPLES", 64)
+
+    def run(lite):
+        def loader(files):
+            samples = [1000 * file + row for file in files for row in range(256)]
+            return lite.setup_dataloaders(DataLoader(Stream(samples), 128, num_workers=workers))
+
+        shuffled = loader([[0, 1, 2, 3, 4, 5, 6, 7], [7, 6, 5, 4, 3, 2, 1, 0]][lite.global_rank])
+        next(iter(shuffled))
+        with pytest.raises(MisconfigurationException, match="samples in common"):
+            list(shuffled)
+        return len(list(loader(range(lite.global_rank, 8, 2))))
+
+    assert on_ranks(run) == [8, 8]
 
 
 class Graphs:
