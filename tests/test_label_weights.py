@@ -197,6 +197,34 @@ def test_only_a_call_whose_own_loss_is_used_counts(loss_of):
     assert_close(window_gradients(build(), loss_of), plain_gradients(build(), loss_of), 1e-6)
 
 
+#: Each is another function of the model's loss in each batch.
+NO_MEANS = {
+    "a preference": lambda model, batch: -F.logsigmoid(0.1 * (4 - own_loss(model, batch))),
+    "a sum": lambda model, batch: own_loss(model, batch) * int(batch["attention_mask"].sum()),
+    "a reward": lambda model, batch: own_loss(model, batch) * batch["input_ids"].float().mean(),
+}
+
+
+@pytest.mark.parametrize("name", NO_MEANS)
+def test_a_loss_that_is_no_multiple_of_the_models_is_refused_until_it_has_a_weight(name):
+    with pytest.raises(MisconfigurationException, match=r"not the same multiple.*`weight=`"):
+        in_windows(LightningLite("cpu"), loss_of=NO_MEANS[name])
+    plain = build()
+    sum(NO_MEANS[name](plain, batch) / 3 for batch in DataLoader(samples(), 3)).backward()
+    weighted = window_gradients(build(), NO_MEANS[name], steps=3, weight=lambda batch: len(batch["labels"]))
+    assert_close(weighted, list(gradients(plain).values()), 1e-5)
+
+
+def test_a_multiple_of_the_models_loss_is_weighted_by_labels_whatever_is_added():
+    scale = torch.ones((), requires_grad=True)
+
+    def loss_of(model, batch):
+        return own_loss(model, batch) / 3 * (3 * scale) + 0 * from_the_logits(model, batch)
+
+    assert_close(in_windows(LightningLite("cpu"), loss_of=loss_of), one_process(), 1e-6)
+    assert in_windows(LightningLite("cpu", precision="bf16-true"), loss_of=loss_of)
+
+
 def test_an_evaluation_counts_as_the_training_before_it_did():
     lite = LightningLite("cpu")
     model, _, loader = prepared(lite)
@@ -309,6 +337,15 @@ def test_a_script_that_weights_by_tokens_itself_is_refused():
             with_a_divisor(lite, over_ranks=True, factor=2)
         with pytest.raises(MisconfigurationException, match="rescale=False"):
             bare(lite, lite.backward, weighted)
+
+    on_ranks(run)
+
+
+def test_two_ranks_refuse_a_preference_loss_on_the_models_own():
+    def run(lite):
+        for backward in (lite.backward, torch.Tensor.backward):
+            with pytest.raises(MisconfigurationException, match="not the same multiple"):
+                bare(lite, backward, NO_MEANS["a preference"])
 
     on_ranks(run)
 

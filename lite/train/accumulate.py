@@ -174,7 +174,7 @@ class Accumulation:
         is_whole_step = len(window) == 1 and self.job.mesh.data_count == 1
         if window.may_count_labels and self.labels.applies(loss, rescale, is_whole_step):
             window.has_shares = True
-            batch.share = window.share_by_labels(batch.step)
+            batch.share = window.share_by_labels(loss, batch.step)
             if self.labels.has_divisor:
                 self.rescaler.forget_signs(loss)
         return _settled(batch.share)
@@ -188,7 +188,7 @@ class Accumulation:
         if rescale is None and any(source.updates <= FIRST_STEPS for source in sources):
             self.rescaler.refuse_own_weighting(loss)
         is_filler = factor == 0
-        return self.labels.share(self.labels.count([None], [not is_filler], 0), 0, is_filler)
+        return self.labels.share(loss, self.labels.count([None], [not is_filler], 0), 0, is_filler)
 
     def _use_batch(self, loss: Tensor, weight: float, rescale: bool | None) -> None:
         window = next(reversed(self._batches))
@@ -222,6 +222,7 @@ class Accumulation:
         """Called after every optimizer step on a model that is set up."""
         self.loops.note_update()
         self._last_factor = self.rescaler.sign_of_weighting = self.loops.tracker.labelled_call = None
+        self.labels.after_step()
         if self._is_distributed:
             self.rescaler.after_step(is_in_window=self._open_windows > 0)
         if self._unweighted is not None and self._unweighted.number == 0 and self._unweighted.has_shares:
@@ -289,13 +290,13 @@ class Window:
         """The factor for one batch's mean loss. It may wait for the other ranks."""
         return _settled(self._shares[position])
 
-    def share_by_labels(self, step: int) -> float:
+    def share_by_labels(self, loss: Tensor, step: int) -> float:
         """The factor for the batch that a model has just had. The first call waits for the other ranks."""
         labels = self._owner.labels
         position = step - self._steps.start
         if self._label_counts is None:
             self._label_counts = labels.count(self._batches, list(map(self._pass.real_size, self._steps)), position)
-        return labels.share(self._label_counts, position, self._pass.is_filler(step))
+        return labels.share(loss, self._label_counts, position, self._pass.is_filler(step))
 
     def _enter(self, position: int) -> None:
         """Make one of its batches the current one."""

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lite.adapters.tensors import never_compiled
+from lite.collectives.channel import Channel
 from lite.data.uneven import BatchTracker
 from lite.errors import MisconfigurationException
 from lite.integrations.transformers_plans import pretrained_models
@@ -22,9 +25,14 @@ _USE_WEIGHT = (
     "Loop over `lite.accumulate(...)` with `weight=`, a function from a batch to the number that its loss is a mean of."
 )
 _NOT_IN_THE_BATCH = "its `labels` are not those of the batch, so the window's other batches cannot be counted ahead"
+_NO_MULTIPLE = (
+    "the script's loss is not the same multiple of the model's in all batches of a step, so it is no mean over labels"
+)
 #: So many of a batch's calls are remembered. torch.compile makes a graph for each number, so it gets fewer.
 _CALLS = 64
 _COMPILED_CALLS = 3
+#: Slopes count as equal if they differ by at most so many rounding errors.
+_ROUNDINGS = 8
 
 
 class LabelCounts(NamedTuple):
@@ -32,6 +40,8 @@ class LabelCounts(NamedTuple):
 
     own: list[float]
     total: float
+    #: In a step that is checked, each batch's slope: the derivative of the script's loss by the model's own.
+    slopes: defaultdict[int, Any] | None
 
 
 class LabelWeights:
@@ -47,6 +57,8 @@ class LabelWeights:
         #: The call behind the current loss, as `applies` has found it.
         self._call = LabelledCall(None, None)
         self._trains_on_own_loss = True
+        self._steps = 0
+        self._unchecked: list[defaultdict[int, Any]] = []
 
     def watch(self, module: nn.Module) -> None:
         mesh = self._job.mesh
@@ -113,16 +125,21 @@ class LabelWeights:
             [call.rule.counted(labels)] if len(batches) == 1 else _counts_ahead(call, labels, batches, sizes, position)
         )
         own = [count if size else 0 for count, size in zip(counts, sizes, strict=True)]
-        total = sum(own)
-        mesh = self._job.mesh
-        if mesh.data_count > 1:
-            channel = self._job.collectives(mesh.group(*mesh.data_axes)).channel
-            total = channel.reduce("a backward on a loss from `labels`", total, operator.add)
+        total = self._channel().reduce("a backward on a loss from `labels`", sum(own), operator.add)
         if math.isnan(total):
             raise self._refusal(_NOT_IN_THE_BATCH)
-        return LabelCounts(own, total)
+        if torch.is_grad_enabled() and call.rule.needs_proof(labels):
+            self._steps += 1
+            if self._steps.bit_count() == 1:  # the check waits for the device, so it comes ever more rarely
+                self._unchecked.append(defaultdict(float))
+                return LabelCounts(own, total, self._unchecked[-1])
+        return LabelCounts(own, total, None)
 
-    def share(self, counts: LabelCounts, position: int, is_filler: bool) -> float:
+    def _channel(self) -> Channel:
+        mesh = self._job.mesh
+        return self._job.collectives(mesh.group(*mesh.data_axes)).channel if mesh.data_count > 1 else Channel()
+
+    def share(self, loss: Tensor, counts: LabelCounts, position: int, is_filler: bool) -> float:
         """The factor for the current loss. The strategy averages over the shares of the data, which it undoes."""
         call = self._call
         assert call.rule is not None
@@ -133,7 +150,30 @@ class LabelWeights:
             return 0.0
         if call.divisor is not None:  # the loss is a sum over that, which may be the count of all ranks or of this one
             count = min(float(call.divisor), counts.total)
-        return count * self._job.mesh.data_count / counts.total
+        share = count * self._job.mesh.data_count / counts.total
+        if (slopes := counts.slopes) is not None:
+
+            def add_slope(gradient: Tensor | None) -> None:
+                if gradient is not None:
+                    slopes[position] += gradient.detach().sum() / share
+
+            call.on_gradient(loss, add_slope)
+        return share
+
+    def after_step(self) -> None:
+        while self._unchecked:
+            self._check_slopes(list(self._unchecked.pop().values()))
+
+    @never_compiled
+    def _check_slopes(self, slopes: list[Tensor]) -> None:
+        """Shares by labels add up to one mean only if all batches have one slope, as in `loss / k + penalty`.
+
+        A preference loss has another for each batch, and so has a loss times its sequence's length or reward.
+        """
+        own = [(float(slope), torch.finfo(slope.dtype).eps) for slope in slopes if slope.isfinite()]
+        found = self._channel().reduce("a step on a loss from `labels`", own, operator.add)
+        if not all(math.isclose(slope, found[0][0], rel_tol=_ROUNDINGS * eps) for slope, eps in found):
+            raise self._refusal(_NO_MULTIPLE, f"{_USE_WEIGHT} For a preference loss that is the number of pairs.")
 
     def _refusal(self, reason: str, advice: str = _USE_WEIGHT) -> MisconfigurationException:
         return MisconfigurationException(

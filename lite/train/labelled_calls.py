@@ -27,6 +27,16 @@ class LabelledCall(NamedTuple):
     #: The model's loss, if Lite has found it. The tensor is kept only where that keeps no logits alive.
     loss: Origin | Tensor | None = None
 
+    @property
+    def origin(self) -> Origin | None:
+        return origin_of(self.loss) if isinstance(self.loss, Tensor) else self.loss
+
+    def on_gradient(self, loss: Tensor, hook: Callable[[Tensor | None], None]) -> None:
+        """Give `hook` the gradient of the model's own loss, when a backward from `loss` gets there."""
+        origin = self.origin
+        if origin is not None and (node := origins_since(loss, origin.clock).get(origin)):
+            node.register_prehook(lambda gradients: hook(gradients[origin.output]))
+
 
 class ModelCalls:
     """The hooks of one model. Its name and configuration suggest a rule, which its first call confirms or refutes.
@@ -149,7 +159,7 @@ def call_behind(loss: Tensor, calls: Sequence[LabelledCall], trains_on_own_loss:
 
 
 def _reached_from(loss: Tensor, calls: Sequence[LabelledCall]) -> list[LabelledCall]:
-    origins = [origin_of(call.loss) if isinstance(call.loss, Tensor) else call.loss for call in calls]
+    origins = [call.origin for call in calls]
     recorded = [origin.clock for origin in origins if origin is not None and origin.clock >= 0]
     reached = origins_since(loss, min(recorded)) if recorded else {}
     clocks = {origin.clock for origin in reached}
