@@ -39,6 +39,10 @@ class WindowPosition(Protocol):
     def is_filler(self) -> bool:
         """Whether the current batch only repeats a sample, since none was left for this rank."""
 
+    @property
+    def is_evaluating(self) -> bool:
+        """Whether all ranks are in a `forward_backward` without gradients."""
+
     def expect_labels(self, labels: Any) -> None:
         """The script is about to give its model these `labels`."""
 
@@ -49,6 +53,7 @@ class WindowPosition(Protocol):
 class _NoWindow:
     continues = False
     is_filler = False
+    is_evaluating = False
 
     def expect_labels(self, labels: Any) -> None:
         pass

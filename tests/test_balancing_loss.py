@@ -22,8 +22,20 @@ JOBS = [
     pytest.param("deepspeed", 2, marks=pytest.mark.slow),
     pytest.param("mesh:pipeline=2,shard=2", 4, marks=slow),
 ]
+
+
+def evaluated(lite):
+    """The last of three windows has one sample, so the other ranks have a filler."""
+    model, _ = prepare(lite, DEEP)
+    loader = lite.setup_dataloaders(DataLoader(samples(), 8 // lite.data_parallel_size))
+    with torch.no_grad():
+        windows = lite.accumulate(loader, samples=8)
+        return [lite.forward_backward(window, functools.partial(loss_of, model)) for window in windows]
+
+
 cases = Cases(
     {
+        "evaluated": evaluated,
         "one_round": functools.partial(trained, DEEP, round_size=8),
         "two_rounds": functools.partial(trained, DEEP, round_size=4),
     }
@@ -35,6 +47,14 @@ cases = Cases(
 def test_it_is_that_of_one_process_with_the_batches_of_all_ranks(strategy, devices, name, round_size):
     for result in cases.results(name, strategy, devices):
         assert_close(result, train_plainly(DEEP, round_size), 1e-5)
+
+
+@pytest.mark.parametrize(("strategy", "devices"), JOBS)
+def test_an_evaluation_in_forward_backward_has_it_too(strategy, devices):
+    torch.manual_seed(0)
+    plain = DEEP()
+    expected = [loss_of(plain, batch).detach() for batch in DataLoader(samples(), 8)]
+    assert_close(cases.results("evaluated", strategy, devices), [expected] * devices, 1e-5)
 
 
 def test_a_plain_loop_has_it_too_and_one_rank_may_evaluate_alone():

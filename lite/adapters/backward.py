@@ -44,12 +44,13 @@ def origin_of(tensor: Tensor) -> Origin:
     return Origin(-1 if tensor.grad_fn is None else tensor.grad_fn._sequence_nr(), tensor.output_nr)
 
 
-def origins_since(loss: Tensor, clock: int) -> dict[Origin, bool]:
+def origins_since(loss: Tensor, clock: int) -> dict[Origin, Any]:
     """Those of the loss and of the tensors that it is computed from, as far as they were made since `clock`.
 
-    False marks one that may only lie beside such a tensor, in an operation that passes several on, as DDP's does.
+    Each has its operation's node, or None if it may only lie beside such a tensor, in an operation that passes several
+    on, as DDP's does.
     """
-    found: dict[Origin, bool] = {}
+    found: dict[Origin, Any] = {}
     visited = set()
     edges: list[Any] = [(loss.grad_fn, loss.output_nr, True)]
     while edges:
@@ -57,7 +58,7 @@ def origins_since(loss: Tensor, clock: int) -> dict[Origin, bool]:
         if node is None or node._sequence_nr() < clock:
             continue
         origin = Origin(node._sequence_nr(), output)
-        found[origin] = is_used or found.get(origin, False)
+        found[origin] = node if is_used else found.get(origin)
         if (node, output) not in visited:
             visited.add((node, output))
             edges += [(*edge, output in (0, position)) for position, edge in enumerate(node.next_functions)]

@@ -31,6 +31,10 @@ PER_ROUND = (
     "in a window of several batches, the router's balancing loss is taken over one batch of each rank at a time, and "
     "these losses are averaged. So it depends on the batch size times `data_parallel_size`."
 )
+PER_RANK = (
+    "under `torch.no_grad()`, the router's balancing loss in `.loss` is that of one rank's batch. To get that of all "
+    "ranks' batches, as in training, evaluate with `forward_backward`."
+)
 
 
 def recorded_router_logits() -> list[Tensor]:
@@ -42,9 +46,10 @@ def recorded_router_logits() -> list[Tensor]:
 
 
 class BalancingLoss:
-    """Takes the place of a model's own function during its calls with gradients. All ranks make it together.
+    """Takes the place of a model's own function in the calls that all ranks make together.
 
-    A call without gradients keeps the loss of its own batch, so one rank may evaluate by itself.
+    Those are the calls with gradients, and those in `forward_backward`. Any other keeps the loss of its own batch,
+    since a rank may evaluate by itself or skip a filler.
 
     Args:
         files: The Python modules that define the model's classes and such a function.
@@ -82,7 +87,10 @@ class BalancingLoss:
 
         @never_compiled
         def replacement(gate_logits: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (isinstance(gate_logits, tuple) and torch.is_grad_enabled()):
+            if not isinstance(gate_logits, tuple):
+                return original(gate_logits, *args, **kwargs)
+            if not (torch.is_grad_enabled() or self._window.is_evaluating):
+                self._job.say_once(PER_RANK)
                 return original(gate_logits, *args, **kwargs)
             if not is_known:
                 raise MisconfigurationException(

@@ -98,6 +98,10 @@ class Accumulation:
     def is_filler(self) -> bool:
         return self.loops.tracker.is_filler
 
+    @property
+    def is_evaluating(self) -> bool:
+        return self.labels.is_evaluating
+
     def expect_labels(self, labels: Any) -> None:
         self.labels.start_copy(labels)
 
