@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import re
 
 import pytest
@@ -11,9 +12,10 @@ from torch.utils.data import DataLoader
 
 from lite import LightningLite
 from lite.adapters.environment import PROFILE_FOLDER
-from lite.profiling import phases
+from lite.cli.run import _profiling
+from lite.profiling import phases, profile
 from lite.profiling.phases import Phase
-from lite.profiling.report import Measured, table
+from lite.profiling.report import TABLE_FILE, Measured, table
 from lite.profiling.trace import exposed_communication
 from lite.train.training import Training
 from tests.support import ROOT, assert_close, forked, run_python, write_script
@@ -43,15 +45,41 @@ def test_the_first_line(strategy, mesh, own, capfd):
     ]
 
 
-def test_each_phase_gets_its_own_time(tmp_path, monkeypatch, capfd):
+@pytest.fixture
+def taking(tmp_path, monkeypatch):
+    """Turns the profile on, with a clock that only the returned function moves."""
     clock = [0.0]
     monkeypatch.setattr(phases, "perf_counter", lambda: clock[0])
-    monkeypatch.setenv(PROFILE_FOLDER, str(tmp_path / "traces"))
+    monkeypatch.setenv(PROFILE_FOLDER, str(tmp_path))
 
-    def taking(milliseconds, result=None):
+    def take(milliseconds, result=None):
         clock[0] += milliseconds / 1000
         return result
 
+    return take
+
+
+def rows_in(folder):
+    """The milliseconds of the table's rows that have any."""
+    rows = re.findall(r"^  (\w[\w ]*?) +([\d.]+) ms", (folder / TABLE_FILE).read_text(), re.MULTILINE)
+    return {name: float(value) for name, value in rows if float(value)}
+
+
+def traced_steps(folder, rank=0):
+    events = json.loads(gzip.decompress((folder / f"rank-{rank}.json.gz").read_bytes()))["traceEvents"]
+    return sum(event["name"] == "optimizer" for event in events)
+
+
+def train_without_a_loader(lite, steps, after_step=lambda step: None):
+    model = nn.Linear(10, 1)
+    model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    for step in range(steps):
+        lite.backward(model(DATA).mean())
+        optimizer.step()
+        after_step(step)
+
+
+def test_each_phase_gets_its_own_time(taking, tmp_path):
     class SlowToSave:
         def state_dict(self):
             return taking(16, {})
@@ -72,36 +100,92 @@ def test_each_phase_gets_its_own_time(tmp_path, monkeypatch, capfd):
             backward(model(batch).sum())
             optimizer.step()
             taking(1)
-            if step > 1:
-                lite.save({"slow": SlowToSave()}, tmp_path / "saved")
+            lite.save({"slow": SlowToSave()}, tmp_path / "saved")
+        lite.save({"slow": SlowToSave()}, tmp_path / "final")  # no part of a step
 
     original = Training.step
     LightningLite("cpu").launch(run)
-    output = capfd.readouterr().err
-    times = {name: float(value) for name, value in re.findall(r"^  (\w[\w ]*?) +([\d.]+) ms", output, re.MULTILINE)}
+    output = (tmp_path / TABLE_FILE).read_text()
     expected = {"data": 50, "forward": 2, "backward": 4, "optimizer": 8, "checkpoints": 16, "rest of the loop": 1}
-    assert times == expected | {"waiting for other ranks": 0, "step": 81}
+    assert rows_in(tmp_path) == expected | {"step": 81}
     assert "profile of 10 steps" in output and "Most likely to help: more `num_workers`" in output
     assert Training.step is original
 
 
+@pytest.mark.parametrize("how", ["method", "forward", "loss function"])
+def test_any_forward_and_any_windows_count_and_two_optimizers_make_one_step(how, taking, tmp_path):
+    class Model(nn.Linear):
+        def forward(self, batch):
+            return taking(2, super().forward(batch).mean())
+
+        def training_step(self, batch):
+            return self(batch)
+
+    def run(lite):
+        model = Model(10, 1)
+        model, *optimizers = lite.setup(model, *(torch.optim.SGD([weight], 0.1) for weight in model.parameters()))
+        for window in lite.accumulate((taking(5, batch) for batch in DATA.split(8)), 2):
+            if how == "loss function":
+                lite.forward_backward(window, lambda batch: model.module(batch))
+            else:
+                for batch in window:
+                    lite.backward(model.training_step(batch) if how == "method" else model.forward(batch))
+            for optimizer in optimizers:
+                optimizer.step()
+
+    LightningLite("cpu").launch(run)
+    assert rows_in(tmp_path) == {"data": 10, "forward": 4, "step": 14}
+
+
+def test_a_run_that_fails_leaves_a_table_and_a_trace(taking, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        LightningLite("cpu").launch(train_without_a_loader, 30, lambda step: taking(1) or 1 / (step - 25))
+    assert "profile of 20 steps" in (tmp_path / TABLE_FILE).read_text() and traced_steps(tmp_path) == 5
+
+
+@pytest.mark.parametrize(("milliseconds", "steps"), [(900, 2), (60_000, 1)])
+def test_long_steps_make_no_long_trace(milliseconds, steps, taking, tmp_path):
+    LightningLite("cpu").launch(train_without_a_loader, 9, lambda step: taking(milliseconds))
+    assert traced_steps(tmp_path) == steps and rows_in(tmp_path)["step"] == milliseconds
+
+
+@pytest.mark.parametrize("wait", [0, 1, 4, 8])
+def test_the_scripts_own_profiler_keeps_its_events(wait, taking, tmp_path):
+    def run(lite):
+        schedule = torch.profiler.schedule(wait=wait, warmup=1, active=3, repeat=1)
+        with torch.profiler.profile(schedule=schedule) as own:
+            train_without_a_loader(lite, 13, lambda step: taking(1) or own.step())
+        return sum(event.name == "aten::addmm" for event in own.events())
+
+    assert LightningLite("cpu").launch(run) == 3
+    assert ("there is no trace" in (tmp_path / TABLE_FILE).read_text()) == (wait < 8)
+
+
+def test_the_peak_leaves_out_the_memory_that_the_trace_takes(taking, tmp_path, monkeypatch):
+    monkeypatch.setattr(profile, "_peak_bytes", lambda device: 2**30 * (1 + len(list(tmp_path.glob("*.gz")))))
+    LightningLite("cpu").launch(train_without_a_loader, 9, lambda step: taking(1))
+    assert "1.00 GiB on rank 0" in (tmp_path / TABLE_FILE).read_text()
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_a_profile_changes_no_weight_and_traces_each_rank(strategy, tmp_path, monkeypatch, capfd):
+def test_a_profile_changes_no_weight_and_traces_each_rank(strategy, tmp_path, monkeypatch):
+    monkeypatch.setattr(profile, "_TRACED_SECONDS", math.inf)
     expected = forked(strategy).launch(train)
     monkeypatch.setenv(PROFILE_FOLDER, str(tmp_path))
     monkeypatch.setenv("LITE_SHARED_MEMORY", "0")
     assert_close(forked(strategy).launch(train), expected, 1e-6)
-    assert capfd.readouterr().err.count("slowest rank") == 1
+    assert "slowest rank" in (tmp_path / TABLE_FILE).read_text()
     for rank in range(2):
         events = json.loads(gzip.decompress((tmp_path / f"rank-{rank}.json.gz").read_bytes()))["traceEvents"]
-        assert sum(event["name"] == "optimizer" for event in events) == 5
+        assert traced_steps(tmp_path, rank) == 5
         assert any(event["name"].startswith("gloo:") for event in events)  # the name by which waits are found
 
 
 def test_a_run_that_is_too_short_says_so(tmp_path, monkeypatch, capfd):
-    monkeypatch.setenv(PROFILE_FOLDER, str(tmp_path))
-    LightningLite("cpu").launch(train, samples=48)
-    assert "there is no profile, since the run had fewer than 3 steps" in capfd.readouterr().err
+    monkeypatch.chdir(tmp_path)
+    with _profiling():
+        LightningLite("cpu").launch(train, samples=48)
+    assert "there is no profile here" in capfd.readouterr().err
 
 
 def test_on_a_gpu_only_a_collective_beside_no_kernel_is_waiting():
@@ -135,6 +219,15 @@ def test_the_advice_follows_the_largest_cost(first, second, padding, advice):
     usual = dict.fromkeys(Phase, 0.0) | {Phase.FORWARD: 1, Phase.BACKWARD: 2}
     ranks = [Measured(rank, usual | own, 2**30, padding) for rank, own in enumerate([first, second])]
     assert advice in table(ranks, LightningLite("cpu")._lite_job)[-1]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "advice"),
+    [("fsdp", "batch_size"), ("mesh:tensor=2", "smaller `tensor`"), ("mesh:pipeline=2", "accumulate(steps=")],
+)
+def test_the_cure_for_waiting_depends_on_the_mesh(strategy, advice):
+    ranks = [Measured(rank, dict.fromkeys(Phase, 0.0) | {Phase.WAITING: 1}, 2**30, None) for rank in range(2)]
+    assert advice in table(ranks, forked(strategy)._lite_job)[-1]
 
 
 @pytest.mark.slow

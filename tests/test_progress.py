@@ -1,6 +1,8 @@
 import io
 import itertools
+import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,6 +65,16 @@ def test_print_does_not_tear_the_bar(monkeypatch):
     assert (first, second) == ("step 0", "step 1") and bar.startswith("100%") and "2/2" in bar
 
 
+def test_a_bar_reads_a_gpus_loss_one_drawing_later(monkeypatch):
+    terminal, lite = Terminal(), LightningLite("cpu")
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(progress, "_BAR_SECONDS", 0)
+    monkeypatch.setattr(progress, "HostCopy", lambda loss: SimpleNamespace(read=lambda: loss.value))
+    for step in lite.progress(range(4)):
+        lite._lite_reporter.latest["loss"] = SimpleNamespace(is_cuda=True, value=step)
+    assert re.findall(r"loss=(\d)", terminal.getvalue())[:5] == ["0", "0", "1", "2", "3"]
+
+
 def test_a_weight_that_counts_tokens_gives_their_rate_and_the_utilisation(capfd, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(progress, "perf_counter", lambda: clock[0])
@@ -108,4 +120,5 @@ def test_a_resumed_bar_starts_where_the_run_stopped(windows, start, total, monke
             lite.forward_backward(item, lambda batch: model(batch).mean() * 0 + 0.5)
         optimizer.step()
     assert starts[0] == start and f" {total}/{total} " in terminal.lines()[0]
+    assert f" {start}/{total} " in terminal.getvalue()  # drawn before the first step
     assert ("loss=0.5," in terminal.lines()[0]) == (windows is not None)

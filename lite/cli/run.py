@@ -6,13 +6,16 @@ import socket
 import sys
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from lite.adapters.elastic import ELASTIC_VARIABLES, AgentPlan
 from lite.adapters.environment import COMMAND_LINE, PROFILE_FOLDER, SWITCH
 from lite.errors import MisconfigurationException, check_count, choice_name
 from lite.precision import precision_name
+from lite.profiling.report import TABLE_FILE
 from lite.runtime.cluster import LOOPBACK, Cluster
 from lite.runtime.detection import (
     DEFAULT_PORT,
@@ -69,8 +72,6 @@ def run(
         own_address=address_towards(this_machine.address) if machines.is_elastic else None,
     )
     variables = {COMMAND_LINE: json.dumps(flags)}
-    if profile:
-        variables[PROFILE_FOLDER] = os.path.abspath(time.strftime("lite-profile/%Y-%m-%d_%H-%M-%S"))
     if machines.is_elastic:
         variables |= ELASTIC_VARIABLES
     if num_nodes is not None and machines.most == 1:
@@ -78,7 +79,7 @@ def run(
     starts_script_once = processes * machines.most == 1
     if starts_script_once:
         variables[SWITCH] = "0"  # the script's own `devices` decides, and Lite starts the ranks
-    with environment(**variables):
+    with environment(**variables), _profiling() if profile else nullcontext():
         failure, was_told_to_stop = run_under_agent(plan, listener)
     if failure is None:
         return 0
@@ -87,6 +88,20 @@ def run(
     if not (has_said_why or failure.is_orderly_stop):
         failure.print_last()
     return failure.exit_code
+
+
+@contextmanager
+def _profiling() -> Iterator[None]:
+    """Give the ranks a folder, and print the table that rank 0 has left there, however the run ends."""
+    folder = Path(time.strftime(f"lite-profile/%Y-%m-%d_%H-%M-%S_{os.getpid()}")).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    table = folder / TABLE_FILE
+    try:
+        with environment(**{PROFILE_FOLDER: str(folder)}):
+            yield
+    finally:
+        missing = "Lite: there is no profile here. Rank 0 writes it on its machine, after a few optimizer steps."
+        print(table.read_text() if table.exists() else missing, file=sys.stderr)
 
 
 def _process_count(

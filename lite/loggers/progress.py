@@ -14,6 +14,7 @@ from lite.loggers.padding import Padding
 from lite.loggers.workload import Workload
 from lite.nested import count_samples
 from lite.runtime.launch import is_interactive
+from lite.tensors.host_copy import HostCopy
 from lite.train.accumulate import Window
 
 T = TypeVar("T")
@@ -37,6 +38,7 @@ class _Display:
         self._interval = _BAR_SECONDS if live else _LINE_SECONDS
         self._total = total
         self._latest = latest
+        self._loss: HostCopy | None = None
         self._began = perf_counter()
         self._shown_at = self._began
         self._initial = 0
@@ -57,12 +59,14 @@ class _Display:
         self._initial = position
         if self._bar is not None:
             self._bar.initial = self._bar.n = self._bar.last_print_n = position
+            self._bar.refresh()
 
     def show_if_due(self, now: float) -> None:
         if now - self._shown_at >= self._interval:
             self._show(now)
 
     def close(self) -> None:
+        self._loss = None  # the last line has the last loss
         self._show(perf_counter())
         if self._bar is not None:
             self._bar.close()
@@ -70,7 +74,7 @@ class _Display:
     def _show(self, now: float) -> None:
         self._shown_at = now
         elapsed = max(now - self._began, 1e-9)
-        facts = [f"{name}={float(value):.4g}" for name, value in self._latest.items()]
+        facts = [f"{name}={float(self._on_host(value)):.4g}" for name, value in self._latest.items()]
         if self._samples:
             facts.append(f"{self._samples / elapsed:,.0f} samples/s")
         facts += self._token_rates(elapsed)
@@ -85,6 +89,13 @@ class _Display:
         else:
             self._bar.set_postfix_str(postfix, refresh=False)
             self._bar.update(position - self._bar.n)
+
+    def _on_host(self, value: Any) -> Any:
+        """A bar draws too often to wait for a GPU's loss, so it shows the one that it asked for when it last drew."""
+        if self._bar is None or not getattr(value, "is_cuda", False):
+            return value
+        earlier, self._loss = self._loss, HostCopy(value)
+        return (earlier or self._loss).read()
 
     def _token_rates(self, elapsed: float) -> list[str]:
         tokens = self._workload.tokens - self._earlier_tokens

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from lite.profiling.phases import Phase
 from lite.runtime.job import Job
 
+#: In the profile's folder.
+TABLE_FILE = "table.txt"
 #: A cost below this share of a step is not worth a change.
 _WORTH_A_CHANGE = 0.15
 
@@ -57,11 +59,11 @@ def _advice(shares: dict[Phase, float], padding: float, lag: float, slowest: int
     costs = {
         "`accumulate(samples=..., lengths=...)`, which avoids the padding": padding * (computing + for_slowest),
         "more `num_workers` in the DataLoader": shares[Phase.DATA],
-        "`autosave(blocking=False)`, or a larger `every`": shares[Phase.CHECKPOINTS],
+        "`blocking=False` in `autosave` or `save`, or fewer saves": shares[Phase.CHECKPOINTS],
         f"an even load: the others wait for rank {slowest}": for_slowest,
-        "more batches in each step, with `accumulate(steps=...)`": shares[Phase.WAITING] - for_slowest,
+        _less_communication(job): shares[Phase.WAITING] - for_slowest,
         "`fused=True` in the optimizer": shares[Phase.OPTIMIZER] / 2,
-        "less work in the loop beside training, such as logging in each step": shares[Phase.REST],
+        "less work beside training, such as logging, or loading data outside a loader that is set up": shares[Phase.REST],
     }
     cure = max(costs, key=costs.__getitem__)
     if costs[cure] >= _WORTH_A_CHANGE:
@@ -69,3 +71,12 @@ def _advice(shares: dict[Phase, float], padding: float, lag: float, slowest: int
     if job.device.type == "cuda" and job.precision.precision == "32-true":
         return "`precision='bf16-mixed'`"
     return "`torch.compile(model)`, since the time goes into the model itself"
+
+
+def _less_communication(job: Job) -> str:
+    """Accumulating only saves what is sent once in a step, and fills a pipeline."""
+    if job.mesh.size("tensor", "context") > 1:
+        return "a smaller `tensor` or `context`, whose ranks communicate in every layer"
+    if job.mesh.size("shard") > 1 and job.mesh.size("pipeline") == 1:
+        return "a larger `batch_size`, or `ddp` if the model fits"
+    return "more batches in each step, with `accumulate(steps=...)`"

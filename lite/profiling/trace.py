@@ -33,7 +33,6 @@ class Trace:
 
     def write(self, path: Path) -> dict[Phase, float]:
         """Write it in Chrome's format. Returns the seconds of each phase that went into waiting."""
-        path.parent.mkdir(parents=True, exist_ok=True)
         self._profiler.export_chrome_trace(str(path))
         with gzip.open(path) as file:
             return exposed_communication(json.load(file)["traceEvents"], self._on_gpu)
