@@ -61,8 +61,9 @@ def test_print_does_not_tear_the_bar(monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal)
     for step in lite.progress(range(2)):
         lite.print("step", step)
-    first, second, bar, _ = terminal.lines()
-    assert (first, second) == ("step 0", "step 1") and bar.startswith("100%") and "2/2" in bar
+        lite._lite_job.say_once("a note")
+    *lines, bar, _ = terminal.lines()
+    assert lines == ["step 0", "Lite: a note", "step 1"] and bar.startswith("100%") and "2/2" in bar
 
 
 def test_a_bar_reads_a_gpus_loss_one_drawing_later(monkeypatch):

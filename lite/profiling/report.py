@@ -57,20 +57,22 @@ def _advice(shares: dict[Phase, float], padding: float, lag: float, slowest: int
     # Ranks that wait for a slow one are cured with it.
     for_slowest = min(lag, shares[Phase.WAITING])
     costs = {
-        "`accumulate(samples=..., lengths=...)`, which avoids the padding": padding * (computing + for_slowest),
+        "`accumulate(lengths=...)`, with each batch padded only to its longest": padding * (computing + for_slowest),
         "more `num_workers` in the DataLoader": shares[Phase.DATA],
         "`blocking=False` in `autosave` or `save`, or fewer saves": shares[Phase.CHECKPOINTS],
         f"an even load: the others wait for rank {slowest}": for_slowest,
         _less_communication(job): shares[Phase.WAITING] - for_slowest,
         "`fused=True` in the optimizer": shares[Phase.OPTIMIZER] / 2,
-        "less work beside training, such as logging, or loading data outside a loader that is set up": shares[Phase.REST],
+        "less work beside training, such as logging, or loading data outside a loader that is set up": shares[
+            Phase.REST
+        ],
     }
     cure = max(costs, key=costs.__getitem__)
     if costs[cure] >= _WORTH_A_CHANGE:
         return cure
     if job.device.type == "cuda" and job.precision.precision == "32-true":
         return "`precision='bf16-mixed'`"
-    return "`torch.compile(model)`, since the time goes into the model itself"
+    return "`torch.compile(model)`, unless it is compiled already. The time goes into the model itself"
 
 
 def _less_communication(job: Job) -> str:

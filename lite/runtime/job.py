@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from lite.adapters.patches import Patches
 from lite.collectives.channel import Channel
@@ -97,7 +98,7 @@ class Notes:
     def say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            print(f"Lite: {message}", file=sys.stderr, flush=True)
+            tqdm.write(f"Lite: {message}", sys.stderr, nolock=True)  # unlike `print`, this tears no progress bar
 
 
 @dataclass(frozen=True, eq=False)
