@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -293,7 +293,6 @@ class Checkpoints:
         if opened.own_entry.get("inside_step") and has_optimizer and not (source.same_strategy and source.objects):
             self._refuse_or_drop_gradients(source.shown, opened.own_entry, strict)
         rest = Restore(self.training, state, source, strict, unsaved).run()
-        self._report_lost_values(state, opened.own_entry)
         self._restore_surroundings(state, opened.own_entry, resumes)
         return rest
 
@@ -328,11 +327,7 @@ class Checkpoints:
         ranks = own_entry.get("ranks", [])
         has_own_part = self.job.launched and len(ranks) == self.job.loop_channel.size
         own_part = generators_from_data(ranks[self.job.loop_channel.rank]) if has_own_part else {}
-        values = _own_values(own_part)
-        if not has_own_part and self.job.mesh.data_index > 0:  # or all shards would draw rank 0's numbers
-            for shown, value in _differing_values(ranks).items():
-                if is_generator_data(value):
-                    values[shown] = generator_for_shard(whole(value), self.job.mesh.data_index)
+        values = _own_values(own_part) if has_own_part else self._stand_ins(ranks)
         same_strategy = own_entry.get("strategy") == self._strategy_name()
         # Ranks that now work on the same samples must not get different buffers.
         if same_strategy and own_entry.get("data_shards") == self.job.mesh.data_count:
@@ -345,18 +340,24 @@ class Checkpoints:
         same_strategy &= own_entry.get("mesh", mesh) == mesh  # on another, a rank has other parts of the gradients
         return Source(Location(path).shown, with_own_values(opened.content, values), objects, values, same_strategy)
 
-    def _report_lost_values(self, state: Any, own_entry: dict[str, Any]) -> None:
-        ranks = own_entry.get("ranks", [])
-        if len(ranks) == self.job.loop_channel.size or not isinstance(state, Mapping):
-            return
-        loaded = tuple(show_path((key,)) for key in state)
-        lost = [path for path, value in _differing_values(ranks).items() if not is_generator_data(value)]
-        paths = sorted(f"state{path}" for path in lost if path.startswith(loaded))
-        if paths:
+    def _stand_ins(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+        """On another process count: what this rank gets in place of rank 0's values, by their paths.
+
+        Only the script knows whether a number was a count to add up or a last loss to drop, so those are just named.
+        """
+        differing = {path: value for part in ranks for path, value in _own_values(part).items()}
+        generators = {path: value for path, value in differing.items() if is_generator_data(value)}
+        if lost := sorted(differing.keys() - generators.keys()):
             self.job.say_once(
-                f"{', '.join(paths)} differed between the {len(ranks)} ranks that saved. On another process count, "
-                "every rank gets rank 0's."
+                f"{', '.join(f'state{path}' for path in lost)} differed between the {len(ranks)} ranks that saved. On "
+                "another process count, or before the launch, every rank gets rank 0's. To keep a total, save its "
+                "`all_reduce`."
             )
+        shard = self.job.mesh.data_index
+        if shard == 0:
+            return {}
+        # Or all shards would draw rank 0's numbers.
+        return {path: generator_for_shard(whole(value), shard) for path, value in generators.items()}
 
     def _restore_surroundings(self, state: Any, own_entry: dict[str, Any], resumes: bool) -> None:
         """The global generators, the loss scale and the loggers' positions."""
@@ -389,11 +390,6 @@ def _loadable_as_state_dict(content: Any) -> Any:
     plain = copy.copy(content) if isinstance(content, OrderedDict) else OrderedDict(content)
     vars(plain)[KEY] = plain.pop(KEY)
     return plain
-
-
-def _differing_values(ranks: list[dict[str, Any]]) -> dict[str, Any]:
-    """By its path, each value that differed between the ranks, as one of them had it."""
-    return {path: value for part in ranks for path, value in _own_values(part).items()}
 
 
 def _own_values(part: dict[str, Any]) -> dict[str, Any]:

@@ -51,10 +51,10 @@ def test_values_objects_buffers_and_models_of_a_ranks_own(tmp_path, strategy, sh
     if not sharded:  # what is the same is stored once
         assert (tmp_path / "c").stat().st_size < 2 * 200_000 + 4 * 80_000 + 100_000
     capfd.readouterr()
-    state = {"tokens": 0}
-    LightningLite("cpu").load(tmp_path / "c", state)
-    assert state["tokens"] == 100
-    assert "state['tokens'] differed between the 2 ranks that saved" in capfd.readouterr().err
+    for state in ({"tokens": 0}, {}, None):  # loaded in place, left over, and returned
+        rest = LightningLite("cpu").load(tmp_path / "c", state)
+        assert (state or rest)["tokens"] == 100
+        assert "state['tokens'] differed between the 2 ranks that saved" in capfd.readouterr().err
 
 
 def test_a_dict_of_tensors_still_goes_into_a_plain_load_state_dict(tmp_path):
