@@ -4,15 +4,15 @@ import os
 import pickle
 import re
 import struct
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, cast
+from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import torch
 
 from lite.adapters.serialization import record_names
-from lite.checkpoint.byte_range import BadArchive, ByteRange, Extent, FileRange, ReadFailure
+from lite.checkpoint.byte_range import ByteRange, FileRange, ReadFailure
 from lite.checkpoint.capture import numpy_types
 from lite.checkpoint.storage import Location, local_file, reading
 from lite.errors import MisconfigurationException
@@ -51,69 +51,77 @@ EVERYTHING = Share(0, 1)
 
 
 @contextmanager
-def opened_archive(data: ByteRange) -> Iterator[zipfile.ZipFile]:
-    """Whatever goes wrong inside is raised as `BadArchive`, but for the storage's own errors."""
+def opened_archive(data: ByteRange, where: Location, place: str = "") -> Iterator[ZipFile]:
+    """Whatever goes wrong inside counts as damage, but for the storage's own errors.
+
+    Args:
+        data: The archive's bytes.
+        where: The checkpoint, for messages.
+        place: Begins the account of the damage, if the archive is only a part of the checkpoint.
+    """
     try:
-        with zipfile.ZipFile(cast(IO[bytes], data)) as archive:
+        with ZipFile(cast(IO[bytes], data)) as archive:
             yield archive
     except ReadFailure as failure:
         raise failure.__cause__ or failure from None
-    except (BadArchive, MisconfigurationException, MemoryError):
+    except (MisconfigurationException, MemoryError):
         raise
     except Exception as error:  # zipfile has half a dozen types for a wrong header
-        first_line = str(error).partition("\n")[0]
-        is_cut = "not a zip file" in str(error)
-        raise BadArchive("it is truncated, or its end is wrong" if is_cut else first_line[:200]) from error
+        detail = str(error).partition("\n")[0][:200]
+        if "not a zip file" in detail:
+            detail = "it is truncated, or its end is wrong"
+        raise damaged(where, place + detail) from None
 
 
-def verify(data: ByteRange, share: Share = EVERYTHING) -> bool:
-    """Raise `BadArchive` unless the archive is as it was written. Returns whether it has checksums at all.
+def verify(data: ByteRange, where: Location, share: Share = EVERYTHING, place: str = "") -> bool:
+    """Raise unless the archive is as it was written. Returns whether it has checksums at all.
 
     Every reader verifies the headers and the pickle, since it is about to parse them.
     """
-    with opened_archive(data) as archive:
+    with opened_archive(data, where, place) as archive:
         records = archive.infolist()
         if not records or min(record.header_offset for record in records) != 0:
-            raise BadArchive("its table of contents is wrong")
+            raise BadZipFile("its table of contents is wrong")
         has_checksums = any(record.CRC for record in records)  # `set_crc32_options(False)` leaves them all 0
         own = []
         for record in records:
-            _check_header(archive, record, data.length)
+            if record.compress_type != ZIP_STORED and record.compress_size != record.file_size:
+                _refuse_if_repacked(archive, where)
+            _check_header(record, data.length)
             if not _TENSOR_RECORD.fullmatch(record.filename) or share.includes(record.header_offset, data.length):
                 own.append(record)
         extents = [_extent_of(archive, record, data) for record in own]
         if has_checksums:
             for record, checksum in zip(own, data.checksums(extents), strict=True):
                 if checksum != record.CRC:
-                    raise BadArchive(f"Bad CRC-32 for file {record.filename!r:.80}")
+                    raise BadZipFile(f"Bad CRC-32 for file {record.filename!r:.80}")
         if len(record_names(data)) != len(records):
-            raise BadArchive("its table of contents is wrong")
+            raise BadZipFile("its table of contents is wrong")
     return has_checksums
 
 
-def _check_header(archive: zipfile.ZipFile, record: zipfile.ZipInfo, length: int) -> None:
-    if record.compress_type != zipfile.ZIP_STORED and record.compress_size != record.file_size:
-        _refuse_if_repacked(archive)
+def _check_header(record: ZipInfo, length: int) -> None:
     if record.header_offset + record.file_size > length:
-        raise BadArchive(f"a header claims {record.file_size} bytes at byte {record.header_offset}, of {length} in all")
-    is_plain = record.compress_type == zipfile.ZIP_STORED and record.compress_size == record.file_size
+        raise BadZipFile(f"a header claims {record.file_size} bytes at byte {record.header_offset}, of {length} in all")
+    is_plain = record.compress_type == ZIP_STORED and record.compress_size == record.file_size
     if not is_plain or record.comment or record.external_attr & _FOLDER_ATTRIBUTE:
-        raise BadArchive(f"the header of {record.filename!r:.80} is wrong")
+        raise BadZipFile(f"the header of {record.filename!r:.80} is wrong")
 
 
-def _refuse_if_repacked(archive: zipfile.ZipFile) -> None:
+def _refuse_if_repacked(archive: ZipFile, where: Location) -> None:
     """No fault compresses a record, but a zip tool does. torch would map the compressed bytes as the tensor."""
     for record in archive.infolist():
-        if record.compress_type != zipfile.ZIP_STORED:
+        if record.compress_type != ZIP_STORED:
             with archive.open(record) as stream:
                 stream.read(1 << 18)  # fails if only the header says so
             raise MisconfigurationException(
-                f"{record.filename!r:.80} is compressed, so this is not a file as `torch.save` writes it. If it is a "
-                "checkpoint that was packed anew, open it with `torch.load` and save it again."
+                f"Cannot open {where.shown}: {record.filename!r:.80} is compressed, so this is not a file as "
+                "`torch.save` writes it. If it is a checkpoint that was packed anew, open it with `torch.load` and "
+                "save it again."
             )
 
 
-def _extent_of(archive: zipfile.ZipFile, record: zipfile.ZipInfo, data: ByteRange) -> Extent:
+def _extent_of(archive: ZipFile, record: ZipInfo, data: ByteRange) -> range:
     """Where the record's bytes lie. The table of contents must agree with what stands around them.
 
     That table has no checksum itself, and an entry whose size and checksum are both zeroed is a valid empty one.
@@ -129,8 +137,8 @@ def _extent_of(archive: zipfile.ZipFile, record: zipfile.ZipInfo, data: ByteRang
     else:
         agrees = checksum == record.CRC and start + record.file_size <= data.length
     if not agrees:
-        raise BadArchive(f"the header of {record.filename!r:.80} is wrong")
-    return Extent(start, record.file_size)
+        raise BadZipFile(f"the header of {record.filename!r:.80} is wrong")
+    return range(start, start + record.file_size)
 
 
 def is_old_format(file: IO[bytes]) -> bool:
@@ -146,12 +154,7 @@ def verify_file(file: IO[bytes], where: Location, share: Share = EVERYTHING) -> 
             return False
         if not b"PK\x03\x04".startswith(os.pread(file.fileno(), 4, 0)):
             raise damaged(where, "its first bytes are wrong, or torch.save did not write it")
-        try:
-            return verify(FileRange(file), share)
-        except BadArchive as error:
-            raise damaged(where, str(error)) from None
-        except MisconfigurationException as error:
-            raise MisconfigurationException(f"Cannot open {where.shown}: {error}") from None
+        return verify(FileRange(file), where, share)
 
 
 def read_file(where: Location, weights_only: bool, share: Share = EVERYTHING) -> Any:

@@ -6,7 +6,6 @@ import re
 import signal
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -26,6 +25,7 @@ from lite.checkpoint.shards import UnfinishedCheckpoint, remove_checkpoint
 from lite.checkpoint.stop_signal import StopSignal
 from lite.checkpoint.storage import Kind, Location, check_writable, final_name, reading, writing
 from lite.errors import MisconfigurationException, check_count, is_success
+from lite.train.registry import weakly
 
 
 def checkpoint_name(steps: int) -> str:
@@ -112,7 +112,7 @@ class AutoSaver:
         self._signal = StopSignal(self._job)
         self._job.cleanup.push(self._at_end)  # after the signals are taken, so that none cuts the last write short
         if not self._folder.local:
-            before_thread_pools_close(partial(_end_before_exit, weakref.ref(self)))
+            before_thread_pools_close(weakly(self._end_before_exit))
         try:
             self._resume(weight_names)
         except BaseException:
@@ -166,14 +166,12 @@ class AutoSaver:
             with writing(self._folder):
                 self._lock = FolderLock(self._folder, self._suffix)
 
-        self._channel.together("autosave", check if self._channel.rank == 0 else lambda: None)
+        self._channel.on_rank_zero("autosave", check)
         return set(captured.weights)
 
     def _resume(self, weight_names: set[str]) -> None:
-        channel = self._channel
-        saved = channel.together("autosave", lambda: self._saved() if channel.rank == 0 else None)
         damage = None
-        for steps in reversed(channel.broadcast("autosave", saved)):
+        for steps in reversed(self._channel.on_rank_zero("autosave", self._saved)):
             path = self._path(steps)
             try:
                 opened = self._checkpoints.open(path.url, self._weights_only)
@@ -337,10 +335,8 @@ class AutoSaver:
         steps = self.steps + 1 if self._on_all_ranks(self._last_step.is_next_step_trained) else self.steps
         if steps in (0, self._saved_steps):
             return
-        with reading(self._folder):
-            is_removed = self._channel.rank == 0 and self._folder.kind() is Kind.NOTHING  # as a temporary folder is
-        if self._channel.broadcast("autosave", is_removed):
-            return
+        if self._channel.on_rank_zero("autosave", reading(self._folder)(self._folder.kind)) is Kind.NOTHING:
+            return  # it was removed, as a temporary folder is
         if not self._on_all_ranks(self._last_step.has_its_weights()):
             self._job.say_once(
                 f"the model has changed since its last step, so step {steps} is not saved. "
@@ -373,16 +369,12 @@ class AutoSaver:
         if self._lock is not None:
             self._lock.release()
 
-
-def _end_before_exit(reference: "weakref.ref[AutoSaver]") -> None:
-    """A script without a launched function cleans up at its exit, when a store can no longer be reached."""
-    saver = reference()
-    if saver is None:
-        return
-    try:
-        saver._checkpoints.background.wait()
-        if script_end().error is None:
-            saver._save_last_step()
-    except Exception as error:  # here it would leave the exit code at 0
-        saver._failure_at_exit = error
-    saver._release()
+    def _end_before_exit(self) -> None:
+        """A script without a launched function cleans up at its exit, when a store can no longer be reached."""
+        try:
+            self._checkpoints.background.wait()
+            if script_end().error is None:
+                self._save_last_step()
+        except Exception as error:  # here it would leave the exit code at 0
+            self._failure_at_exit = error
+        self._release()

@@ -4,10 +4,8 @@ import copy
 import mmap
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from lite.adapters.threads import before_thread_pools_close
 from lite.nested import map_leaves, walk
 from lite.pieces import Piece, keeping_ties
 from lite.runtime.job import Job
+from lite.train.registry import weakly
 
 _HUGE_PAGE = 2 << 20
 #: Seconds. A job that has failed may have lost the peers that the write waits for.
@@ -81,7 +80,7 @@ class BackgroundWriter:
         if not self._finishes_at_end:
             self._finishes_at_end = True
             job.cleanup.push(self.at_end)
-            before_thread_pools_close(partial(_wait_for, weakref.ref(self)))
+            before_thread_pools_close(weakly(self.wait))
 
     def wait(self) -> None:
         """Wait for the write, and leave its error for `finish`."""
@@ -113,12 +112,6 @@ class BackgroundWriter:
             _report(f"a save in the background failed too: {self._failure}")
         self._thread = None
         self._failure = None
-
-
-def _wait_for(reference: "weakref.ref[BackgroundWriter]") -> None:
-    writer = reference()
-    if writer is not None:
-        writer.wait()
 
 
 def _report(message: str) -> None:

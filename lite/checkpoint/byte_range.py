@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import IO, NamedTuple
+from typing import IO
+from zipfile import BadZipFile
 
 import torch
 from zlib_ng import zlib_ng  # its CRC-32 is about five times as fast as zlib's
@@ -25,23 +26,12 @@ _HUGE_PAGE_BYTES = 1 << 21
 _MADV_POPULATE_READ = 22  # Linux 5.14 and later
 
 
-class BadArchive(Exception):
-    """The bytes are not those that were written. The text says where."""
-
-
 class ReadFailure(Exception):
     """Carries the storage's error through `zipfile`, which would report it as a bad archive."""
 
 
-class Extent(NamedTuple):
-    """Some of a `ByteRange`'s bytes."""
-
-    offset: int
-    size: int
-
-    def blocks(self, most: int) -> list["Extent"]:
-        end = self.offset + self.size
-        return [Extent(offset, min(most, end - offset)) for offset in range(self.offset, end, most)]
+def _blocks(extent: range, most: int) -> list[range]:
+    return [extent[offset : offset + most] for offset in range(0, len(extent), most)]
 
 
 class ByteRange(ABC):
@@ -56,10 +46,10 @@ class ByteRange(ABC):
         self._position = 0
 
     @abstractmethod
-    def _bytes_of(self, extent: Extent) -> bytes: ...
+    def _bytes_of(self, extent: range) -> bytes: ...
 
     @abstractmethod
-    def _checksum_of(self, block: Extent) -> int: ...
+    def _checksum_of(self, block: range) -> int: ...
 
     def seekable(self) -> bool:
         return True
@@ -70,7 +60,7 @@ class ByteRange(ABC):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         position = offset + (0, self._position, self.length)[whence]
         if position < 0:
-            raise BadArchive("it is truncated, or its table of contents is wrong")
+            raise BadZipFile("it is truncated, or its table of contents is wrong")
         self._position = position
         return position
 
@@ -78,25 +68,25 @@ class ByteRange(ABC):
         left = max(self.length - self._position, 0)
         size = left if size is None or size < 0 else min(size, left)
         if size > _LARGEST_READ:
-            raise BadArchive(f"a header claims {size} bytes")
-        raw = self._bytes_of(Extent(self._position, size)) if size else b""
+            raise BadZipFile(f"a header claims {size} bytes")
+        raw = self._bytes_of(range(self._position, self._position + size)) if size else b""
         self._position += len(raw)
         return raw
 
-    def checksums(self, extents: Sequence[Extent]) -> list[int]:
+    def checksums(self, extents: Sequence[range]) -> list[int]:
         """The CRC-32 of each extent. Large ones are shared out among as many threads as torch may use."""
-        blocks = [block for extent in extents for block in extent.blocks(_BLOCK_BYTES)]
+        blocks = [block for extent in extents for block in _blocks(extent, _BLOCK_BYTES)]
         found = dict(zip(blocks, self._checksums_of(blocks), strict=True))
         checksums = []
         for extent in extents:
             checksum = 0
-            for block in extent.blocks(_BLOCK_BYTES):
-                checksum = zlib_ng.crc32_combine(checksum, found[block], block.size)
+            for block in _blocks(extent, _BLOCK_BYTES):
+                checksum = zlib_ng.crc32_combine(checksum, found[block], len(block))
             checksums.append(checksum)
         return checksums
 
-    def _checksums_of(self, blocks: Sequence[Extent]) -> list[int]:
-        threads = min(torch.get_num_threads(), sum(block.size for block in blocks) // _BYTES_PER_THREAD)
+    def _checksums_of(self, blocks: Sequence[range]) -> list[int]:
+        threads = min(torch.get_num_threads(), sum(map(len, blocks)) // _BYTES_PER_THREAD)
         if threads > 1:
             # No thread starts under a tight limit, or after the script's end. That must not pass for damage.
             with suppress(RuntimeError), ThreadPoolExecutor(threads, "lite-verify") as pool:
@@ -111,11 +101,11 @@ class MemoryRange(ByteRange):
         super().__init__(len(raw))
         self._raw = raw
 
-    def _bytes_of(self, extent: Extent) -> bytes:
-        return self._raw[extent.offset : extent.offset + extent.size]
+    def _bytes_of(self, extent: range) -> bytes:
+        return self._raw[extent.start : extent.stop]
 
-    def _checksum_of(self, block: Extent) -> int:
-        return zlib_ng.crc32(memoryview(self._raw)[block.offset : block.offset + block.size])
+    def _checksum_of(self, block: range) -> int:
+        return zlib_ng.crc32(memoryview(self._raw)[block.start : block.stop])
 
 
 class FileRange(ByteRange):
@@ -133,31 +123,31 @@ class FileRange(ByteRange):
         self._file_size = os.fstat(self._descriptor).st_size
         super().__init__(self._file_size if length is None else length)
 
-    def _bytes_of(self, extent: Extent) -> bytes:
+    def _bytes_of(self, extent: range) -> bytes:
         try:
-            return os.pread(self._descriptor, extent.size, self._start + extent.offset)
+            return os.pread(self._descriptor, len(extent), self._start + extent.start)
         except OSError as error:
             raise ReadFailure from error
 
-    def _checksum_of(self, block: Extent) -> int:
-        if sys.platform == "linux" and block.size > _READ_BYTES:
+    def _checksum_of(self, block: range) -> int:
+        if sys.platform == "linux" and len(block) > _READ_BYTES:
             with suppress(OSError, ValueError):  # a plain read then works, or tells the cause
                 return self._mapped_checksum_of(block)
         checksum = 0
-        for part in block.blocks(_READ_BYTES):
+        for part in _blocks(block, _READ_BYTES):
             checksum = zlib_ng.crc32(self._bytes_of(part), checksum)
         return checksum
 
-    def _mapped_checksum_of(self, block: Extent) -> int:
+    def _mapped_checksum_of(self, block: range) -> int:
         """It takes half the time of a read, which copies the bytes first."""
-        first = self._start + block.offset
-        page = _HUGE_PAGE_BYTES if block.size > _HUGE_PAGE_BYTES else mmap.ALLOCATIONGRANULARITY
+        first = self._start + block.start
+        page = _HUGE_PAGE_BYTES if len(block) > _HUGE_PAGE_BYTES else mmap.ALLOCATIONGRANULARITY
         skipped = first % page
-        end = first + block.size
+        end = self._start + block.stop
         padding = max(min(-end % page, self._file_size - end), 0)
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE  # reads the pages while other threads may run, but hides a failure
-        length = skipped + block.size + padding
+        length = skipped + len(block) + padding
         with mmap.mmap(self._descriptor, length, flags, mmap.PROT_READ, offset=first - skipped) as mapped:
             mapped.madvise(_MADV_POPULATE_READ)  # raises where touching a page would end the process with SIGBUS
-            with memoryview(mapped)[skipped : skipped + block.size] as values:
+            with memoryview(mapped)[skipped : skipped + len(block)] as values:
                 return zlib_ng.crc32(values)

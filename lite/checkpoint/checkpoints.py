@@ -32,7 +32,7 @@ from lite.checkpoint.hub_weights import state_for
 from lite.checkpoint.opening import Opened, read_checkpoint, read_together
 from lite.checkpoint.pretrained import outlines_of, write_pretrained
 from lite.checkpoint.restore import Restore, Source, with_own_values
-from lite.checkpoint.shards import Destination, prepare_folder, write_folder
+from lite.checkpoint.shards import prepare_folder, write_folder
 from lite.checkpoint.storage import Kind, Location, check_writable, reading, write_file, writing
 from lite.checkpoint.streams import restore_generators
 from lite.collectives.watchdog import group_timeout
@@ -126,7 +126,7 @@ class Checkpoints:
             "loss_scale": None if loss_scale is None else loss_scale.state_dict(),
             "ranks": from_every_rank(own_part, channel),
         }
-        if self.job.loop_channel.rank == 0 and (descriptions := captured.descriptions()):
+        if channel.rank == 0 and (descriptions := captured.descriptions()):
             own_entry[PRETRAINED] = descriptions
         with_entry = copy.copy(content) if isinstance(content, OrderedDict) else dict(content)  # with layer versions
         with_entry[KEY] = own_entry
@@ -244,12 +244,7 @@ class Checkpoints:
             # A write in the background would mix its exchanges with the training's, so it gets a group to itself.
             self._shard_writers = dist.new_group(backend="gloo", timeout=group_timeout(self.job.timeout))
             channel.watchdog.tracker.ignore(self._shard_writers)
-
-        def prepare() -> Destination | None:
-            with writing(where):
-                return prepare_folder(where) if channel.rank == 0 else None
-
-        destination = channel.broadcast("save", channel.together("save", prepare))
+        destination = channel.on_rank_zero("save", partial(prepare_folder, where))
         if channel.rank != 0:  # everything but the pieces is rank 0's to write
             content = map_leaves(lambda leaf: leaf if isinstance(leaf, Piece) else None, content)
         content = stage(content)

@@ -12,8 +12,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from lite.checkpoint.archive import EVERYTHING, DamagedCheckpoint, Share, damaged, verify
-from lite.checkpoint.byte_range import BadArchive, ByteRange, FileRange, MemoryRange
+from lite.checkpoint.archive import EVERYTHING, Share, damaged, verify
+from lite.checkpoint.byte_range import ByteRange, FileRange, MemoryRange
 from lite.checkpoint.format import Chunks, Span
 from lite.checkpoint.storage import DOWNLOAD_BYTES, Location, making_local_copy, reading
 from lite.pieces import Box, Stored
@@ -92,14 +92,11 @@ class ChunkReader:
     def _read_chunk(self, box: Box, span: Span, dtype: torch.dtype) -> Tensor:
         values: Tensor = self.read(span)
         if values.numel() != box.numel() or values.dtype != dtype:
-            raise self._damage(span, "it holds another tensor than the index says")
+            raise damaged(self._checkpoint, f"{self._place(span)}it holds another tensor than the index says")
         return values.reshape(box.sizes)
 
     def _verify(self, span: Span, data: ByteRange) -> None:
-        try:
-            verify(data)
-        except BadArchive as error:
-            raise self._damage(span, str(error)) from None
+        verify(data, self._checkpoint, place=self._place(span))
 
     def _verify_download(self, spans: list[Span], copy: IO[bytes]) -> dict[Span, int]:
         """Append neighbouring spans to `copy`, in a few large requests. Returns where each one now starts."""
@@ -127,8 +124,8 @@ class ChunkReader:
             raise OSError(f"{name} gave {len(raw)} bytes where {end - start} were asked for")
         return raw
 
-    def _damage(self, span: Span, detail: str) -> DamagedCheckpoint:
-        return damaged(self._checkpoint, f"in {self._folder.name}/{span.file} from byte {span.offset} on, {detail}")
+    def _place(self, span: Span) -> str:
+        return f"in {self._folder.name}/{span.file} from byte {span.offset} on, "
 
 
 def _spans_for(share: Share, spans: Iterable[Span]) -> list[Span]:

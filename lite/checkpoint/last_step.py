@@ -43,10 +43,10 @@ class WeightDigest:
             self._sums = _joined(map(_sum_of_bits, summed))
 
     def matches(self, other: "WeightDigest") -> bool:
-        """Sums count only if both have them."""
-        return _are_equal(self._samples, other._samples) and (
-            not (self._sums and other._sums) or _are_equal(self._sums, other._sums)
-        )
+        """Sums count only if both have them. Checksums are compared, so that NaN equals NaN."""
+        if self._sums and other._sums and state_checksum(self._sums) != state_checksum(other._sums):
+            return False
+        return state_checksum(self._samples) == state_checksum(other._samples)
 
 
 class _Optimized(NamedTuple):
@@ -74,10 +74,6 @@ def _joined(vectors: Iterable[Tensor]) -> list[Tensor]:
     for vector in vectors:
         groups[vector.device, vector.dtype].append(vector)
     return [torch.cat(group) for group in groups.values()]
-
-
-def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    return list(map(state_checksum, first)) == list(map(state_checksum, second))  # so that NaN equals NaN
 
 
 class LastStep:

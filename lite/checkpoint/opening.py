@@ -87,11 +87,7 @@ def read_together(where: Location, weights_only: bool, channel: Channel, machine
     """
     sources = channel.meet("load", channel.together("load", lambda: _source_of(where, machine, channel.rank)))
     if sources[0] is not None and None in sources:
-        opened = channel.together(
-            "load", lambda: whole(read_checkpoint(where, weights_only)) if channel.rank == 0 else None
-        )
-        from_rank_zero: Opened = channel.broadcast("load", opened)
-        return from_rank_zero
+        return channel.on_rank_zero("load", lambda: whole(read_checkpoint(where, weights_only)))  # type: ignore[no-any-return]
 
     peers = [rank for rank, source in enumerate(sources) if source == sources[channel.rank]]
     try:

@@ -4,11 +4,12 @@ import pickle
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
+from zipfile import BadZipFile
 
 import torch
 
 from lite.checkpoint.archive import damaged, opened_archive
-from lite.checkpoint.byte_range import BadArchive, FileRange
+from lite.checkpoint.byte_range import FileRange
 from lite.checkpoint.storage import Location, reading
 
 #: torch's pickles name a tensor's dtype by these classes.
@@ -69,14 +70,12 @@ class Outline(NamedTuple):
 def read_outline(file: IO[bytes], where: Location) -> Outline:
     with reading(where):
         try:
-            with opened_archive(FileRange(file)) as archive:
+            with opened_archive(FileRange(file), where) as archive:
                 sizes = {record.filename.partition("/")[2]: record.file_size for record in archive.infolist()}
                 top_folder = archive.namelist()[0].partition("/")[0]
                 with archive.open(f"{top_folder}/data.pkl") as stream:
                     outliner = _Outliner(stream, sizes)
                     return Outline(outliner.load(), outliner.insides)
-        except BadArchive as error:
-            raise damaged(where, str(error)) from None
         except MemoryError:
             raise damaged(where, "its pickle claims more memory than there is") from None
 
@@ -107,7 +106,7 @@ class _Outliner(pickle.Unpickler):
         _, kind, key, _, count = reference
         dtype = kind if isinstance(kind, torch.dtype) else torch.uint8
         if count * dtype.itemsize > self._record_sizes.get(f"data/{key}", 0):
-            raise BadArchive(f"it claims a tensor of {count * dtype.itemsize} bytes that the file does not hold")
+            raise BadZipFile(f"it claims a tensor of {count * dtype.itemsize} bytes that the file does not hold")
         return dtype
 
 

@@ -7,11 +7,11 @@ first file to go and the last to come.
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,6 @@ from lite.integrations import peft_adapters, transformers_hub
 from lite.integrations.peft_adapters import ADAPTER_CONFIG
 from lite.integrations.transformers_hub import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from lite.pieces import Piece, Stored, assemble, keeping_ties, layouts, whole
-
-T = TypeVar("T")
 
 #: A file ends before the tensor that would make it larger than this.
 FILE_BYTES = 5 * 10**9
@@ -45,83 +43,59 @@ def write_pretrained(model: nn.Module, weights: Mapping[str, Any], folder: Locat
     """
     has_adapters = peft_adapters.has_adapters(model)
     channel.together(_CALL, partial(peft_adapters.check if has_adapters else transformers_hub.check, model))
-    writer = _Writer(model, weights, folder, channel)
-    with writer.drafting(has_adapters):
-        if has_adapters:
-            writer.write_adapters()
+    outlines = outlines_of(weights, _CALL, channel)
+
+    def on_rank_zero(action: Callable[..., Any], *arguments: Any) -> Any:
+        """It alone touches the files."""
+        return channel.on_rank_zero(_CALL, writing(folder)(partial(action, *arguments)))
+
+    def gather(names: list[str]) -> Any:
+        gathered = assemble(_CALL, {name: weights[name] for name in names}, channel, receiver=0)
+        return gathered if channel.rank == 0 else {}
+
+    draft = on_rank_zero(_new_draft, folder, has_adapters)
+    try:
+        if has_adapters:  # they are small, so PEFT gets them all at once
+            adapters = gather(on_rank_zero(peft_adapters.saved_names, model, outlines))
+            on_rank_zero(peft_adapters.save, model, outlines | whole(adapters), draft)
         else:
-            writer.write_model()
+            groups, file_names = on_rank_zero(_begin_files, model, weights, outlines, draft)
+            for names in groups:
+                on_rank_zero(_append, model, gather(names), file_names, draft)
+        on_rank_zero(_commit, draft, folder)
+    finally:
+        if channel.rank == 0:
+            with suppress(OSError):
+                Location(draft).remove()
 
 
-class _Writer:
-    """All ranks go through its steps, and rank 0 alone touches the files."""
+def _begin_files(
+    model: nn.Module, weights: Mapping[str, Any], outlines: dict[str, Tensor], draft: Path
+) -> tuple[list[list[str]], dict[str, str]]:
+    """Write all but the weights' values.
 
-    def __init__(self, model: nn.Module, weights: Mapping[str, Any], folder: Location, channel: Channel) -> None:
-        self._model = model
-        self._weights = weights
-        self._folder = folder
-        self._channel = channel
-        self._outlines = outlines_of(weights, _CALL, channel)
-        self._draft = Path()
-        #: By a tensor's name in the folder, the file that holds it.
-        self._file_names: dict[str, str] = {}
+    Returns:
+        The weights' names, in the groups in which they must follow. And by a tensor's name in the folder, its file.
+    """
+    ordered = {name: outlines[name] for name in in_file_order(weights)}
+    transformers_hub.save_configuration(model, outlines, draft)
+    groups = transformers_hub.conversion_groups(model, transformers_hub.published(model, ordered))
+    converted = {name: outline for group in groups for name, outline in group.converted.items()}
+    files = _split_into_files(converted)
+    for file_name, tensors in files.items():
+        (draft / file_name).write_bytes(header(tensors))
+    file_names = {name: file_name for file_name in files for name in files[file_name]}
+    if len(files) > 1:
+        index = {"metadata": {"total_size": sum(map(size_of, converted.values()))}, "weight_map": file_names}
+        (draft / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2))
+    return [group.names for group in groups], file_names
 
-    @contextmanager
-    def drafting(self, has_adapters: bool) -> Iterator[None]:
-        self._draft = self._on_rank_zero(_new_draft, self._folder, has_adapters)
-        try:
-            yield
-            self._on_rank_zero(_commit, self._draft, self._folder)
-        finally:
-            if self._channel.rank == 0:
-                with suppress(OSError):
-                    Location(self._draft).remove()
 
-    def write_adapters(self) -> None:
-        """They are small, so PEFT gets them all at once."""
-        names = self._on_rank_zero(peft_adapters.saved_names, self._model, self._outlines)
-        state = self._outlines | whole(self._gather(names))
-        self._on_rank_zero(peft_adapters.save, self._model, state, self._draft)
-
-    def write_model(self) -> None:
-        for names in self._on_rank_zero(self._begin_files):
-            self._on_rank_zero(self._append, self._gather(names))
-
-    def _begin_files(self) -> list[list[str]]:
-        """Write all but the weights' values. Returns the weights' names, in the groups in which they must follow."""
-        outlines = {name: self._outlines[name] for name in in_file_order(self._weights)}
-        transformers_hub.save_configuration(self._model, self._outlines, self._draft)
-        groups = transformers_hub.conversion_groups(self._model, transformers_hub.published(self._model, outlines))
-        converted = {name: outline for group in groups for name, outline in group.converted.items()}
-        files = _split_into_files(converted)
-        for file_name, tensors in files.items():
-            (self._draft / file_name).write_bytes(header(tensors))
-            self._file_names |= dict.fromkeys(tensors, file_name)
-        if len(files) > 1:
-            index = {"metadata": {"total_size": sum(map(size_of, converted.values()))}, "weight_map": self._file_names}
-            (self._draft / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2))
-        return [group.names for group in groups]
-
-    def _append(self, values: dict[str, Any]) -> None:
-        readable = {name: whole(value) if isinstance(value, Stored) else value for name, value in values.items()}
-        for name, tensor in transformers_hub.in_hub_form(self._model, readable).items():
-            with open(self._draft / self._file_names[name], "ab") as file:
-                append_values(file, tensor)
-
-    def _gather(self, names: list[str]) -> dict[str, Any]:
-        """Only rank 0 gets the values."""
-        wanted = {name: self._weights[name] for name in names}
-        gathered: dict[str, Any] = assemble(_CALL, wanted, self._channel, receiver=0)
-        return gathered if self._channel.rank == 0 else {}
-
-    def _on_rank_zero(self, action: Callable[..., T], *arguments: Any) -> T:
-        """All ranks get its result, or its error."""
-
-        def act() -> T | None:
-            with writing(self._folder):
-                return action(*arguments) if self._channel.rank == 0 else None
-
-        return self._channel.broadcast(_CALL, self._channel.together(_CALL, act))
+def _append(model: nn.Module, values: dict[str, Any], file_names: dict[str, str], draft: Path) -> None:
+    readable = {name: whole(value) if isinstance(value, Stored) else value for name, value in values.items()}
+    for name, tensor in transformers_hub.in_hub_form(model, readable).items():
+        with open(draft / file_names[name], "ab") as file:
+            append_values(file, tensor)
 
 
 def outlines_of(weights: Mapping[str, Any], call: str, channel: Channel) -> dict[str, Tensor]:

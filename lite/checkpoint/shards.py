@@ -21,7 +21,7 @@ from lite.checkpoint.format import (
     is_entry,
     make_entry,
 )
-from lite.checkpoint.storage import Kind, Location, final_name, reading, with_checksums, write_file
+from lite.checkpoint.storage import Kind, Location, final_name, reading, with_checksums, write_file, writing
 from lite.errors import MisconfigurationException
 from lite.nested import map_leaves, walk
 from lite.pieces import Layout, Piece, Stored
@@ -44,19 +44,20 @@ class Destination(NamedTuple):
 
 def prepare_folder(where: Location) -> Destination:
     """Make the folder to write into, unless the path holds something that is not a sharded checkpoint."""
-    names = where.names()
-    holds_checkpoint = INDEX in names and any(_SHARDS.fullmatch(name) for name in names)
-    if where.kind() is Kind.FILE or not (holds_checkpoint or _are_leftovers(names)):
-        raise MisconfigurationException(
-            f"{where.shown} exists and is not a sharded checkpoint, so it is kept. Choose another path."
-        )
-    where.parent.make_folder()
-    folder = where
-    if where.local:
-        temporary = where.temporary()
-        folder = temporary if where.kind() is Kind.NOTHING else where
-    shards = folder.child(f"shards-{uuid.uuid4().hex[:12]}")
-    (folder if where.local else shards).make_folder()
+    with writing(where):
+        names = where.names()
+        holds_checkpoint = INDEX in names and any(_SHARDS.fullmatch(name) for name in names)
+        if where.kind() is Kind.FILE or not (holds_checkpoint or _are_leftovers(names)):
+            raise MisconfigurationException(
+                f"{where.shown} exists and is not a sharded checkpoint, so it is kept. Choose another path."
+            )
+        where.parent.make_folder()
+        folder = where
+        if where.local:
+            temporary = where.temporary()
+            folder = temporary if where.kind() is Kind.NOTHING else where
+        shards = folder.child(f"shards-{uuid.uuid4().hex[:12]}")
+        (folder if where.local else shards).make_folder()
     return Destination(folder.url, shards.name)
 
 

@@ -1,16 +1,22 @@
 """The global random generators after a resume, also on ranks that the saving job did not have."""
 
-import random
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
+from lite.checkpoint.capture import state_checksum
 from lite.data.generators import for_another_rank
 from lite.runtime.job import Job
-from lite.seed import TORCH_GENERATORS, random_state, set_random_state, shard_of_seed, torch_seed
+from lite.seed import (
+    TORCH_GENERATORS,
+    changed_generators,
+    random_state,
+    seed_generators,
+    set_random_state,
+    shard_of_seed,
+    torch_seed,
+)
 
 
 def restore_generators(saved: Sequence[dict[str, Any]], job: Job) -> dict[str, Any] | None:
@@ -32,7 +38,10 @@ def restore_generators(saved: Sequence[dict[str, Any]], job: Job) -> dict[str, A
     training = saved[0].get("training")
     saved = [{name: state for name, state in own.items() if name != "training"} for own in saved]
     separate = _separate_generators(saved)
-    _seed_all(zlib.crc32(f"{rank} {_fingerprint(saved[0])}".encode()), job.device)
+    seed = state_checksum((rank, saved[0]))
+    seed_generators(seed)
+    if job.device.type in ("cuda", "mps"):
+        torch.get_device_module(job.device).manual_seed(seed)
     fresh = random_state(job.device)
     set_random_state(saved[0] | {name: fresh[name] for name in separate if name in fresh}, job.device)
     return None if training is None else for_another_rank(training, separate)
@@ -41,25 +50,9 @@ def restore_generators(saved: Sequence[dict[str, Any]], job: Job) -> dict[str, A
 def _separate_generators(saved: Sequence[dict[str, Any]]) -> list[str]:
     """The names of those of which each rank has a stream of its own."""
     if len(saved) > 1:
-        differing = [name for name in saved[0] if len({_fingerprint(state.get(name)) for state in saved}) > 1]
+        differing = {name for state in saved for name in changed_generators(saved[0], state)}
         # Where only Lite had set torch's apart, it does so again in the next pass.
         is_by_shard = any(shard_of_seed(torch_seed(state)) is not None for state in saved)
-        return [name for name in differing if not (is_by_shard and name in TORCH_GENERATORS)]
+        return sorted(differing.difference(TORCH_GENERATORS) if is_by_shard else differing)
     # One rank's state cannot tell. A script that gives all ranks one seed has given this rank the saved one.
     return [] if torch_seed(saved[0]) == torch.initial_seed() else list(saved[0])
-
-
-def _seed_all(seed: int, device: torch.device) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device.type in ("cuda", "mps"):
-        torch.get_device_module(device).manual_seed(seed)
-
-
-def _fingerprint(state: Any) -> int:
-    if isinstance(state, torch.Tensor):
-        return zlib.crc32(state.cpu().numpy().tobytes())
-    if isinstance(state, dict):
-        return zlib.crc32(repr([(name, _fingerprint(value)) for name, value in state.items()]).encode())
-    return zlib.crc32(repr(state).encode())

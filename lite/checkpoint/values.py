@@ -121,7 +121,9 @@ class ValueRestore:
                 entries[key] = self.plan(current[key], entries[key], (*path, key))
             self.later(_refill_mapping, current, entries)
         elif both(list) or (both(deque) and current.maxlen == saved.maxlen):
-            self.later(_refill_sequence, current, self._plan_items(current, saved, path))
+            items = self._plan_items(current, saved, path)
+            self.later(current.clear)
+            self.later(current.extend, items)
         elif both(bytearray) or (both(array.array) and current.typecode == saved.typecode):
             self.later(current.__setitem__, slice(None), saved)
         elif both(set):
@@ -179,11 +181,6 @@ def _refill_mapping(current: Any, entries: dict[Any, Any]) -> None:
     current.clear()
     for key, value in entries.items():  # a Counter's `update` would add
         current[key] = value
-
-
-def _refill_sequence(current: Any, items: list[Any]) -> None:
-    current.clear()
-    current.extend(items)
 
 
 def is_frozen(value: Any) -> bool:

@@ -213,6 +213,15 @@ class Channel:
                 raise failure
         return result
 
+    def on_rank_zero(self, call: str, action: Callable[[], T]) -> T:
+        """Run `action` on the first member only. All ranks get its result, or its error.
+
+        Args:
+            call: The name of the call.
+            action: A function that does not communicate.
+        """
+        return self.broadcast(call, self.together(call, lambda: action() if self.rank == 0 else None))
+
     def broadcast_tensor(self, call: str, tensor: Tensor, source: int) -> None:
         """Fill a tensor from one rank's.
 

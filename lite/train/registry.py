@@ -1,7 +1,7 @@
-"""A list of objects that does not keep them alive."""
+"""Referring to objects without keeping them alive."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -43,3 +43,14 @@ class Registry(Generic[T]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Registry, ()
+
+
+def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A bound method as a hook that does not keep its object alive. Once that is freed, it returns None."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> Any:
+        alive = reference()
+        return None if alive is None else alive(*args)
+
+    return call

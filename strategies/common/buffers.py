@@ -12,13 +12,12 @@ from lite.adapters.nn import buffer_table, unsaved_buffer_names
 from lite.adapters.tensors import in_backward, never_compiled, write_count
 from lite.collectives.ops import Collectives
 from lite.collectives.packing import to_bytes
-from lite.errors import CollectiveError
 from lite.handles import plain_name
 from lite.nested import walk
 from lite.runtime.job import Job
 from lite.tensors.checksums import checksums
 
-from .replicas import broadcast, buckets, describe, differences, unflatten_into
+from .replicas import broadcast, buckets, describe, require_same, unflatten_into
 
 
 class _Snapshot(NamedTuple):
@@ -139,11 +138,13 @@ class BufferSync:
     def _matched(self, call: str) -> list[Tensor]:
         """The buffers to send, once the ranks have found that they have the same ones."""
         buffers = {name: buffer for name, buffer in self._saved().items() if name not in self._skipped}
-        if table := differences(call, [describe(name, buffer) for name, buffer in buffers.items()], self._ranks):
-            raise CollectiveError(
-                f"The ranks' models have different buffers. They differ in:{table}\nRegister a buffer that is each "
-                "rank's own with `persistent=False`."
-            )
+        require_same(
+            call,
+            [describe(name, buffer) for name, buffer in buffers.items()],
+            self._ranks.channel,
+            "The ranks' models have different buffers",
+            "Register a buffer that is each rank's own with `persistent=False`.",
+        )
         return list(buffers.values())
 
     def private_state(self) -> dict[str, Any]:

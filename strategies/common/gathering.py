@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import nn
 
 from lite.adapters.tensors import never_compiled
-from lite.errors import CollectiveError, MisconfigurationException
+from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle
 from lite.runtime.job import Job
+
+from .replicas import require_same
 
 _CALL = "a forward of a sharded model (outside `whole_weights` it needs all ranks)"
 
@@ -126,18 +127,14 @@ class GatherOrder:
         finally:
             self._gathered = None
         if gathered:
-            self._compare(gathered)
+            require_same(
+                "the end of a forward of a sharded model",
+                gathered,
+                self._job.channel,
+                "The ranks ran different layers of a sharded model, which mixes up their weights",
+                "Take the same path through the model on every rank, or use `strategy='ddp'`.",
+            )
         return output
-
-    def _compare(self, gathered: list[str]) -> None:
-        orders = self._job.channel.differences("the end of a forward of a sharded model", gathered) or []
-        for layers in zip_longest(*orders, fillvalue="no more"):
-            if len(set(layers)) > 1:
-                raise CollectiveError(
-                    "The ranks ran different layers of a sharded model, which mixes up their weights:"
-                    f"{self._job.channel.table(list(layers))}\n"
-                    "Take the same path through the model on every rank, or use `strategy='ddp'`."
-                )
 
     def _before_layer(self, name: str, layer: nn.Module, args: Any) -> None:
         if not torch.is_grad_enabled():

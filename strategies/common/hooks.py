@@ -8,11 +8,11 @@ one process, and the strategy's own all-reduce leaves the equal results as they 
 import operator
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from lite.adapters.tensors import gradient_hooks, in_backward, never_compiled
 from lite.collectives.ops import Collectives
@@ -46,17 +46,18 @@ class GradientHooks:
         self._parameters: dict[str, Tensor] = {}
         #: The parameters that only some ranks have hooked. None until the ranks have compared.
         self._hooked_by_some: set[str] | None = None
-        self._handles: list[RemovableHandle] = []
-        weakref.finalize(self, _remove, self._handles)
+        self._handles = ExitStack()
+        weakref.finalize(self, self._handles.close)
 
     def watch(self, parameters: Mapping[str, Tensor]) -> None:
         """Replace the watched tensors: those that autograd sees, under the same names on all ranks."""
         self._parameters = dict(parameters)
         if self._ranks.channel.size == 1:
             return
-        _remove(self._handles)
+        self._handles.close()
         self._hooked_by_some = None
-        self._handles += [register_first_hook(tensor, _Averaging(self, name)) for name, tensor in parameters.items()]
+        for name, tensor in parameters.items():
+            self._handles.enter_context(register_first_hook(tensor, _Averaging(self, name)))
 
     def reaching_the_same_hooks(self, loss: Tensor) -> Tensor:
         """The loss plus zero, for ranks that may use different parameters.
@@ -150,8 +151,3 @@ def graph_leaves(loss: Tensor) -> set[int]:
 def _union_and_intersection(*pairs: tuple[set[str], set[str]]) -> tuple[set[str], set[str]]:
     unions, intersections = zip(*pairs, strict=True)
     return set.union(*unions), set.intersection(*intersections)
-
-
-def _remove(handles: list[RemovableHandle]) -> None:
-    while handles:
-        handles.pop().remove()

@@ -1,6 +1,7 @@
 """What the data-parallel strategies share: starting from one model, and averaging gradients outside their buckets."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 import torch
 import torch.distributed as dist
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.adapters.tensors import write_count
-from lite.collectives.ops import Collectives
+from lite.collectives.channel import Channel
 from lite.collectives.packing import to_bytes
 from lite.errors import CollectiveError, MisconfigurationException
 from lite.handles import OptimizerHandle
@@ -40,9 +41,7 @@ class ExtraParameters:
         new = {name: tensor for name, tensor in ready.items() if id(tensor) not in known and tensor.requires_grad}
         if not new:
             return
-        outline = [describe(name, parameter) for name, parameter in new.items()]
-        if table := differences("setup", outline, self.job):
-            raise CollectiveError(f"The ranks set up different optimizers. They differ in:{table}")
+        check_same_optimizer(new.items(), self.job)
         copy_from_rank_zero(new.values(), self.job)
 
     def average(self) -> None:
@@ -95,8 +94,12 @@ def check_same_model(module: nn.Module, job: Job, own_buffers: Collection[str] =
         for name, parameter in module.named_parameters()
     ]
     outline += [f"buffer {describe(name, buffer)}" for name, buffer in buffers.items()]
-    if table := differences("setup", outline, job):
-        raise CollectiveError(f"The ranks set up different models. They differ in:{table}")
+    require_same("setup", outline, job.channel, "The ranks set up different models")
+
+
+def check_same_optimizer(named_parameters: Iterable[tuple[str, Tensor]], job: Job) -> None:
+    outline = [describe(name, parameter) for name, parameter in named_parameters]
+    require_same("setup", outline, job.channel, "The ranks set up different optimizers")
 
 
 def describe(name: str, tensor: Tensor) -> str:
@@ -105,18 +108,20 @@ def describe(name: str, tensor: Tensor) -> str:
     return f"{name} {tuple(tensor.shape)}{dtype}{describe_scales(tensor)}"
 
 
-def differences(call: str, own: Sequence[str], ranks: Job | Collectives) -> str:
-    """A table of the entries that not all ranks have, or have in different places. Empty if their lists are equal."""
-    rows = ranks.channel.differences(call, own)
+def require_same(call: str, own: list[str], channel: Channel, problem: str, advice: str = "") -> None:
+    """Raise unless the ranks' lists are equal, with the entries that not all have, or have in different places."""
+    rows = channel.differences(call, own)
     if rows is None or all(row == rows[0] for row in rows):
-        return ""
+        return
     shared = set(rows[0]).intersection(*rows)
     extras = [[entry for entry in row if entry not in shared] for row in rows]
     if any(extras):
-        return ranks.channel.table([", ".join(entries[:5]) or "nothing else" for entries in extras])
-    misplaced = [column for column in zip(*rows, strict=False) if len(set(column)) > 1][:5]
-    table = ranks.channel.table([", then ".join(column[rank] for column in misplaced) for rank in range(len(rows))])
-    return f"{table}\nOnly the order differs. Make them in the same order on every rank: a `set` has none."
+        table = channel.table([", ".join(entries[:5]) or "nothing else" for entries in extras])
+    else:
+        misplaced = [column for column in zip_longest(*rows, fillvalue="no more") if len(set(column)) > 1][:5]
+        table = channel.table([", then ".join(entries) for entries in zip(*misplaced, strict=True)])
+        table += "\nOnly the order differs. Keep the same order on every rank: a `set` has none."
+    raise CollectiveError(f"{problem}. They differ in:{table}\n{advice}".rstrip())
 
 
 def broadcast_state(module: nn.Module, job: Job, skipped: Collection[str] = ()) -> None:
@@ -165,12 +170,10 @@ def _broadcast_bucket(bucket: list[Tensor], group: dist.ProcessGroup | None) -> 
     first = bucket[0]
     if len(bucket) == 1 and first.is_contiguous() and not first.is_conj():  # a large tensor needs no copy
         dist.broadcast(to_bytes(first), group=group, group_src=0)
-    elif dist.get_rank(group) == 0:
-        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-        dist.broadcast(to_bytes(flat), group=group, group_src=0)
-    else:
-        flat = first.new_empty(sum(tensor.numel() for tensor in bucket))
-        dist.broadcast(to_bytes(flat), group=group, group_src=0)
+        return
+    flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+    dist.broadcast(to_bytes(flat), group=group, group_src=0)
+    if dist.get_rank(group) != 0:
         unflatten_into(bucket, flat)
 
 

@@ -35,11 +35,7 @@ def _may_share(job: Job) -> bool:
     if setting not in ("0", "1"):
         raise invalid_choice(SWITCH, setting, ("0", "1"))
     machine = job.cluster.node_rank if setting == "1" else None
-    return job.channel.reduce("setup", machine, _if_equal) is not None
-
-
-def _if_equal(first: int | None, second: int | None) -> int | None:
-    return first if first == second else None
+    return job.channel.differences("setup", machine) is None and machine is not None
 
 
 def _connect(job: Job, explains: bool) -> SharedMemory | None:

@@ -4,16 +4,16 @@ import enum
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor
 
 from lite.adapters.tensors import gradient_hooks, in_backward, without_subclass_overrides
-from lite.errors import CollectiveError, MisconfigurationException
+from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
 from ..common.hooks import GradientHooks
+from ..common.replicas import require_same
 from . import adapter
 
 _CALL = "a backward under DeepSpeed (its loss must depend on the same parameters on every rank)"
@@ -216,12 +216,10 @@ class Gradients:
             self._compare(list(self.unsettled))
 
     def _compare(self, used: list[str]) -> None:
-        channel = self._job.channel
-        rows = channel.differences(_CALL, "\n".join(name for name in used if name not in self._in_leaf_modules)) or []
-        for names in zip_longest(*map(str.splitlines, rows), fillvalue="no more"):
-            if len(set(names)) > 1:
-                raise CollectiveError(
-                    "Under DeepSpeed the loss must depend on the same parameters, in the same order, on every rank. "
-                    f"Their gradients differ in:{channel.table(list(names))}\n"
-                    "Use `strategy='ddp_find_unused_parameters_true'`."
-                )
+        require_same(
+            _CALL,
+            [name for name in used if name not in self._in_leaf_modules],
+            self._job.channel,
+            "Under DeepSpeed the loss must depend on the same parameters, in the same order, on every rank",
+            "Use `strategy='ddp_find_unused_parameters_true'`.",
+        )

@@ -1,9 +1,7 @@
 """One model and its engine."""
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ from lite.handles import Entry, OptimizerHandle, plain_name
 from lite.pieces import take
 from lite.runtime.job import Job
 from lite.tensors.aliases import StaleViews
-from lite.train.registry import Registry
+from lite.train.registry import Registry, weakly
 
 from ..common.buffers import BufferSync
 from ..common.gathering import GatheringModel
@@ -47,7 +45,7 @@ class DeepSpeedModel(GatheringModel):
         self._undo = ExitStack()
         self._drop_engine()
         self._go_on_without_optimizer()
-        job.cleanup.push(partial(_end_with_job, weakref.ref(self)))
+        job.cleanup.push(weakly(self._end_with_job))
 
     # The engine's life
 
@@ -62,8 +60,9 @@ class DeepSpeedModel(GatheringModel):
         self._flat_views: dict[Tensor, Tensor] = {}
         self._histories: list[tuple[Tensor, WeightHistory]] = []
 
-    def end(self) -> None:
-        """Called when the job ends."""
+    def _end_with_job(self, failure: type[BaseException] | None, *_: Any) -> None:
+        if failure is not None:  # stopping waits for the device, which may then be waiting for another rank
+            return
         self._undo.close()
         self._has_ended = self.engine is not None
         if not self.sharded:
@@ -319,13 +318,6 @@ def _in_flat_weights(parameter: Tensor, flat_view: Tensor) -> Iterator[None]:
         own.copy_(flat_view)
         flat_view.copy_(earlier)
         parameter.data = own
-
-
-def _end_with_job(reference: "weakref.ref[DeepSpeedModel]", failure: type[BaseException] | None, *_: Any) -> None:
-    model = reference()
-    # Stopping waits for the device, which after an error may be waiting for another rank.
-    if model is not None and failure is None:
-        model.end()
 
 
 def _destroy(engine: Any) -> None:

@@ -59,8 +59,8 @@ def return_freed_memory() -> None:
     """Make glibc give large blocks back to the system. Left alone it keeps those of up to 32 MB in a heap that stage
     3's gathered weights fragment, until a CPU rank holds about as much as under DDP.
     """
-    libc = ctypes.CDLL(None) if os.name == "posix" else None
-    if libc is not None and hasattr(libc, "malloc_trim") and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim") and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         libc.malloc_trim(0)
 

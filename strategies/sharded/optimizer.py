@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lite.adapters.tensors import in_backward
-from lite.errors import CollectiveError, MisconfigurationException
+from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, OptimizerHandle
 from lite.nested import map_leaves
 from lite.pieces import Piece
@@ -18,7 +18,7 @@ from lite.runtime.job import Job
 
 from ..common.adapter import observing
 from ..common.optimizer_methods import memory_of
-from ..common.replicas import ExtraParameters, describe, differences
+from ..common.replicas import ExtraParameters, check_same_optimizer
 from ..common.sharding import refusal
 from .model import ShardedModel
 from .partition import NAME, Partition, owner_of, partition_of, without_placeholders
@@ -198,9 +198,7 @@ class ShardedOptimizer(OptimizerHandle):
         for (model, _), parameters in kinds.items():
             # Owners go by position, so a rank with another order would send its gradients to the wrong one.
             names = {} if model is None else model.names
-            outline = [describe(names.get(id(parameter), "parameter"), parameter) for parameter in parameters]
-            if table := differences("setup", outline, self.job):
-                raise CollectiveError(f"The ranks set up different optimizers. They differ in:{table}")
+            check_same_optimizer(((names.get(id(weight), "parameter"), weight) for weight in parameters), self.job)
             hooks = self._newcomers.hooks if model is None else model.hooks
             created = Partition(parameters, self.job, model, self.window, hooks.averaged)
             self._partitions.append(created)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import or_
 from typing import Any
@@ -15,6 +15,7 @@ from lite.collectives.order import Topic
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, WindowPosition, plain_name
 from lite.runtime.job import Job
+from lite.train.registry import weakly
 
 from ..common.adapter import after_this_backward
 from ..common.parameter_changes import has_new_node
@@ -101,12 +102,11 @@ class Partition:
     def _hook_nodes(self) -> None:
         with all_trainable(self.parameters):
             self._nodes = [get_gradient_edge(parameter).node for parameter in self.parameters]
-        hooks = [
-            node.register_prehook(partial(_arriving, weakref.ref(self), index))
-            for index, node in enumerate(self._nodes)
-        ]
-        hooks += [node.register_hook(partial(_arrived, weakref.ref(self))) for node in self._nodes]
-        self._unhook = weakref.finalize(self, _unhook, hooks)
+        hooks = ExitStack()
+        for index, node in enumerate(self._nodes):
+            hooks.enter_context(node.register_prehook(partial(weakly(self._arriving), index)))
+            hooks.enter_context(node.register_hook(weakly(self._arrived)))
+        self._unhook = weakref.finalize(self, hooks.close)
 
     def follow_new_nodes(self) -> None:
         if any(map(has_new_node, self.parameters, self._nodes)):
@@ -120,8 +120,11 @@ class Partition:
         self._local = {index for index, parameter in enumerate(self.parameters) if is_local(parameter)}
         self._accounted_for = True
 
-    def arriving(self, index: int, new: Tensor) -> Tensor:
-        """Called just before autograd adds `new` to a parameter's gradient. Returns what is to be added."""
+    def _arriving(self, index: int, gradients: Any) -> tuple[Tensor] | None:
+        """Called just before autograd adds to a parameter's gradient. Returns what is to be added."""
+        (new,) = gradients
+        if new is None:
+            return None
         self._accounted_for = True
         if index in self._in_flight:
             self._wait()
@@ -140,7 +143,7 @@ class Partition:
             self._local.discard(index)
         else:
             self._local.add(index)
-        return self._reducer.safe_to_reduce(new)
+        return (self._reducer.safe_to_reduce(new),)
 
     def _syncs(self) -> bool:
         model = None if self._model is None else self._model()
@@ -150,7 +153,7 @@ class Partition:
         self._bucket.append(index)
         self._bucket_bytes += self.parameters[index].nbytes
 
-    def arrived(self) -> None:
+    def _arrived(self, *_: Any) -> None:
         """Called just after autograd has added to a parameter's gradient."""
         if self._bucket_bytes >= self._full_bucket_bytes:
             self._send_bucket()
@@ -274,22 +277,3 @@ def without_placeholders(partitions: Iterable[Partition]) -> Iterator[None]:
     yield
     for partition, indices in removed:
         partition.mark_as_elsewhere(indices)
-
-
-def _arriving(reference: "weakref.ref[Partition]", index: int, gradients: Any) -> tuple[Tensor] | None:
-    partition = reference()
-    (gradient,) = gradients
-    if gradient is None or partition is None:
-        return None
-    return (partition.arriving(index, gradient),)
-
-
-def _arrived(reference: "weakref.ref[Partition]", *_: Any) -> None:
-    partition = reference()
-    if partition is not None:
-        partition.arrived()
-
-
-def _unhook(hooks: list[Any]) -> None:
-    for hook in hooks:
-        hook.remove()
