@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 from torch._guards import CompileContext
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -20,7 +21,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as _clipping_for
 from lite.adapters import PrivateNames
 from lite.adapters.nn import TABLES
 from lite.adapters.patches import patched
-from lite.adapters.tensors import never_compiled, without_subclass_overrides
+from lite.adapters.tensors import Function, never_compiled, without_subclass_overrides
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _STATE = f"{_FSDP}._fsdp_state.FSDPState"
@@ -83,6 +84,10 @@ PRIVATE_NAMES: PrivateNames = (
     ("torch.nn.Module", "_state_dict_pre_hooks"),
     ("torch.nn.Module", "_load_state_dict_pre_hooks"),
     "torch._C._disabled_torch_function_impl",
+    "torch._C._swap_tensor_impl",
+    "torch._C._dynamo.eval_frame._FrameAction.SKIP",
+    "torch._C._dynamo.eval_frame._FrameExecStrategy",
+    "torch._C._dynamo.eval_frame.set_code_exec_strategy",
     "torch._guards.CompileContext.try_get",
     "torch.optim.optimizer._foreach_supported_types",
     "torch.utils._foreach_utils._foreach_supported_types",
@@ -150,6 +155,13 @@ def foreach_kernels_for(subclass: type[Tensor]) -> Iterator[None]:
 def is_compiler_looking() -> bool:
     """Whether `torch.compile` is examining a tensor. Code that it traces breaks its graph here, and then gets False."""
     return CompileContext.try_get() is not None
+
+
+def compiled_only_inline(function: Function) -> Function:
+    """`torch.compile` traces it as a part of its caller, but never by itself, as it would after a graph break."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def converting_assigned_data(convert: Callable[[Tensor, Any], Any]) -> AbstractContextManager[None]:
@@ -249,12 +261,32 @@ class FSDPParameter:
         """
         self._record.param_dtype = None if dtype == self.shard.dtype else dtype
         self._record.init_dtype_attrs = lambda policy: None  # each `unshard()` of the module would go back to that
-        self.renew_buffer(self.gathered.shape, dtype)
+        shape, gradient = self.gathered.shape, self.gathered.grad
+        if values is not None:
+            _leave_to_pending_graphs(self.gathered)
+        self.renew_buffer(shape, dtype)
         self.gathered.grad_dtype = self.shard.dtype
+        self.gathered.grad = gradient
         if values is None:
             self._record.free_unsharded_param()
         else:
             self.gathered.data.copy_(values)
+
+
+def _leave_to_pending_graphs(weight: Tensor) -> None:
+    """Empty a weight. Graphs that have saved it keep its values and dtype, and their gradients still reach it."""
+    weight.grad = None
+    with torch.inference_mode(False):
+        earlier = weight.new_empty(0, requires_grad=weight.requires_grad)
+    torch._C._swap_tensor_impl(weight, earlier)
+
+    def hand_over(earlier: Any) -> None:
+        with without_subclass_overrides():
+            weight.grad = earlier.grad if weight.grad is None else weight.grad + earlier.grad
+        earlier.grad = None
+
+    if earlier.requires_grad:
+        earlier.register_post_accumulate_grad_hook(hand_over)
 
 
 class UnitEvents(Protocol):

@@ -9,6 +9,7 @@ from torch import nn
 from lite.adapters.tensors import in_backward
 
 from .adapter import surround_call
+from .half_weights import keep_in_float32
 from .model import FSDPModel
 from .unit import Unit
 from .wrapping import repeated_blocks
@@ -30,8 +31,8 @@ def _call(
         return call(*args, **kwargs)
     # An output layer is called for each chunk of the trunk's output, and the ranks' numbers of chunks may differ.
     if root.engine.is_gathered and next(layer.children(), None) is None:
-        model.half_weights.keep_in_float32(root.parameters)
         return call(*args, **kwargs)
     output = model.call(partial(call), args, kwargs)  # as a bound method it would count as another than `forward`
-    model.half_weights.keep_in_float32(root.parameters)  # the script may go on with them outside autocast
+    # The script may go on with them outside autocast, and not on every rank.
+    keep_in_float32([parameter.gathered for parameter in root.parameters])
     return output

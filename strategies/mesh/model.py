@@ -24,7 +24,7 @@ from ..common.replicas import average_gradients
 from ..common.sharding import refusal
 from .axes import GRADIENT_AXES, PEER_AXES, SHARD_AXES, strategy_name
 from .context import SplitSequences
-from .half_weights import HalfWeights
+from .half_weights import gather_in_half_precision
 from .layout import as_piece, clear_gradients, fill, local_gradients
 from .no_shard import NoShardUnit
 from .references import Reference
@@ -93,7 +93,8 @@ class FSDPModel(GatheringModel):
         sharded_units = {unit.module: unit.engine for unit in units if unit.parameters}
         names = {layer: paths.get(layer, "") for layer in sharded_units}
         self._order = GatherOrder(names, job, lambda layer: not sharded_units[layer].is_gathered)
-        self.half_weights = HalfWeights(units if trial is None else [], job)  # a trial runs in float32
+        if trial is None:  # a trial runs in float32
+            gather_in_half_precision(units, job)
         self._layer_changes = list(changes.layers.values())
         for layer in self._layer_changes:
             layer.note_additions()
@@ -138,8 +139,7 @@ class FSDPModel(GatheringModel):
             if inspect.ismethod(function):
                 self._root.expect_method()
         try:
-            with self.half_weights.watching(function, self.module):
-                output = self._order.call(self._root.module, called, *args, **kwargs)
+            output = self._order.call(self._root.module, called, *args, **kwargs)
         except BaseException:
             self.forget_pass()
             raise

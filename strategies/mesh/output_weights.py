@@ -13,7 +13,7 @@ from lite.runtime.job import Job
 from .layout import gather, split_like
 from .operations import ON_THE_GRADIENT, WITHOUT_VALUES
 from .parameters import ShardedParameter
-from .references import Redirection
+from .references import redirect
 from .subjobs import job_along
 from .tensor.layers import gathers_output
 from .wrapping import repeated_blocks
@@ -40,7 +40,7 @@ class OutputWeight:
         with torch.inference_mode(False):
             nothing = torch.zeros((), dtype=gathered.dtype, device=gathered.device)
             stand_in = self._linked(nothing.expand(gathered.shape))
-        Redirection(stand_in, self._resolve).start()
+        redirect(stand_in, self._resolve)
         self._attributes[self._key] = stand_in
 
     def before_free(self) -> None:

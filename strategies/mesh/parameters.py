@@ -23,7 +23,7 @@ from .adapter import FSDPParameter, FSDPUnit, local_tensor, spread_like
 from .layout import gather, is_split, own_box, plain_part, split_like
 from .no_shard import NoShardParameter, NoShardUnit
 from .operations import HOOK_TABLES, ON_THE_GRADIENT, WITHOUT_VALUES
-from .references import Redirection
+from .references import redirect, stop_redirecting
 from .sharded_tensor import guard, stand_for
 from .writes import GatheredWrites
 
@@ -81,7 +81,7 @@ class ShardedParameter:
         self.shard_writes = 0
         #: Whether code other than a forward has had the gathered values.
         self.may_have_views = False
-        self._job = job
+        self.job = job
         self._tables = [(parameter_table(layer), key) for layer, key in record.holders]
         self._relays_later_hooks = False
 
@@ -90,8 +90,7 @@ class ShardedParameter:
         stand_for(self.gathered, self.shard)
         if is_4bit(original):  # PEFT knows such a weight by its class
             self.gathered.__class__ = type(original)
-        self.gathered_redirection = Redirection(self.gathered, self._resolver(ShardedParameter._for_gathered))
-        self.gathered_redirection.start()
+        redirect(self.gathered, self._resolver(ShardedParameter._for_gathered))
         self.retire(original)
 
     # Which form is in use
@@ -110,13 +109,13 @@ class ShardedParameter:
             accumulator.register_prehook(partial(_require_whole, weakref.ref(self)))
         original.grad = None
         drop_values(original)
-        self._original_redirection = Redirection(original, self._resolver(ShardedParameter._for_original))
-        self._original_redirection.start()
+        redirect(original, self._resolver(ShardedParameter._for_original))
         self._relay_later_hooks()
 
     def revive(self, values: Tensor, gradient: Tensor | None) -> None:
         """Put the original back into the model, with whole values."""
-        self._original_redirection.stop()
+        stop_redirecting(self.original)
+        del vars(self.original)["_resolve"]  # a copy or a pickle would take it along
         self.original.data = values
         self.whole_storage = weak_storage(values.untyped_storage())
         self.original.requires_grad_(self.shard.requires_grad)
@@ -181,9 +180,9 @@ class ShardedParameter:
     def after_write(self) -> None:
         """A forward or another method has written to the shard of a weight on the tensor axis."""
         if self._is_in_use and isinstance(self.record, FSDPParameter):  # otherwise the two forms share their memory
-            self._job.channel.meet(f"a write to {self.name} in a method of the model")
+            self.job.channel.meet(f"a write to {self.name} in a method of the model")
             with without_subclass_overrides():
-                values = gather(self.shard, self._job.device)
+                values = gather(self.shard, self.job.device)
                 self.writes.values.data.copy_(own_box(self.gathered).of(values))
 
     @property
@@ -195,7 +194,7 @@ class ShardedParameter:
         with without_subclass_overrides():
             when = "as written in forward passes or in a `whole_weights` that raised"
             parts = {f"{self.name}{_own_slices(self.gathered)}, {when}": self.writes.changes}
-            if self._job.mesh.size("replicate", "tensor") > 1:
+            if self.job.mesh.size("replicate", "tensor") > 1:
                 parts[f"{self.name}{_own_slices(self.shard)}"] = local_tensor(self.shard)
         return parts
 
@@ -256,7 +255,7 @@ class ShardedParameter:
         is_part = rows is not None and rows.shape != self.shape  # older checkpoints have whole experts under `tensor`
         self.set_gradient(
             spread_like(self.shard, rows) if rows is not None and is_part else rows,
-            None if local is None else self.like_gathered(local.to(self._job.device, copy=True)),
+            None if local is None else self.like_gathered(local.to(self.job.device, copy=True)),
         )
 
     def like_gathered(self, local: Tensor) -> Tensor:
@@ -300,7 +299,7 @@ class ShardedParameter:
             )
             return new_placeholder(local_tensor(self.shard), message, self.shape)
         gradient: Tensor | None = self.gradient
-        guard(gradient, self._job)
+        guard(gradient, self.job)
         return gradient
 
     def _assign_gradient(self, gradient: Tensor | None = None) -> None:

@@ -21,7 +21,7 @@ Resolver = Callable[[str], Tensor]
 
 
 class Reference(Tensor):
-    """A parameter gets this class, in place, through `Redirection.start`."""
+    """A parameter gets this class, in place, through `redirect`."""
 
     _resolve: Resolver
 
@@ -31,22 +31,22 @@ class Reference(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         operation = operation_name(func)
-        as_themselves: list[Any] = []
+        as_themselves: list[Tensor] = []
 
         def resolved(tensor: Tensor) -> Tensor:
             target = tensor
             if isinstance(tensor, Reference) and not is_compiler_looking():
                 target = tensor._resolve(operation)
             if isinstance(target, Reference):
-                as_themselves.append((target, type(target)))
-                target.__class__ = type(target).__bases__[-1]
+                as_themselves.append(target)
+                stop_redirecting(target)
             return target
 
         try:
             return func(*map_tensors(resolved, tuple(args)), **map_tensors(resolved, kwargs or {}))
         finally:
-            for tensor, reference_class in as_themselves:
-                tensor.__class__ = reference_class
+            for tensor in as_themselves:
+                resume_redirecting(tensor)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._resolve("deepcopy"), memo)
@@ -58,22 +58,26 @@ class Reference(Tensor):
         return repr(self._resolve("repr"))
 
 
-class Redirection:
-    """Switches a parameter between being itself and being a `Reference`."""
+def redirect(parameter: Tensor, resolve: Resolver) -> None:
+    """Make it a `Reference`."""
+    vars(parameter)["_resolve"] = resolve
+    resume_redirecting(parameter)
 
-    def __init__(self, parameter: Tensor, resolve: Resolver) -> None:
-        self.parameter = parameter
-        self._resolve = resolve
-        self._own_class = type(parameter)
-        self._reference_class = _reference_class(type(parameter))
 
-    def start(self) -> None:
-        self.parameter.__dict__["_resolve"] = self._resolve
-        self.parameter.__class__ = self._reference_class
+def stop_redirecting(parameter: Tensor) -> None:
+    """Let it be itself, until `resume_redirecting`."""
+    if isinstance(parameter, Reference):
+        parameter.__class__ = type(parameter).__bases__[-1]
 
-    def stop(self) -> None:
-        self.parameter.__class__ = self._own_class
-        self.parameter.__dict__.pop("_resolve", None)
+
+def resume_redirecting(parameter: Tensor) -> None:
+    if not isinstance(parameter, Reference):
+        parameter.__class__ = _reference_class(type(parameter))
+
+
+def set_own_class(parameter: Tensor, own_class: type[Tensor]) -> None:
+    """Change the class that it has while it is itself."""
+    parameter.__class__ = _reference_class(own_class) if isinstance(parameter, Reference) else own_class
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from lite.adapters.tensors import in_backward, without_function_overrides, without_subclass_overrides
+from lite.adapters.tensors import in_backward, without_subclass_overrides
 from lite.collectives.order import Topic
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
@@ -15,6 +15,7 @@ from .adapter import FSDPUnit
 from .layout import clear_gradients
 from .output_weights import OutputWeight
 from .parameters import Engine, ShardedParameter
+from .references import resume_redirecting, stop_redirecting
 from .side_losses import NODE_OWNERS
 from .unused_parameters import UnusedParameters
 
@@ -170,7 +171,7 @@ class Unit:
     def before_free(self) -> None:
         refusals = []
         weights: list[ShardedParameter | OutputWeight] = [*self.parameters, *self.output_weights]
-        with without_function_overrides():  # what Lite does to a weight is no use by the model
+        with without_subclass_overrides():
             for parameter in weights:
                 try:
                     parameter.before_free()
@@ -188,8 +189,8 @@ class Unit:
 
     def _use_gathered(self) -> None:
         for parameter in self.parameters:
-            parameter.gathered_redirection.stop()
+            stop_redirecting(parameter.gathered)
 
     def _redirect_gathered(self) -> None:
         for parameter in self.parameters:
-            parameter.gathered_redirection.start()
+            resume_redirecting(parameter.gathered)

@@ -152,6 +152,77 @@ def test_later_calls_of_other_kinds_get_float32_values():
     assert_close(on_ranks(run, strategy="fsdp", precision="bf16-mixed")[0], expected, 1e-6)
 
 
+def only_for_long_rows(block, x):
+    return also_for_its_norm(block, x) if x.shape[1] > 2 else plainly(block, x)
+
+
+def short_then_long(net, call, backward):
+    """The first graph has the rounded values, and the last line uses a weight that the forward left gathered."""
+    losses = [call(TOKENS[0, :, :2]), call(TOKENS[0]), net.out.weight.square().sum()]
+    backward(sum(losses))
+    return [loss.detach() for loss in losses]
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
+def test_a_use_that_comes_late_or_in_compiled_code_gets_float32_values(backend):
+    def run(lite):
+        net = build(only_for_long_rows)
+        for block in net.blocks if backend else ():
+            block.compile(backend=backend)
+        model, _ = prepare(lite, net)
+        losses = short_then_long(net, model, lite.backward)
+        with lite.whole_weights(model):
+            return losses, net.out.weight.grad.clone(), net.blocks[0].up.weight.grad.clone()
+
+    net = build(only_for_long_rows)
+    losses = short_then_long(net, torch.autocast("cpu", torch.bfloat16)(net), torch.Tensor.backward)
+    expected = losses, net.out.weight.grad, net.blocks[0].up.weight.grad
+    assert_close(on_ranks(run, strategy="fsdp", precision="bf16-mixed")[0], expected, 1e-6)
+
+
+def test_a_pending_backward_keeps_the_rounded_weight_and_gradients_from_before():
+    """A convolution saves the weight itself for its backward, where a linear layer saves a view."""
+
+    def gradient(net, model, backward):
+        backward(model(torch.ones(2, 3)).float().square().sum())
+        backward(model(torch.ones(2, 3)).float().square().sum() + net.weight.square().sum())
+
+    def run(lite):
+        torch.manual_seed(0)
+        net = nn.Conv1d(2, 2, 2)
+        model = lite.setup(net)
+        with lite.no_backward_sync(model):
+            gradient(net, model, lite.backward)
+        with lite.whole_weights(model):
+            return net.weight.grad.clone()
+
+    torch.manual_seed(0)
+    net = nn.Conv1d(2, 2, 2)
+    gradient(net, torch.autocast("cpu", torch.bfloat16)(net), torch.Tensor.backward)
+    assert_close(on_ranks(run, strategy="fsdp", precision="bf16-mixed")[0], net.weight.grad, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", [plainly, for_its_dtype])
+def test_a_block_compiles_into_one_graph_with_half_weights(use):
+    def run(lite):
+        dtypes = []
+
+        def backend(graph, inputs):
+            with torch._C.DisableTorchFunctionSubclass():
+                dtypes.append([tensor.dtype for tensor in inputs if tensor.shape == (9, 8)])
+            return graph
+
+        net = build(use)
+        for block in net.blocks:
+            block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
+        return train(lite, net), dtypes
+
+    for weights, dtypes in on_ranks(run, strategy="fsdp", precision="bf16-mixed"):
+        assert_close(weights, train_plainly(build(use)), 1e-6)
+        assert dtypes == [[torch.bfloat16]]
+
+
 def test_linear_layers_travel_in_half_the_bytes_and_train_in_float32():
     def run(lite):
         net = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
