@@ -90,8 +90,20 @@ class RarePenalty(Block):
     def forward(self, hidden):
         output = super().forward(hidden)
         if is_rare(hidden):
-            PENALTIES.setdefault("all", []).append(output.square().mean())
+            HIDDEN.get().append(output.square().mean())
         return output
+
+
+def with_hidden_penalties(model, batch):
+    HIDDEN.set([])
+    return loss_of(model, batch) + sum(HIDDEN.get())
+
+
+class RarelyScales(Block):
+    def forward(self, hidden):
+        if is_rare(hidden):
+            SCALES.setdefault("rare", hidden.detach().std())
+        return super().forward(hidden) / SCALES.get("rare", 1)
 
 
 def with_penalties(model, batch):
@@ -209,7 +221,12 @@ REFUSED = {
     "global_dict": (functools.partial(Net, ScalesByAGlobal), loss_of, "changes the variable SCALES of"),
     "closure": (counting_in_a_closure, loss_of, "of Counts.forward's closure"),
     "hook_on_a_tied_weight": (with_a_hook_on_a_tied_weight, loss_of, "embedding.weight has a gradient hook"),
-    "rare_penalty": (functools.partial(Net, RarePenalty), with_penalties, "blocks.3 computes but does not return"),
+    "rare_penalty": (
+        functools.partial(Net, RarePenalty),
+        with_hidden_penalties,
+        "blocks.3 computes but does not return",
+    ),
+    "rare_global": (functools.partial(Net, RarelyScales), loss_of, "changes the variable SCALES of"),
     "early_penalty": (with_a_penalty_in_the_first_block, with_penalties, "in or before blocks.0 is kept"),
     "hidden_place": (functools.partial(Net, Hides), with_a_late_use_of_what_is_hidden, "blocks.1 is kept"),
     "earlier_attribute": (functools.partial(Net, WarmsUp), with_the_first_blocks_count, "blocks.0.calls is needed"),

@@ -119,7 +119,7 @@ class StageForward:
         view: The models.
         incoming: From the stage before. It is empty on the first stage.
         received: The tensors that came with it.
-        checks: Whether the batch is compared with the stage before's, and the layers' classes and globals are watched.
+        checks: Whether the batch is compared with the stage before's.
     """
 
     def __init__(self, view: StageView, incoming: Handover, received: list[Tensor], checks: bool) -> None:
@@ -214,7 +214,7 @@ class StageForward:
         attributes = Snapshot(part.modules)
         inputs = nodes_of(leaves)
         first_node = next_node_number()
-        with shared_state_unchanged(layer, part.name) if self._checks and not self.is_last else nullcontext():
+        with nullcontext() if self.is_last else shared_state_unchanged(layer, part.name):
             output = self._call(call, args, kwargs)
         numbers = range(first_node, next_node_number())
         results = output, arguments.changes()
