@@ -35,11 +35,12 @@ from lite.startup.resolve import Arguments, resolve
 from lite.startup.runner import Runner
 from lite.startup.spellings import also_spelled, legacy_devices
 from lite.strategy import Strategy
-from lite.train.accumulate import Window, Windows
+from lite.train.accumulate import Windows
 from lite.train.deferred_logits import defer_logits
 from lite.train.forward_backward import forward_backward
 from lite.train.lookup import models_in
 from lite.train.training import Training
+from lite.train.window import Window
 from lite.wrappers import LiteDataLoader, LiteModule
 from lite.wrappers.checks import check_unwrapped, model_handle, optimizer_handle
 from lite.wrappers.optimizer import wrap_optimizer

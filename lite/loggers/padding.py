@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lite.train.accumulate import Window
+from lite.train.window import Window
 
 
 class Padding:
@@ -22,7 +22,7 @@ class Padding:
         return self._zeros / self._entries if self._entries else None
 
     def count(self, batch_or_window: Any) -> None:
-        for batch in batch_or_window._batches if isinstance(batch_or_window, Window) else [batch_or_window]:
+        for batch in batch_or_window._state.batches if isinstance(batch_or_window, Window) else [batch_or_window]:
             mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
             if isinstance(mask, Tensor) and mask.ndim == 2 and (mask.is_cpu or self._may_wait):
                 self._entries += mask.numel()

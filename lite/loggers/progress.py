@@ -15,7 +15,7 @@ from lite.loggers.workload import Workload
 from lite.nested import count_samples
 from lite.runtime.launch import is_interactive
 from lite.tensors.host_copy import HostCopy
-from lite.train.accumulate import Window
+from lite.train.window import Window
 
 T = TypeVar("T")
 _BAR_SECONDS = 0.1

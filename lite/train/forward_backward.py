@@ -11,15 +11,15 @@ from lite.data.listeners import BatchIdentity
 from lite.data.passes import Pass
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle
-from lite.train.accumulate import Window
 from lite.train.training import Training
+from lite.train.window import Window
 
 
 class _MicroBatches:
     """One window, as `lite.strategy.MicroBatches` describes it."""
 
     def __init__(self, window: Window, step: Callable[[Any], Any], training: Training, model: ModelHandle | None):
-        self._window = window
+        self._window = window._state
         self._batches: Any = iter(window)
         self._step = step
         self._training = training
@@ -33,7 +33,7 @@ class _MicroBatches:
         self.code = getattr(step, "__code__", type(step))
 
     def __len__(self) -> int:
-        return len(self._window)
+        return len(self._window.batches)
 
     @property
     def is_seeded(self) -> bool:
@@ -50,7 +50,7 @@ class _MicroBatches:
         # The meeting that gives the shares may overlap the first forward. But a stage that waited for gradients could
         # not take part in it, and the stage that computes them needs its share first.
         if self._training.job.mesh.size("pipeline") > 1:
-            self._window.share(self._current)
+            self._window.shares(self._current)
         return batch
 
     def loss_of(self, batch: Any) -> Tensor:
@@ -78,7 +78,7 @@ class _MicroBatches:
     def _return_to(self, position: int) -> None:
         """A recomputation in the backward must draw for that batch's samples."""
         self._current = position
-        self._window._enter(position)
+        self._accumulation.enter_batch(self._window, position)
         if self._training.job.reproducible:
             for source, identity in self._identities[position].items():
                 self._accumulation.loops.announce(source, identity)

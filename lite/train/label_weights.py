@@ -38,7 +38,8 @@ _ROUNDINGS = 8
 class LabelCounts(NamedTuple):
     """How many labels count in each of this rank's batches of a step, and in those of all ranks."""
 
-    own: list[float]
+    #: None for a filler.
+    own: list[float | None]
     total: float
     #: In a step that is checked, each batch's slope: the derivative of the script's loss by the model's own.
     slopes: defaultdict[int, Any] | None
@@ -124,8 +125,8 @@ class LabelWeights:
         counts = (
             [call.rule.counted(labels)] if len(batches) == 1 else _counts_ahead(call, labels, batches, sizes, position)
         )
-        own = [count if size else 0 for count, size in zip(counts, sizes, strict=True)]
-        total = self._channel().reduce("a backward on a loss from `labels`", sum(own), operator.add)
+        own = [count if size else None for count, size in zip(counts, sizes, strict=True)]
+        total = self._channel().reduce("a backward on a loss from `labels`", sum(filter(None, own)), operator.add)
         if math.isnan(total):
             raise self._refusal(_NOT_IN_THE_BATCH)
         if torch.is_grad_enabled() and call.rule.needs_proof(labels):
@@ -139,12 +140,12 @@ class LabelWeights:
         mesh = self._job.mesh
         return self._job.collectives(mesh.group(*mesh.data_axes)).channel if mesh.data_count > 1 else Channel()
 
-    def share(self, loss: Tensor, counts: LabelCounts, position: int, is_filler: bool) -> float:
+    def share(self, loss: Tensor, counts: LabelCounts, position: int) -> float:
         """The factor for the current loss. The strategy averages over the shares of the data, which it undoes."""
         call = self._call
         assert call.rule is not None
         count = counts.own[position]
-        if not is_filler and count != call.rule.counted(self._labels_on_host()):
+        if count is not None and count != call.rule.counted(self._labels_on_host()):
             raise self._refusal(_NOT_IN_THE_BATCH)
         if not count:
             return 0.0

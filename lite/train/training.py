@@ -15,7 +15,7 @@ from lite.handles import ModelHandle, OptimizerHandle, plain_name, uncompiled
 from lite.precision import LossScale
 from lite.runtime.job import Job
 from lite.strategy import Strategy
-from lite.train.accumulate import Accumulation
+from lite.train.accumulation import Accumulation
 from lite.train.float32 import refuse_training_in_half
 from lite.train.lookup import models_in
 from lite.train.observer import Observer
