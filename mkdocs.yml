@@ -2,7 +2,9 @@ site_name: Lite
 site_description: Run a plain PyTorch training loop on any device, precision and parallel strategy
 strict: true
 use_directory_urls: false
-exclude_docs: "*.py"
+exclude_docs: |
+  *.py
+  __pycache__/
 hooks: [docs/generated_pages.py]
 validation:
   omitted_files: warn
@@ -13,6 +15,7 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, search.highlight, toc.integrate]
 extra_css: [wide.css]
+extra_javascript: [plain_search.js]
 
 markdown_extensions:
   - pymdownx.superfences
@@ -30,6 +33,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/griffe_extension.py]
             heading_level: 3
             filters: ["!^_"]
             members_order: source

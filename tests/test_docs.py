@@ -201,7 +201,10 @@ def test_the_page_of_messages_has_errors_and_notes_in_whole():
     assert "<code>accumulate</code> takes <code>steps</code> or <code>samples</code>, not both." in page
     assert "saved … on …, and stopping." in page
     assert "could save but not resume. Store dicts, lists, numbers, strings and tensors" in page
+    assert ">resumed from ….<" in page  # however short
+    assert "Under ddp_sharded the loss must depend" in page  # a constant is filled in
     assert "Runs your own training loop" not in page
+    assert "passed on to the script" not in page
     assert re.search(r"<h4 [^>]*>A loader cannot be saved in the middle", page)  # or the search ranks it too low
 
 
