@@ -23,7 +23,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from lite.data.drawing import end_shuffle, rank_zeros_chunk, shuffled_order, weighted_order
+from lite.data.drawing import end_shuffle, rank_zeros_chunk, whole_order
 from lite.data.keys import mixed
 from lite.data.lengths import LengthPlan, Lengths
 from lite.data.order import Order
@@ -119,18 +119,23 @@ class Dealer(DistributedSampler[Any]):
         if name.startswith("__") or "order" not in vars(self):
             raise AttributeError(name)
         source = self.order.source
-        of_distributed_sampler: dict[str, Callable[[], Any]] = {
-            "rank": lambda: self.own_turn,
-            "num_replicas": lambda: self.turns,
-            "epoch": lambda: self.order.pinned or 0,
-            "seed": lambda: self.order.seed,
-            "shuffle": lambda: getattr(source, "shuffle", not isinstance(source, SequentialSampler)),
-            "drop_last": lambda: getattr(source, "drop_last", self.drops),
-            "num_samples": lambda: len(self),
-            "total_size": lambda: len(source),
-        }
-        if name in of_distributed_sampler:
-            return of_distributed_sampler[name]()
+        match name:  # the attributes of a DistributedSampler
+            case "rank":
+                return self.own_turn
+            case "num_replicas":
+                return self.turns
+            case "epoch":
+                return self.order.pinned or 0
+            case "seed":
+                return self.order.seed
+            case "shuffle":
+                return getattr(source, name, not isinstance(source, SequentialSampler))
+            case "drop_last":
+                return getattr(source, name, self.drops)
+            case "num_samples":
+                return len(self)
+            case "total_size":
+                return len(source)
         return getattr(source, name)
 
     def set_epoch(self, epoch: int) -> None:
@@ -201,22 +206,18 @@ class Dealer(DistributedSampler[Any]):
                 yield indices if self.unbatched else indices[: len(plan.own_batch(step))]
 
     def _source_units(self, deal: Deal) -> Iterator[Any]:
-        if deal.key is not None:
-            return self._keyed_units(deal.key)
-        return self._seeded_units() if self.order.needs_seeding else iter(self.order.source)
+        if deal.key is None and not self.order.needs_seeding:
+            return iter(self.order.source)
+        return self._seeded_units(deal.key)
 
-    def _seeded_units(self) -> Iterator[Any]:
+    def _seeded_units(self, key: int | None) -> Iterator[Any]:
+        """A sampler may draw as it goes, so with a key all of it is read under generators of its own."""
         with self.order.seeded():
             units = iter(self.order.source)
-            first = list(islice(units, _CHUNK))
-        yield from first
-        yield from units
-
-    def _keyed_units(self, key: int) -> Iterator[Any]:
-        """A sampler may draw as it goes, so all of it is read under generators of its own."""
-        with self.order.seeded():
-            units = iter(self.order.source)
-            block = self._next_units(units, _BLOCK)
+            block = list(islice(units, _CHUNK)) if key is None else self._next_units(units, _BLOCK)
+        if key is None:
+            yield from chain(block, units)
+            return
         for number in count():
             yield from block
             if len(block) < _BLOCK:
@@ -362,7 +363,7 @@ class Dealer(DistributedSampler[Any]):
         if type(source) is SequentialSampler:
             yield range(len(source))[deal.skip :]
         elif type(source) is RandomSampler and not source.replacement and len(source) == len(source.data_source):
-            permutation = shuffled_order(self.order, channel)
+            permutation = whole_order(self.order, channel)
             if deal.drained:
                 end_shuffle(self.order)
             yield permutation[deal.skip :]
@@ -370,7 +371,7 @@ class Dealer(DistributedSampler[Any]):
                 end_shuffle(self.order)
                 deal.drained = True
         elif type(source) is WeightedRandomSampler:
-            yield weighted_order(self.order, channel)[deal.skip :]
+            yield whole_order(self.order, channel)[deal.skip :]
         else:
             units = self._skip(deal, units)
             while True:

@@ -17,6 +17,7 @@ from lite.data.keys import sample_keys
 from lite.data.lengths import Lengths
 from lite.data.order import Order
 from lite.data.passes import Split
+from lite.data.reader import Reader
 from lite.data.rebuild import check_rebuildable, rebuild
 from lite.data.splits import knows_ranks, length_of, padding_sampler
 from lite.data.uncollated import Uncollated
@@ -70,7 +71,7 @@ def _noting_lengths(batches: Iterator[Any], lengths: Lengths, noted: deque[np.nd
         yield indices
 
 
-class DealtLoader:
+class DealtLoader(Reader):
     """A loader that has a sampler, who splits its data, and how to get an iterator that follows a deal."""
 
     def __init__(self, loader: DataLoader[Any], job: Job, replace_sampler: bool, shard: bool | None) -> None:
@@ -90,9 +91,9 @@ class DealtLoader:
             self.split = Split.NONE
         if self.split in (Split.BY_LITE, Split.UNDECIDED):
             self._start_dealing()
-        self.dealer.keeps_a_part = self.split is Split.BY_SCRIPT
+        self.dealer.keeps_a_part = self.is_split
         #: Whether Lite may leave out what the script's DistributedSampler repeats.
-        self.cuts_padding = replace_sampler and self.split is Split.BY_SCRIPT
+        self.cuts_padding = replace_sampler and self.is_split
 
     def _start_dealing(self) -> None:
         self.dealer.deals = True
@@ -108,7 +109,7 @@ class DealtLoader:
     @property
     def communicates(self) -> bool:
         """Whether all ranks open each pass together. A DistributedSampler's ranks are equally long by themselves."""
-        if self.split is Split.BY_SCRIPT:
+        if self.is_split:
             return padding_sampler(self.order.source) is None
         return self.split is not Split.NONE
 

@@ -1,6 +1,7 @@
 """Putting the ranks' per-sample results back into the global order."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,45 +35,39 @@ def gather_results(results: Any, current: Pass, job: Job) -> Any:
     """Join the results of the current batch, or after the loop those of the whole pass."""
     try:
         return _gather(results, current, job, whole_pass=not current.in_loop)
-    except MisconfigurationException as error:
-        if current.has_ended:
-            raise
-        # After a `break` the script may or may not hold the iterator, so the number of results decides.
-        try:
-            return _gather(results, current, job, whole_pass=current.in_loop)
-        except MisconfigurationException:
-            raise error from None
+    except MisconfigurationException:
+        if not current.has_ended:
+            # After a `break` the script may or may not hold the iterator, so the number of results decides.
+            with suppress(MisconfigurationException):
+                return _gather(results, current, job, whole_pass=current.in_loop)
+        raise
 
 
 def _gather(results: Any, current: Pass, job: Job, whole_pass: bool) -> Any:
     first_step = 0 if whole_pass else max(0, current.handed - 1)
     steps = range(first_step, current.handed)
+    has_peers = job.loop_channel.size > 1
     own = _Share(
         job.cluster.global_rank,
-        results,
+        map_leaves(_own_storage, results) if has_peers else results,
         [current.size(step) for step in steps],
         [current.is_filler(step) for step in steps],
         np.concatenate([np.arange(0), *map(current.sort_keys, steps)]),
         sum(map(current.ends_in_padding, steps)),
     )
     shares = [own]
-    if job.loop_channel.size > 1:
-        own = replace(own, results=map_leaves(_own_storage, results))
+    if has_peers:
         # Ranks that work on the same samples have one entry between them.
         shares = list(dict(job.channel.meet("loader.gather", (job.mesh.data_index, own))).values())
+    values = [share.results for share in shares]
     try:
-        return _Merger(shares, current).merge([share.results for share in shares], ())
-    except MisconfigurationException as error:
-        if not current.guessed:
-            raise
-        # A loader that does not batch may yield single samples as well as ready-made batches.
-        singles = [
-            replace(share, sizes=[1] * len(share.sizes), positions=np.unique(share.positions)) for share in shares
-        ]
-        try:
-            return _Merger(singles, current).merge([share.results for share in shares], ())
-        except MisconfigurationException:
-            raise error from None
+        return _Merger(shares, current).merge(values, ())
+    except MisconfigurationException:
+        if current.guessed:  # a loader that does not batch may yield single samples as well as ready-made batches
+            singles = [replace(one, sizes=[1] * len(one.sizes), positions=np.unique(one.positions)) for one in shares]
+            with suppress(MisconfigurationException):
+                return _Merger(singles, current).merge(values, ())
+        raise
 
 
 def _own_storage(leaf: Any) -> Any:

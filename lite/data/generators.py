@@ -3,7 +3,7 @@
 The generators are noted when a pass begins. If training then goes on without an update on that pass, they are put back.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -49,12 +49,15 @@ class LoaderUse:
     generators: list[Any] = field(default_factory=list)
 
 
+#: Stands for the loaders of the passes that came just before a checkpoint.
+_SAVED_RUNS = LoaderUse()
+
+
 @dataclass(eq=False)
 class Visit:
     """One pass, as far as the generators are concerned."""
 
-    #: None for the passes that came just before a checkpoint.
-    loader: LoaderUse | None
+    loader: LoaderUse
     grad_enabled: bool
     #: Whether the saved run made this pass before its first update.
     is_repeat: bool = False
@@ -145,7 +148,6 @@ class TrainingGenerators:
 
     def before_batch(self, visit: Visit, has_trained: bool, is_waiting: bool) -> None:
         """`is_waiting`: no update has followed the pass's last batch."""
-        assert visit.loader is not None
         self.shards.take_back()
         if is_waiting and visit.grad_enabled:  # what the loop's body has drawn cannot be told from a pass inside it
             del self._visits[self._visits.index(visit) + 1 if visit in self._visits else 0 :]
@@ -203,7 +205,6 @@ class TrainingGenerators:
         self.is_resuming = self._has_undone_peek = False
 
     def _remember(self, visit: Visit) -> None:
-        assert visit.loader is not None
         visit.before = random_state(self.device)
         visit.common = self.shards.common
         visit.own = [(generator, generator_state(generator)) for generator in visit.loader.generators]
@@ -222,7 +223,6 @@ class TrainingGenerators:
     def _undo_others(self, visit: Visit, opens: bool) -> None:
         """If this pass may be the one that trains, undo the passes before it that are known not to."""
         loader = visit.loader
-        assert loader is not None
         if self.is_keyed or not visit.grad_enabled:
             return
         others: list[Visit] = []
@@ -233,7 +233,7 @@ class TrainingGenerators:
         for other in others:
             other.is_undone = True
             self._has_undone_peek |= other.loader is loader and other.grad_enabled
-        self._set_own(others, loader)
+        self._set_own(others, loader.generators)
         if others[0].seedings == len(seedings):
             self._go_back(others[0], self._safe_to_restore(others[0].before, others[-1]))
         self._restored = others[0].before
@@ -242,7 +242,6 @@ class TrainingGenerators:
     def _is_aside(self, other: Visit, visit: Visit, opens: bool) -> bool:
         """Whether `other` has no part in the update that may follow on `visit`."""
         loader = visit.loader
-        assert loader is not None
         is_untried = loader.passes == 1
         if not other.grad_enabled or (other.is_repeat and other.seen is not None):
             return True
@@ -253,7 +252,7 @@ class TrainingGenerators:
                 return loader.trains
             # Several peeks in a row, or rounds that draw, must not all get the same numbers.
             return self.expects_updates and not (self._has_undone_peek or other.drew)
-        if other.loader is None:
+        if other.loader is _SAVED_RUNS:
             return loader.trains or (is_untried and not other.ran_out)
         if other.seen is None or (other.loader.trains and not other.ran_out):  # they run side by side
             return False
@@ -295,8 +294,8 @@ class TrainingGenerators:
     def _set(self, state: RandomState, names: set[str]) -> None:
         set_random_state({name: state[name] for name in names & state.keys()}, self.device)
 
-    def _set_own(self, visits: list[Visit], loader: LoaderUse | None = None) -> None:
-        wanted = self._training_generators.keys() | map(id, [] if loader is None else loader.generators)
+    def _set_own(self, visits: list[Visit], also: Iterable[Any] = ()) -> None:
+        wanted = self._training_generators.keys() | map(id, also)
         for visit in reversed(visits):
             for generator, state in visit.own:
                 if id(generator) in wanted:
@@ -368,7 +367,7 @@ class TrainingGenerators:
         self._drawn_between = None if training["drawn_between"] is None else set(training["drawn_between"])
         self._last_restored = training.get("last_restored", {})
         if "passes" in training:
-            self._visits = [Visit(None, **training["passes"])]
+            self._visits = [Visit(_SAVED_RUNS, **training["passes"])]
         self.shards.restore(training.get("common"))
         if training.get("is_replaced"):
             self.shards.replace(torch_state(self.device))

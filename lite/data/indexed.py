@@ -1,7 +1,5 @@
 """Opening a map-style dataset at its start or at a saved position."""
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,8 +28,7 @@ class IndexedReader(DealtLoader):
         #: Whether the run that was saved had started its persistent workers.
         self._wake_workers = False
         #: The generators of persistent workers come from the last pass that trained, or else from a checkpoint.
-        self._training: Callable[[], IndexedPass | None] = _nothing
-        self._saved_workers: dict[str, Any] | None = None
+        self._workers: dict[str, Any] | None = None
 
     def __len__(self) -> int:
         self._follow_batch_size()
@@ -47,39 +44,25 @@ class IndexedReader(DealtLoader):
         return {
             "order": self.order.snapshot(),
             "workers_running": workers_are_running(self.loader),
-            "workers": self._workers_between_passes(),
+            "workers": self._workers,
         }
 
     def note_training(self, current: Pass) -> None:
-        if isinstance(current, IndexedPass):
-            self._training = weakref.ref(current)
-
-    def _workers_between_passes(self) -> dict[str, Any] | None:
-        training = self._training()
-        if training is None or training.workers is None or not self.loader.persistent_workers:
-            return self._saved_workers
-        return training.workers.after(training.trained, starts_epoch=True)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_training": _nothing}
+        if isinstance(current, IndexedPass) and current.workers is not None and self.loader.persistent_workers:
+            self._workers = current.workers.after(current.trained, starts_epoch=True)
 
     def restore(self, state: dict[str, Any]) -> None:
         self.order.restore(state["order"])
         self._wake_workers = state["workers_running"]
-        self._saved_workers = state.get("workers")
-        self._training = _nothing
+        self._workers = state.get("workers")
 
     def restore_generators(self, position: dict[str, Any]) -> None:
         """Other loaders may share them, and use them before this one goes on."""
         self.order.set_generators(position["generators"])
 
     def check_resumable(self, position: dict[str, Any]) -> None:
-        if position["split"] or self.split is Split.BY_SCRIPT:
-            if position["shards"] != self.job.mesh.data_count:
-                raise MisconfigurationException(
-                    f"The loader's data was split by the script for {position['shards']} process(es), so the rest of "
-                    f"its epoch cannot be shared among {self.job.mesh.data_count}. Resume on the same count."
-                )
+        if position["split"] or self.is_split:
+            self.require_same_count(position)
         elif position.get("batches") != self.dealer.batches or position.get("length") != self.dataset_length:
             raise MisconfigurationException(
                 f"The loader was saved in mid-epoch with {position.get('length')} samples and has "
@@ -104,7 +87,7 @@ class IndexedReader(DealtLoader):
         deal = Deal(window=request.samples, avoids_fillers=self.dealer.deals and evaluates)
         # An evaluation keeps its padding, since scripts gather its results in equal sizes.
         deal.cuts_padding = self.cuts_padding and (not evaluates or self.dealer.drops_batches)
-        deal.cuts_padding |= self.split is Split.BY_SCRIPT and self.dealer.unbatched  # the repeat is a whole filler
+        deal.cuts_padding |= self.is_split and self.dealer.unbatched  # the repeat is a whole filler
         deal.compares = self.split is Split.UNDECIDED and self._compare_datasets(position)
         self._plan_regrouping(deal, request.lengths)
         if position is not None:
@@ -118,7 +101,7 @@ class IndexedReader(DealtLoader):
         self._start_workers_as_saved(deal)
         workers = None
         if self.loader.num_workers and deal.key is None:
-            saved = None if evaluates else self._workers_between_passes()
+            saved = None if evaluates else self._workers
             layout = [self.loader.num_workers, self.job.mesh.data_index, self.job.mesh.data_count]
             workers = WorkerGenerators(layout, saved if position is None else position.get("workers"))
             deal.feed = workers.feed if iterates_plainly(self.loader) else iter
@@ -174,7 +157,3 @@ class IndexedReader(DealtLoader):
         if self.loader.batch_size is not None and type(batching) is BatchSampler:
             self.dealer.per_step = batching.batch_size
             self.dealer.drops = batching.drop_last
-
-
-def _nothing() -> None:
-    pass

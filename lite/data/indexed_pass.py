@@ -103,7 +103,7 @@ class IndexedPass(Pass):
         self._describe_layout()
         if deal.lengths_ahead:
             batches = (Uncollated(part.samples, deal.lengths_ahead.popleft()) for part in batches)
-        if reader.split is Split.BY_SCRIPT and reader.communicates:
+        if reader.is_split and reader.communicates:
             batches = self.in_lockstep(batches, reader.job)
         self.batches = self.counting(batches) if self.guessed else batches
 
@@ -117,10 +117,9 @@ class IndexedPass(Pass):
     def _describe_layout(self) -> None:
         reader = self._reader
         source = reader.order.source
-        padding = padding_sampler(source) if reader.split is Split.BY_SCRIPT else None
+        padding = padding_sampler(source) if reader.is_split else None
         self.interleaved = padding is not None or (reader.dealer.deals and reader.loader.batch_size is not None)
         self.interleaved |= isinstance(self._deal.plan, LengthPlan)
-        self.in_step = reader.split is not Split.NONE or reader.job.cluster.world_size == 1
         self.drops = reader.dealer.drops
         self._has_ledger = reader.dealer.batches and self._deal.started
         self.guessed = reader.dealer.unbatched or not (self._deal.started or hasattr(source, "__len__"))
@@ -197,7 +196,7 @@ class IndexedPass(Pass):
         if dealer.batches and step >= len(self._deal.ledger):  # a filler after this rank's own batches
             return Place(step * BATCH_ROOM, step * BATCH_ROOM)
         place = dealer.place(self._deal, step)
-        if self._reader.split is Split.BY_SCRIPT and not self._is_padded:
+        if self._reader.is_split and not self._is_padded:
             # The ranks' own positions may differ, but they count the same steps.
             return Place(self._deal.skip // dealer.per_step + step, place.start, place.stride)
         return place
@@ -207,7 +206,7 @@ class IndexedPass(Pass):
         limits = [finding.value for finding in reader.findings or ()]
         if self.handed > 1:
             return limits
-        if (reader.split is Split.BY_SCRIPT and not self._is_padded) or (not self.in_step and self.grad_enabled):
+        if (reader.is_split and not self._is_padded) or (not self.in_step and self.grad_enabled):
             limits.append(SPLIT_BY_SCRIPT)
         padding = padding_sampler(reader.order.source) if self._is_padded else None
         is_resized = padding is not None and padding.total_size != reader.dataset_length
@@ -242,7 +241,7 @@ class IndexedPass(Pass):
             "drained": self._deal.drained,
             "batches": reader.dealer.batches,
             "length": reader.dataset_length,
-            "split": reader.split is Split.BY_SCRIPT,
+            "split": reader.is_split,
             "shards": reader.job.mesh.data_count,
         }
         if reader.dealer.batches and (self._has_ledger or not steps):

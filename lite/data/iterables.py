@@ -1,5 +1,6 @@
 """Passes over whatever else a script gives `accumulate`: its own batches, or a loader's behind tqdm, zip or cycle."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -88,7 +89,9 @@ class IterablePass(Pass):
         before = self._counts()
         unplaced_filler = False
         for step, batch in enumerate(self._reading(batches)):
-            moved = self._note_sources(before)
+            new = self._counts() - before
+            moved = list(new)
+            self._out_of_pace.update(source for source in moved if new[source] > 1)
             fillers = [source.is_filler(source.handed - 1) for source in moved]
             self._filler_is_around |= any(fillers)
             keeps_pace = bool(moved) and self._out_of_pace.isdisjoint(moved)
@@ -135,14 +138,9 @@ class IterablePass(Pass):
                 return
             yield batch
 
-    def _counts(self) -> dict[Pass, int]:
-        return {current: current.handed for current in self._loops.passes.copy()}
-
-    def _note_sources(self, before: dict[Pass, int]) -> list[Pass]:
-        """The passes that have handed out batches since `before`."""
-        moved = [current for current in self._loops.passes.copy() if current.handed > before.get(current, 0)]
-        self._out_of_pace.update(current for current in moved if current.handed > before.get(current, 0) + 1)
-        return moved
+    def _counts(self) -> Counter[Pass]:
+        """How many batches each of the loaders' passes has handed out."""
+        return Counter({current: current.handed for current in self._loops.passes.copy()})
 
 
 def _lost_filler() -> MisconfigurationException:

@@ -129,16 +129,13 @@ class LiteDataLoader:
         """
         self._position.load_state_dict(state)
 
-    def _run(self, hand_out: HandOut, request: Request) -> Iterator[Any]:
+    def _run(
+        self, hand_out: HandOut, request: Request, reopens: bool = False, after_load: bool = False
+    ) -> Iterator[Any]:
         """Open a pass now, and return an iterator over what `hand_out` makes of it: batches or windows.
 
         A plain loader draws its workers' seed at `iter`, not at the first `next`. `zip` shows the difference.
         """
-        return self._opened(hand_out, request)
-
-    def _opened(
-        self, hand_out: HandOut, request: Request, reopens: bool = False, after_load: bool = False
-    ) -> Iterator[Any]:
         items = self._one_pass(hand_out, request, reopens)
         current = next(items)
         current.iterator = weakref.ref(items)
@@ -152,7 +149,7 @@ class LiteDataLoader:
         ran_out = False
         shard = None
         try:
-            yield current  # to `_opened`. From here on, dropping the iterator closes the pass
+            yield current  # to `_run`. From here on, dropping the iterator closes the pass
             if not current.outdated:
                 if mover is not None and self._can_be_read_early and not current.is_uncollated:
                     current.batches = mover.looking_ahead(current.batches)  # beneath all that counts batches
@@ -172,9 +169,9 @@ class LiteDataLoader:
             if not ran_out and self._pass is current:
                 self._give_way(current)
         if current.outdated:  # the script took its iterator before it loaded
-            yield from self._opened(hand_out, request, after_load=True)
+            yield from self._run(hand_out, request, after_load=True)
         elif self._position.is_empty_peek(current):
-            yield from self._opened(hand_out, request, reopens=True)
+            yield from self._run(hand_out, request, reopens=True)
         else:
             current.exhausted = True
             self._loops.after_last_batch(partial(self._end, current, shard))

@@ -1,10 +1,10 @@
 """What all of a job's loaders share: which of them an update trains on, and who is told about their batches."""
 
 import itertools
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet, ref
 
 import torch
 
@@ -38,9 +38,9 @@ class OpenLoops:
         #: The batch that each open pass has last told the listeners about.
         self.announced: dict[Pass, BatchIdentity] = {}
         #: The loaders that have begun a pass. The one that was read last comes last.
-        self._loaders: list[weakref.ref[Progress]] = []
+        self._loaders: list[ref[Progress]] = []
         #: The loaders that the last update has used for the first time, beside another.
-        self._on_trial: list[weakref.ref[Progress]] = []
+        self._on_trial: WeakSet[Progress] = WeakSet()
         self._has_pass_with_gradients = False
         #: The one pass that the updates have been using, until the script does anything else with a loader.
         self._steady: Pass | None = None
@@ -55,11 +55,11 @@ class OpenLoops:
 
     # Passes
 
-    def open(self, loader: Progress, use: LoaderUse, is_repeat: bool) -> Visit:
+    def open(self, loader: Progress, is_repeat: bool) -> Visit:
         self._has_pass_with_gradients |= torch.is_grad_enabled()
         self.last_read = self._steady = None
         self._put_last(loader)
-        return self.generators.open(use, is_repeat)
+        return self.generators.open(loader.use, is_repeat)
 
     def note_read(self, loader: Progress, current: Pass) -> None:
         """The script asks a pass for a batch."""
@@ -72,8 +72,7 @@ class OpenLoops:
         self.generators.before_batch(current.visit, current.trained > 0, current.handed > current.seen)
 
     def _put_last(self, loader: Progress) -> None:
-        others = [reference for reference in self._loaders if reference() not in (None, loader)]
-        self._loaders = [*others, weakref.ref(loader)]
+        self._loaders = [*(ref(other) for other in self._alive() if other is not loader), ref(loader)]
 
     def is_inside_step(self, current: Pass) -> bool:
         """Whether this pass runs between another one's batch and the update on that batch."""
@@ -134,50 +133,42 @@ class OpenLoops:
             return
         loaders = self._alive()
         offers = [(loader, current) for loader in loaders if (current := loader.offer()) is not None]
-        is_steady = len(offers) == 1 and offers[0][1].trained > 0 and not self._on_trial
-        if is_steady:
-            offers[0][0].train_on(offers[0][1])
+        if len(offers) == 1 and offers[0][1].trained and not self._on_trial:
+            loader, steady = offers[0]
+            loader.train_on(steady)
         elif offers:
             self._train_on(offers)
         elif loaders and self.last_read is not None:
             loaders[-1].note_late_update()
         self.generators.note_update()
-        if (
-            is_steady
-            and offers[0][1].in_loop
-            and self.last_read is offers[0][1].visit
-            and not self.generators.is_watching
-        ):
-            self._steady = offers[0][1]
+        if steady is not None and steady.in_loop and self.last_read is steady.visit and not self.generators.is_watching:
+            self._steady = steady
 
     def _train_on(self, offers: list[tuple[Progress, Pass]]) -> None:
         # A pass that was over before its first update is a validation, unless updates go on with nothing else to use.
         is_alone = not any(_is_underway(current) for _, current in offers)
-        used = []
+        used = {}
         for loader, current in offers:
-            use = current.visit.loader
-            assert use is not None
             if not current.grad_enabled:
                 trains = not (self._has_pass_with_gradients or current.visit.ran_out)
             else:
-                trains = _is_underway(current) or use.trains
+                trains = _is_underway(current) or loader.use.trains
                 if is_alone and not trains:
                     current.late_updates += 1
                     if current.late_updates == 1:
                         continue
                     trains = True
             if trains:
-                used.append((loader, current, use.trains))
+                used[loader] = current
             else:
                 current.seen = current.handed
         if not used:
             return
-        for reference in self._on_trial:
-            if (on_trial := reference()) is not None and all(on_trial is not loader for loader, *_ in used):
-                on_trial.forget_training()
-        self._on_trial = [weakref.ref(loader) for loader, _, has_trained in used[:-1] if not has_trained]
+        for loader in self._on_trial - used.keys():
+            loader.forget_training()
+        self._on_trial = WeakSet(loader for loader in list(used)[:-1] if not loader.use.trains)
         self.resumes_training = False
-        for loader, current, _ in used:
+        for loader, current in used.items():
             loader.train_on(current)
 
     # Listeners

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lite.adapters.patches import temporarily
 from lite.seed import borrowed_generators, generator_state, set_generator_state
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -64,20 +65,15 @@ class Order:
         self._pinned: int | None = None
         #: With `reproducible=True`, the key of the pass that is being opened.
         self.key: int | None = None
-        if source is not loader.dataset:
-            for sampler in self._samplers:
-                self._watch_set_epoch(sampler)
+        for sampler in self._samplers:
+            if source is not loader.dataset and hasattr(sampler, "__dict__") and not isinstance(sampler, Tensor):
+                switch = vars(sampler).setdefault("set_epoch", _SetEpoch(sampler))
+                if isinstance(switch, _SetEpoch):
+                    self._switches.append(switch)
         # Torch's own samplers keep no state beyond their generator.
         watched = [switch.sampler for switch in self._switches]
         self._custom = [sampler for sampler in watched if type(sampler).__module__ not in _TORCH_MODULES]
         self._initial = [_plain_attributes(sampler) for sampler in self._custom]
-
-    def _watch_set_epoch(self, sampler: Any) -> None:
-        if not hasattr(sampler, "__dict__") or isinstance(sampler, Tensor):
-            return
-        switch = vars(sampler).setdefault("set_epoch", _SetEpoch(sampler))
-        if isinstance(switch, _SetEpoch):
-            self._switches.append(switch)
 
     @property
     def pinned(self) -> int | None:
@@ -124,17 +120,12 @@ class Order:
             key = self.key
         base = self.seed if key is None else 0
         epoch = (self.pinned or 0) if key is None else key
-        holders = [sampler for sampler in self._samplers if _takes_torch_generator(sampler)]
-        originals = [holder.generator for holder in holders]
-        try:
-            for holder, original in zip(holders, originals, strict=True):
-                seed = base if original is None else original.initial_seed()
-                holder.generator = torch.Generator().manual_seed((seed + epoch) % 2**64)
-            with borrowed_generators(base + epoch):
-                yield
-        finally:
-            for holder, original in zip(holders, originals, strict=True):
-                holder.generator = original
+        reseeded = []
+        for sampler in filter(_takes_torch_generator, self._samplers):
+            seed = base if sampler.generator is None else sampler.generator.initial_seed()
+            reseeded.append((vars(sampler), "generator", torch.Generator().manual_seed((seed + epoch) % 2**64)))
+        with temporarily(reseeded), borrowed_generators(base + epoch):
+            yield
 
     def generators(self) -> dict[str, Any]:
         """The state of the generators that the loader and its samplers own."""
@@ -178,8 +169,8 @@ class Order:
 
 
 def _takes_torch_generator(sampler: Any) -> bool:
-    attributes = getattr(sampler, "__dict__", {})
-    return "generator" in attributes and isinstance(attributes["generator"], (torch.Generator, type(None)))
+    generator = getattr(sampler, "__dict__", {}).get("generator", False)
+    return generator is None or isinstance(generator, torch.Generator)
 
 
 def _plain_attributes(sampler: Any) -> dict[str, tuple[str, Any]]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lite.data.generators import Visit
+from lite.data.generators import LoaderUse, Visit
 from lite.data.keys import PassKey, mixed, sample_keys
 from lite.data.lengths import Lengths
 from lite.data.listeners import BatchIdentity
@@ -93,7 +93,7 @@ class Pass:
         #: Whether a load has moved the loader, so that this pass's iterator has to start again.
         self.outdated = False
         #: Its part in the job's random numbers.
-        self.visit = Visit(None, self.grad_enabled)
+        self.visit = Visit(LoaderUse(), self.grad_enabled)
         #: The first step at which this rank has only a filler.
         self.fillers_from: int | None = None
         self.filler_size = 0
@@ -214,10 +214,8 @@ class Pass:
     def identity(self, batch: Any, step: int, first_step: int, regrouped: bool = False) -> BatchIdentity:
         """What listeners are told of a batch. `first_step` is that of its window, or else `step`."""
         size = self.size(step)
-        if self.key is None:
-            return BatchIdentity(range(size), first_step, self.is_filler(step), self.in_step, regrouped, batch)
-        keys = sample_keys(self.key.key, self.place(step), size)
-        step_key = mixed(self.key.key, self.place(first_step).round_start)
+        keys = range(size) if self.key is None else sample_keys(self.key.key, self.place(step), size)
+        step_key = first_step if self.key is None else mixed(self.key.key, self.place(first_step).round_start)
         return BatchIdentity(keys, step_key, self.is_filler(step), self.in_step, regrouped, batch)
 
     def limits(self) -> list[str]:

@@ -66,7 +66,7 @@ class Position:
         is_repeat = grad_enabled and use.passes < len(early)
         whole = reopens or (is_repeat and early[use.passes])
         use.generators = list(self._reader.order.own_generators().values())
-        visit = self._loops.open(progress, use, is_repeat)
+        visit = self._loops.open(progress, is_repeat)
 
         position = None
         if loaded is not None:
@@ -111,12 +111,15 @@ class Position:
 
     def _next_number(self) -> int:
         """What a sampler's `set_epoch` is told. Peeks and evaluations do not change that for a pass that may train."""
-        generators = self._loops.generators
         if not torch.is_grad_enabled():
             return self._passes
         if self._next_training is not None:
             return self._next_training
-        return 0 if generators.has_optimizer and not generators.has_trained else self._passes
+        return 0 if self._awaits_first_update else self._passes
+
+    @property
+    def _awaits_first_update(self) -> bool:
+        return self._loops.generators.has_optimizer and not self._loops.generators.has_trained
 
     def _new_pass(self, number: int, position: dict[str, Any] | None, request: Request) -> Pass:
         if self._epochs is not None:
@@ -126,6 +129,7 @@ class Position:
             compare_generators(self._job, self._loops.generators.shards, shuffles=True)
         is_exhausted = position is not None and "exhausted" in position  # the script's end-of-epoch code has yet to run
         current = Pass() if is_exhausted else self._reader.open(number, position, request)
+        current.in_step = is_exhausted or self._reader.split is not Split.NONE or self._job.cluster.world_size == 1
         current.key = request.key
         current.number = number
         self._passes = max(self._passes, number) + 1
@@ -136,13 +140,12 @@ class Position:
             key = PassKey(*position["key"])
         else:
             newest = self.progress.newest
-            is_idle = newest is not None and not (self._use.trains or newest.visit.ran_out)
-            if newest is not None and is_idle and newest.updates_at_open < self._loops.updates:
-                epochs.note_idle()  # a short validation with gradients on
-            generators = self._loops.generators
-            may_train = self._use.trains or (generators.has_optimizer and not generators.has_trained)
-            is_zipped = newest is not None and newest.opened_at == self._loops.clock and not newest.outdated
-            key = epochs.next_key(self._reader.order.pinned, may_train, is_zipped)
+            is_zipped = False
+            if newest is not None:
+                if not (self._use.trains or newest.visit.ran_out) and newest.updates_at_open < self._loops.updates:
+                    epochs.note_idle()  # a short validation with gradients on
+                is_zipped = newest.opened_at == self._loops.clock and not newest.outdated
+            key = epochs.next_key(self._reader.order.pinned, self._use.trains or self._awaits_first_update, is_zipped)
         if self._reader.split is Split.NONE:
             return key
         shared, epoch = self._job.channel.broadcast(START, (key.key, key.epoch))  # the ranks' seeds may differ
@@ -292,8 +295,8 @@ class Position:
         if loop["grad_enabled"] and not torch.is_grad_enabled():
             return None
         newest = self.progress.newest
-        is_inside = newest is not None and newest.loads == self.progress.loads and newest.is_waiting
-        if loop["nests"] and newest is not None and is_inside and not newest.visit.is_repeat:
+        is_inside = newest and newest.loads == self.progress.loads and newest.is_waiting and not newest.visit.is_repeat
+        if loop["nests"] and is_inside:
             return None
         saved_epoch = loop["script_epoch"]
         has_moved_on = saved_epoch is not None and saved_epoch < (self._reader.order.script_epoch or 0)

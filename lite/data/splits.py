@@ -80,7 +80,7 @@ def draws_from_all(source: Any, job: Job) -> bool:
     sampler = _inner(source)
     if type(sampler) is WeightedRandomSampler:  # weights of zero can leave each rank a part of its own
         drawable = zlib.crc32((sampler.weights > 0).cpu().numpy().tobytes())
-        return len(set(job.channel.meet(START, drawable))) == 1
+        return not job.channel.differences(START, drawable)
     return type(sampler) in (SequentialSampler, RandomSampler)
 
 
@@ -142,7 +142,7 @@ def datasets_differ(loader: DataLoader[Any], job: Job) -> bool:
     length = length_of(dataset)
     indices = _subset_indices(dataset)
     members = None if indices is None else _checksum(np.sort(indices))
-    if not _on_all_ranks(_rank_zeros((length, members), job) == (length, members), job):
+    if job.channel.differences(START, (length, members)):
         if _on_all_ranks(indices is not None, job):
             _refuse_overlap(indices, job)
         return True

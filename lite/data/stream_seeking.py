@@ -14,6 +14,7 @@ from lite.adapters.data import replaced_attributes, workers_owned_by
 from lite.data.keys import mixed
 from lite.data.order import Order
 from lite.data.passes import END
+from lite.data.reader import Reader
 from lite.data.stream_state import (
     Landmark,
     Trail,
@@ -31,7 +32,7 @@ from lite.integrations.datasets import shuffle_states
 from lite.nested import count_samples
 from lite.runtime.job import Job
 from lite.runtime.processes import guarded_workers
-from lite.seed import borrowed_generators, generators_checksum, random_state, set_random_state
+from lite.seed import RandomState, borrowed_generators, generators_checksum, random_state, set_random_state
 
 #: Of so many passes, a checkpoint keeps the lengths.
 _MOST_PASSES = 1000
@@ -94,7 +95,7 @@ class _Counter:
             return batch, self._collate_fn(list(spare.samples))
 
 
-class SeekableStream:
+class SeekableStream(Reader):
     """A loader of an IterableDataset on one rank. It knows nothing of the others."""
 
     def __init__(self, loader: DataLoader[Any], job: Job) -> None:
@@ -102,8 +103,6 @@ class SeekableStream:
         self.loader = copy.copy(loader) if loader.persistent_workers else loader
         #: A subclass with an `__iter__` of its own must get the batches as they are, so their sizes are guessed.
         self.counts = iterates_plainly(loader)
-        #: Of the batch that was read last, all but the batch itself.
-        self.latest = Collated(None, 0)
         #: Whether the ranks still compare their samples. It is a tensor, so that workers can see it change.
         self.may_overlap = torch.tensor(False, device="cpu")
         #: Whether the next pass brings each batch's samples along.
@@ -114,7 +113,7 @@ class SeekableStream:
         self.counter = _Counter(self)
         #: How many batches each pass has asked the stream for.
         self.pass_lengths: list[int] = []
-        self._first_random: dict[str, Any] | None = None
+        self._first_random: RandomState | None = None
         self._first_counters = counters(loader.dataset)
         self.job = job
         self.order = Order(loader, loader.dataset)
@@ -187,12 +186,7 @@ class SeekableStream:
             workers_owned_by(self.loader, self.keeps_samples),
             replaced_attributes(self.loader, borrowed),
         ):
-            return map(self._note_size, iter(self.loader))
-
-    def _note_size(self, item: Any) -> Any:
-        collated = item if isinstance(item, Collated) else Collated(item, count_samples(item))
-        self.latest = collated._replace(batch=None)
-        return collated.batch
+            return map(_as_collated, iter(self.loader))
 
     def from_start(self) -> Iterator[Any]:
         """A new pass's batches. A state that was loaded between passes must not decide where it starts."""
@@ -350,6 +344,10 @@ class SeekableStream:
         )
 
 
+def _as_collated(item: Any) -> Collated:
+    return item if isinstance(item, Collated) else Collated(item, count_samples(item))
+
+
 def _comes_to(batches: Iterator[Any], numbers: range, trail: Trail) -> bool:
     """Read past the batches of these numbers. False as soon as one is not the one that the saved run saw."""
     evidence = trail.evidence()
@@ -357,9 +355,9 @@ def _comes_to(batches: Iterator[Any], numbers: range, trail: Trail) -> bool:
         mark, random = evidence.get(number, (None, None))
         if random is not None:
             set_random_state(random)
-        batch = next(batches, END)
-        if batch is END:
+        collated = next(batches, END)
+        if collated is END:
             return not evidence
-        if mark is not None and fingerprint(batch) != mark:
+        if mark is not None and fingerprint(collated.batch) != mark:
             return False
     return True

@@ -23,7 +23,7 @@ from lite.collectives.packing import to_bytes
 from lite.data.passes import END
 from lite.data.splits import length_of
 from lite.runtime.processes import guarded_workers
-from lite.seed import borrowed_generators, random_state, set_random_state
+from lite.seed import RandomState, borrowed_generators, random_state, set_random_state
 
 #: How many batches after a landmark are remembered.
 _EVIDENCE = 2
@@ -41,15 +41,15 @@ class Landmark:
     state: Any
     #: The next batches' fingerprints, and the global generators under which each was read.
     batches: list[bytes | None] = field(default_factory=list)
-    random: list[dict[str, Any]] = field(default_factory=list)
+    random: list[RandomState] = field(default_factory=list)
 
 
+@dataclass
 class Trail:
     """The landmarks of one pass: its start, and the latest one that has all its evidence."""
 
-    def __init__(self, start: Landmark | None = None, recent: Landmark | None = None) -> None:
-        self.start = start
-        self.recent = recent
+    start: Landmark | None = None
+    recent: Landmark | None = None
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any] | None) -> "Trail":
@@ -58,7 +58,7 @@ class Trail:
     def saved(self) -> dict[str, Any]:
         return {name: asdict(landmark) for name, landmark in vars(self).items() if landmark is not None}
 
-    def evidence(self) -> dict[int, tuple[bytes | None, dict[str, Any]]]:
+    def evidence(self) -> dict[int, tuple[bytes | None, RandomState]]:
         """By a batch's number in the pass, its fingerprint and the global generators under which it was read."""
         return {
             number: seen
@@ -67,7 +67,7 @@ class Trail:
         }
 
     def marking(self, batches: Iterator[Any], loader: DataLoader[Any], read: int) -> Iterator[Any]:
-        """The same batches, of which `read` have gone before."""
+        """The same `Collated` batches, of which `read` have gone before."""
         unfinished = [self.start] if self.start is not None and len(self.start.batches) == read < _EVIDENCE else []
         skipped = read
         while True:
@@ -75,11 +75,11 @@ class Trail:
             if is_due and read > skipped:
                 unfinished.append(Landmark(read, own_state(loader)))
             random = random_state() if unfinished else {}
-            batch = next(batches, END)
-            if batch is END:
+            collated = next(batches, END)
+            if collated is END:
                 return
             read += 1
-            mark = fingerprint(batch) if unfinished else None
+            mark = fingerprint(collated.batch) if unfinished else None
             for landmark in unfinished:
                 landmark.batches.append(mark)
                 landmark.random.append(random)
@@ -87,7 +87,7 @@ class Trail:
                 finished = unfinished.pop(0)
                 if finished is not self.start:
                     self.recent = finished
-            yield batch
+            yield collated
 
 
 def state_keeper(loader: DataLoader[Any]) -> Any:
@@ -169,7 +169,7 @@ class Trials:
         expected = _first(self._copy(landmark.state), _EVIDENCE, skip=read - landmark.read)
         return _first(self._copy(state), _EVIDENCE) == expected
 
-    def replay_reaches(self, landmark: Landmark, random: dict[str, Any]) -> bool:
+    def replay_reaches(self, landmark: Landmark, random: RandomState) -> bool:
         """Whether reading from the start, under these global generators, leads to the landmark's state."""
         trial = self._copy()
         with _unnoticed():

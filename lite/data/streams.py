@@ -20,7 +20,7 @@ from lite.errors import CollectiveError, MisconfigurationException
 from lite.integrations.datasets import shuffle_states
 from lite.nested import attributes
 from lite.runtime.job import Job
-from lite.seed import CommonGenerators, PrivateGenerators, borrowed_generators, random_state
+from lite.seed import CommonGenerators, PrivateGenerators, RandomState, borrowed_generators, random_state
 
 #: How many batches a position may lie behind the latest read.
 _REMEMBERED_READS = 256
@@ -54,11 +54,11 @@ class StreamReader(SeekableStream):
     @property
     def is_read_alike(self) -> bool:
         """Whether all ranks' workers need the same random numbers."""
-        return bool(self.shard) or (self.job.reproducible and self.split is not Split.BY_SCRIPT)
+        return bool(self.shard) or (self.job.reproducible and not self.is_split)
 
     def between_passes(self) -> dict[str, Any]:
         """With the global generators, this decides the next pass."""
-        split_for = self.job.mesh.data_count if self.split is Split.BY_SCRIPT else None
+        split_for = self.job.mesh.data_count if self.is_split else None
         return {
             "order": self.snapshot(),
             "stream": own_state(self.loader),
@@ -78,17 +78,14 @@ class StreamReader(SeekableStream):
     def check_resumable(self, position: dict[str, Any]) -> None:
         if "read" not in position:
             raise MisconfigurationException("The saved loader had a map-style dataset, and this one has a stream.")
-        if position["split"] and position["shards"] != self.job.mesh.data_count:
-            raise MisconfigurationException(
-                f"The stream split itself for {position['shards']} processes, so the rest of its epoch cannot be "
-                f"shared among {self.job.mesh.data_count}. Resume on the same count."
-            )
+        if position["split"]:
+            self.require_same_count(position)
         if position["now"]["stream"] is None:
             self._check_replayable(position)
 
     def sample_count(self) -> int:
         """The number of samples in a pass, over all ranks. Raises TypeError where only the pass can tell."""
-        shares = self.job.mesh.data_count if self.split is Split.BY_SCRIPT else 1
+        shares = self.job.mesh.data_count if self.is_split else 1
         return len(self.loader.dataset) * shares  # type: ignore[arg-type]
 
     def open(self, number: int, position: dict[str, Any] | None, request: Request) -> Pass:
@@ -153,7 +150,7 @@ class StreamPass(Pass):
         #: The order's state and the global generators at `iter`, and the generators at the first `next`.
         self._start = reader.snapshot()
         self._random = random_state()
-        self._at_first_next: dict[str, Any] | None = None
+        self._at_first_next: RandomState | None = None
         #: How many batches have been read since the stream's start, and how many of them before this pass.
         self._read = 0
         self._skipped = 0
@@ -162,7 +159,7 @@ class StreamPass(Pass):
         #: For a stream that is dealt out, which has to shuffle alike on all ranks, and with `reproducible=True`.
         self._common: CommonGenerators | None = None
         #: Their state before each of the latest reads, since a batch that no update has followed is read again.
-        self._common_before: dict[int, dict[str, Any]] = {}
+        self._common_before: dict[int, RandomState] = {}
         self._earlier = None if position is None else position.get("earlier")
         if position is not None:
             reader.pass_lengths.append(0)
@@ -171,7 +168,7 @@ class StreamPass(Pass):
         if self.key is not None:
             self._common = self._keyed_generators(self.key.key)
         elif reader.split in (Split.BY_LITE, Split.UNDECIDED):
-            self._common = self._rank_zeros_generators()
+            self._common = CommonGenerators(self._rank_zeros_generators())
         if self._common is not None:
             self._random = self._common.state
         with nullcontext() if self._common is None else self._common.in_use():
@@ -204,29 +201,27 @@ class StreamPass(Pass):
             self._common = self._common or self._keyed_generators(self.key.key)
             batches = _read_under(self._common, batches)
         if reader.split is Split.UNDECIDED:
-            with self._common.in_use() if self._common is not None and self.key is None else nullcontext():
-                first = list(islice(batches, 1))
+            first = list(self._in_common(islice(batches, 1)))
             reader.decide_split(first, self._start["generators"])
             batches = chain(first, batches)
-        if reader.split is not Split.BY_LITE and self.key is None:
-            self._common = None
-        self.in_step = reader.split is not Split.NONE or reader.job.cluster.world_size == 1
         if reader.split is Split.BY_LITE:
             reader.may_overlap.fill_(False)
-            if self._common is None and saved_common is not None:
-                self._common = CommonGenerators(saved_common)
-            self._common = self._common or self._rank_zeros_generators()
-            self.batches = self._noting_sizes(self._taking_turns(batches, self._common))
-        elif reader.split is Split.BY_SCRIPT:
-            if self.key is None and not reader.loader.num_workers:
-                # It may shuffle as it goes and keep every Nth sample, so it must not see the shard's own generator.
-                self._common = CommonGenerators(saved_common or random_state())
-                batches = _read_under(self._common, batches)
-            self.batches = self.in_lockstep(self._noting_sizes(batches), reader.job)
+            self._common = self._common or CommonGenerators(saved_common or self._rank_zeros_generators())
+            batches = self._taking_turns(batches)
+        elif self.key is None:
+            # It may shuffle as it goes and keep every Nth sample, so it must not see the shard's own generator.
+            shuffles_alike = reader.is_split and not reader.loader.num_workers
+            self._common = CommonGenerators(saved_common or random_state()) if shuffles_alike else None
+            batches = self._in_common(batches)
+        self.batches = self._noting_sizes(batches)
+        if reader.is_split:
+            self.batches = self.in_lockstep(self.batches, reader.job)
             if reader.may_overlap:
                 self.batches = self._refusing_overlap(self.batches)
-        else:
-            self.batches = self._noting_sizes(batches)
+
+    def _in_common(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The same batches, read under any generators that the ranks share. With a key, they are already."""
+        return batches if self._common is None or self.key is not None else _read_under(self._common, batches)
 
     def _noting_sizes(self, batches: Iterator[Collated]) -> Iterator[Any]:
         for collated in batches:
@@ -234,7 +229,7 @@ class StreamPass(Pass):
             self._overlap.add(collated.marks)
             if self.is_uncollated:
                 yield collated.uncollated
-            elif collated.own_batch is not None and self._reader.split is Split.BY_SCRIPT:
+            elif collated.own_batch is not None and self._reader.is_split:
                 yield collated.own_batch
             else:
                 yield collated.batch
@@ -259,11 +254,10 @@ class StreamPass(Pass):
         return self.filler_size if super().is_filler(step) else self._sizes[step]
 
     def _keyed_generators(self, key: int) -> CommonGenerators:
-        is_own = self._reader.split is Split.BY_SCRIPT
-        return PrivateGenerators.seeded(mixed(key, self._reader.job.mesh.data_index if is_own else 0))
+        return PrivateGenerators.seeded(mixed(key, self._reader.job.mesh.data_index if self._reader.is_split else 0))
 
-    def _rank_zeros_generators(self) -> CommonGenerators:
-        return CommonGenerators(self._reader.job.channel.broadcast(STEP, random_state()))
+    def _rank_zeros_generators(self) -> RandomState:
+        return self._reader.job.channel.broadcast(STEP, random_state())
 
     def _reading(self, batches: Iterator[Any]) -> Iterator[Collated]:
         reader = self._reader
@@ -271,23 +265,22 @@ class StreamPass(Pass):
         if self.grad_enabled or state_keeper(reader.loader) is not None:
             batches = self._trail.marking(batches, reader.loader, self._read)
         own_number = len(reader.pass_lengths) - 1
-        for batch in batches:
+        for collated in batches:
             self._read += 1
             reader.pass_lengths[own_number] = self._read
-            yield reader.latest._replace(batch=batch)
+            yield collated
             if self._common is not None:
                 self._common_before[self._read] = self._common.state
                 self._common_before.pop(self._read - _REMEMBERED_READS, None)
         reader.pass_lengths[own_number] += 1
         self._ended = reader.at_end = True
 
-    def _taking_turns(self, batches: Iterator[Any], common: CommonGenerators) -> Iterator[Any]:
+    def _taking_turns(self, batches: Iterator[Any]) -> Iterator[Any]:
         mesh = self._reader.job.mesh
-        rounds = in_rounds(batches, mesh.data_count, self._samples, lambda collated: collated.size)
+        rounds = self._in_common(in_rounds(batches, mesh.data_count, self._samples, lambda collated: collated.size))
         drops_rounds = self.drops and self._samples is None
         for step in count():
-            with common.in_use() if self.key is None else nullcontext():
-                one_round, sizes = next(rounds, ([], []))
+            one_round, sizes = next(rounds, ([], []))
             self._check_same_round(one_round, step)
             if not one_round or (len(one_round) < mesh.data_count and drops_rounds):
                 return
@@ -330,7 +323,7 @@ class StreamPass(Pass):
         start = (self._skipped + self._batches_before(step)) * room
         if self._ledger:
             return Place(start, start + mesh.data_index * room)
-        if reader.split is Split.BY_SCRIPT:
+        if reader.is_split:
             return Place(start, start).among(mesh.data_index, mesh.data_count)
         return Place(start, start)
 
@@ -340,7 +333,7 @@ class StreamPass(Pass):
     def limits(self) -> list[str]:
         reader = self._reader
         limits = []
-        if reader.split is Split.BY_SCRIPT or (not self.in_step and self.grad_enabled):
+        if reader.is_split or (not self.in_step and self.grad_enabled):
             limits.append(SPLIT_BY_SCRIPT)
         if reader.loader.num_workers:
             limits.append(
@@ -372,7 +365,7 @@ class StreamPass(Pass):
             "read": read,
             "ended": self._ended and read == self._read,
             "batch_size": reader.loader.batch_size or 1,
-            "split": reader.split is Split.BY_SCRIPT,
+            "split": reader.is_split,
             "shards": reader.job.mesh.data_count,
         }
 

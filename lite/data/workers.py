@@ -86,18 +86,21 @@ class WorkerGenerators:
 
     def __init__(self, layout: list[int], saved: dict[str, Any] | None) -> None:
         self._layout = layout
-        self._saved = saved if saved is not None and saved["layout"] == layout else None
-        self._states: dict[int, RandomState] = {} if self._saved is None else dict(self._saved["states"])
+        self._states: dict[int, RandomState] = {}
         #: The worker that loads the pass's first batch.
-        self._turn = 0 if self._saved is None else self._saved["turn"]
+        self._turn = 0
+        #: One for each worker, and as many more as bring the turn to the right one.
+        self._messages = []
+        if saved is not None and saved["layout"] == layout:
+            self._states = dict(saved["states"])
+            self._turn = saved["turn"]
+            self._messages = [self._states.get(worker) for worker in range(layout[0])] + [None] * self._turn
         self._recent: deque[tuple[int, int, RandomState]] = deque()
 
     def feed(self, indices: Iterator[Any]) -> Iterator[Any]:
-        """The same indices, after a message for each worker, and as many more as bring the turn to the right one."""
+        """The same indices, after the messages that set the workers' generators."""
         first = list(islice(indices, 1))  # the order is drawn at `iter`, as it is without the messages
-        if self._saved is not None:
-            yield from (_Generators(self._saved["states"].get(worker)) for worker in range(self._layout[0]))
-            yield from (_Generators(None) for _ in range(self._turn))
+        yield from map(_Generators, self._messages)
         yield from first
         yield from indices
 
