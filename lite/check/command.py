@@ -3,13 +3,13 @@
 import os
 import shlex
 import shutil
+import signal
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
 
 from lite.check.accepted import RESUME, STEP_COUNT, Accepted
-from lite.check.assumptions import assumptions_of
 from lite.check.causes import likely_cause, lost_in_resume
 from lite.check.comparison import Comparison, compare
 from lite.check.plan import Plan, Role
@@ -33,7 +33,7 @@ def check(
     script: str,
     arguments: list[str],
     devices: int | None,
-    strategies: list[str] | None,
+    strategies: Sequence[str | None] | None,
     steps: int,
     accelerator: str | None,
     precision: str | None,
@@ -49,9 +49,8 @@ def check(
         accelerator = choose_accelerator(accelerator)
     precision_name(precision)
     preload()
-    names: Sequence[str | None] = strategies if strategies else [None]
     verdicts: list[Verdict] = []
-    for strategy in names:
+    for strategy in strategies or [None]:
         if verdicts:
             print()
         with tempfile.TemporaryDirectory(prefix="lite-") as root:
@@ -93,39 +92,23 @@ def _run_parallel(script: Script, plan: Plan) -> Run:
 
 def _check_against_one_process(script: Script, parallel: Run, accept: tuple[str, ...]) -> Verdict:
     job = parallel.steps[0].job
-    has_loader = parallel.steps[-1].ranks[0].has_loader
     reference, comparisons, accepted = _run_reference(script, parallel, accept)
-    if comparisons:
-        print_table(comparisons)
+    print_table(comparisons)
     for note in parallel.notes:
         say(f"Lite said: {note}")
     on_several = f"on {job.processes} processes"
     if comparisons and comparisons[-1].first_difference is not None:
-        say(describe_difference(comparisons[-1], on_several, "on one"))
-        if not job.synchronous:
-            return _cannot_compare(f"{job.strategy} is not synchronous, so it need not train as one process does.")
-        if not has_loader and _data_may_explain(comparisons[-1]):
-            return _cannot_compare(
-                "the script takes no batches from a loader that went through `setup_dataloaders`, so one process "
-                "cannot be given the samples of all ranks."
-            )
-        if reference.plan.unbatched_marker.exists() and comparisons[-1].differs(Subject.SAMPLES):
-            return _cannot_compare(
-                "with `batch_size=None`, one process cannot be given the batches of all ranks as one."
-            )
-        say(f"Likely cause: {likely_cause(comparisons[-1], parallel.notes)}")
-        say(f"If this difference is meant, pass `--accept {shlex.quote(_name_of_difference(comparisons[-1]))}`.")
-        return Verdict.DIFFERS
+        return _explain_difference(comparisons[-1], parallel, on_several)
     if parallel.failed:
         return _failed(parallel, on_several)
     if reference.failed:
         return _failed(reference, f"on one process, with the batches of {job.data_count} ranks as one,")
-    if len(reference.steps) != len(parallel.steps) and STEP_COUNT in accept:
+    if len(reference.steps) != len(parallel.steps):
+        if STEP_COUNT not in accept:
+            say(f"The script's last step is {_count(parallel)} {on_several}, and {_count(reference)} on one.")
+            say("Likely cause: the data is split twice, or the number of steps depends on the process count.")
+            return Verdict.DIFFERS
         accepted.used.append(STEP_COUNT)
-    elif len(reference.steps) != len(parallel.steps):
-        say(f"The script's last step is {_count(parallel)} {on_several}, and {_count(reference)} on one.")
-        say("Likely cause: the data is split twice, or the number of steps depends on the process count.")
-        return Verdict.DIFFERS
     say(f"All {len(comparisons)} steps agree{' in all else' if accepted.used else ''}.")
     if accepted.used:
         say(f"Accepted: a difference in {', '.join(f'`{name}`' for name in accepted.used)}.")
@@ -134,17 +117,31 @@ def _check_against_one_process(script: Script, parallel: Run, accept: tuple[str,
     if accepted.not_compared:
         effects = ", ".join(subject for subject in Subject if subject in accepted.not_compared)
         say(f"Not compared from there on, since they follow from it: {effects}.")
-    for assumption in assumptions_of(parallel.plan, reference.plan):
+    for assumption in sorted(parallel.plan.assumptions() | reference.plan.assumptions()):
         say(f"This assumes {assumption}")
-    if not has_loader and _ranks_repeat_each_other(parallel):
+    if not parallel.has_loader and _ranks_repeat_each_other(parallel):
         say("All ranks compute the same losses, so more of them gain nothing. `setup_dataloaders` splits the data.")
     return Verdict.AGREES
 
 
-def _name_of_difference(comparison: Comparison) -> str:
+def _explain_difference(comparison: Comparison, parallel: Run, on_several: str) -> Verdict:
+    job = comparison.actual.job
     subject = comparison.first_difference
     assert subject is not None
-    return comparison.gaps[subject].name or subject.name.lower()
+    say(describe_difference(comparison, on_several, "on one"))
+    if not job.synchronous:
+        return _cannot_compare(f"{job.strategy} is not synchronous, so it need not train as one process does.")
+    if not parallel.has_loader and _data_may_explain(comparison):
+        return _cannot_compare(
+            "the script takes no batches from a loader that went through `setup_dataloaders`, so one process "
+            "cannot be given the samples of all ranks."
+        )
+    if parallel.plan.unbatched_marker.exists() and subject is Subject.SAMPLES:
+        return _cannot_compare("with `batch_size=None`, one process cannot be given the batches of all ranks as one.")
+    say(f"Likely cause: {likely_cause(comparison, parallel.notes)}")
+    name = comparison.gaps[subject].name or subject.name.lower()
+    say(f"If this difference is meant, pass `--accept {shlex.quote(name)}`.")
+    return Verdict.DIFFERS
 
 
 def _data_may_explain(comparison: Comparison) -> bool:
@@ -183,7 +180,7 @@ def _check_resume(script: Script, whole: Run) -> Verdict:
     middle = max(1, min(total // 2, total - 3))
     stopped = script.run(replace(whole.plan, role=Role.STOPPED, steps=total, signal_after=middle))
     done = len(stopped.steps)
-    if stopped.failed and not stopped.was_stopped:
+    if stopped.failed and stopped.exit_code != 128 + signal.SIGTERM:
         return _failed(stopped, "when it was told to stop")
     if done >= total:
         return _cannot_compare(
@@ -194,8 +191,7 @@ def _check_resume(script: Script, whole: Run) -> Verdict:
     say(f"Stopped after step {done} and resumed, against the run that went through:")
     resumed = script.run(replace(whole.plan, role=Role.RESUMED, steps=whole.plan.steps - done))
     comparisons = compare(resumed.steps, whole.steps[done:], Accepted(), first_number=done + 1)
-    if comparisons:
-        print_table(comparisons)
+    print_table(comparisons)
     if comparisons and comparisons[-1].first_difference is not None:
         say(describe_difference(comparisons[-1], "after the resume", "without it"))
         for lost in lost_in_resume(comparisons[-1]):

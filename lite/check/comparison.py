@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -101,11 +101,11 @@ def _gaps(actual: Step, expected: Step, accepted: Accepted) -> dict[Subject, Gap
         gaps[:] = [gap for gap in gaps if not (gap.is_too_large and accepted.covers(subject, gap.name))]
         if subject in accepted.not_compared:
             gaps.clear()
-    return {subject: largest(gaps) for subject, gaps in found.items() if gaps}
+    return {subject: max(gaps, key=_severity) for subject, gaps in found.items() if gaps}
 
 
-def largest(gaps: Iterable[Gap]) -> Gap:
-    return max(gaps, key=lambda gap: gap.size / gap.tolerance if gap.tolerance else gap.size)
+def _severity(gap: Gap) -> float:
+    return gap.size / (gap.tolerance or 1)
 
 
 def rank_pairs(actual: Step, expected: Step) -> Iterator[tuple[int, RankStep, RankStep]]:
@@ -119,8 +119,8 @@ def rank_pairs(actual: Step, expected: Step) -> Iterator[tuple[int, RankStep, Ra
 
 def identities(actual: Step, expected: Step) -> tuple[Counter[int], Counter[int]]:
     """What stands for each sample of the two steps: its values, unless the batches were padded differently."""
-    forms = {batch.form for batch in (*actual.batches, *expected.batches)}
-    same_forms = {batch.form for batch in actual.batches} == {batch.form for batch in expected.batches}
+    forms = {batch.form for batch in actual.batches}
+    same_forms = forms == {batch.form for batch in expected.batches}
     loaders = max(1, len(actual.ranks[0].loader_lengths))
     if None in forms or not same_forms or len(forms) > loaders:
         return sample_keys(actual), sample_keys(expected)
@@ -174,7 +174,7 @@ def _loss_gaps(actual: Step, expected: Step, tolerance: float, gradients_agree: 
         loss /= actual.job.data_count  # the script makes up for an `all_gather` through which no gradient flows back
     # Terms may cancel, and a loss near zero keeps the rounding errors of the outputs.
     terms = sum(abs(term.value * term.weight) for term in actual.losses) / actual.job.data_count
-    scale = max(abs(expected.loss), terms if gradients_agree else 0.0, 1e-2 if gradients_agree else 0.0)
+    scale = max(abs(expected.loss), max(terms, 1e-2) if gradients_agree else 0.0)
     yield Gap(_number_gap(loss, expected.loss, scale), tolerance, "", loss, expected.loss)
 
 

@@ -16,7 +16,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from lite.adapters.files import redirect_files
-from lite.check.assumptions import note_assumption
 from lite.check.batches import batch_size_of, enlarged
 from lite.check.overlay import Overlay
 from lite.check.plan import Plan, Role
@@ -72,13 +71,12 @@ class CheckedRun:
     def _note_assumptions(self, written: Arguments, job: Job) -> None:
         plan = self._plan
         if not written.reproducible:
-            note_assumption(
-                plan,
+            plan.note_assumption(
                 "`reproducible=True`, which the script does not pass. Without it, BatchNorm, dropout, noise and "
                 "augmentation depend on the process count.",
             )
         if plan.precision is not None:
-            note_assumption(plan, f"the precision {job.precision.precision}, in place of the script's.")
+            plan.note_assumption(f"the precision {job.precision.precision}, in place of the script's.")
 
     def _resolve(self, arguments: Arguments) -> Resolved:
         plan = self._plan
@@ -162,8 +160,7 @@ class CheckedRun:
             if shares != processes and rank_size < own_size // shares:
                 return loader  # the script has divided by too many ranks, which the comparison is to show
             if own_size != rank_size * shares:
-                note_assumption(
-                    self._plan,
+                self._plan.note_assumption(
                     f"batches of {rank_size * shares} on one process, as {shares} share(s) of {rank_size}. "
                     f"As written, one process takes {own_size}.",
                 )

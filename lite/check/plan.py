@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+import zlib
+from dataclasses import dataclass
 from enum import StrEnum, auto
 from pathlib import Path
 
@@ -48,13 +49,17 @@ class Plan:
     #: Whether `lite run` starts the ranks, for a script that does not start them itself.
     uses_lite_run: bool = False
 
-    def to_text(self) -> str:
-        return json.dumps(asdict(self))
-
     @classmethod
     def from_environment(cls) -> "Plan":
         fields = json.loads(os.environ[VARIABLE])
         return cls(**fields | {"role": Role(fields["role"])})
+
+    def note_assumption(self, assumption: str) -> None:
+        """Record a way in which this run differs from the script as it is written. Any of its processes may."""
+        (self.folder / f"assumed-{zlib.crc32(assumption.encode())}").write_text(assumption)
+
+    def assumptions(self) -> set[str]:
+        return {path.read_text() for path in self.folder.glob("assumed-*")} - {""}
 
     @property
     def folder(self) -> Path:
@@ -70,10 +75,6 @@ class Plan:
         """Takes the place of the file system's root for all that the script writes."""
         owner = Role.STOPPED if self.role is Role.RESUMED else self.role
         return Path(self.root, owner, "files")
-
-    @property
-    def temporary_files(self) -> Path:
-        return self.files.with_name("tmp")
 
     @property
     def output(self) -> Path:

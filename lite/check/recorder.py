@@ -6,6 +6,7 @@ import signal
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -144,11 +145,11 @@ class Recorder:
         record.has_regrouped = self._training.accumulation.has_regrouped
         record.input_rows = sum(_input_rows)
         _input_rows.clear()
-        record.loader_lengths = [_length(loader()) for loader in self._loaders]
+        record.loader_lengths = [length_hint(loader()) for loader in self._loaders]  # 0 for a stream or a dropped one
 
-        info = self._rank_info()
-        number = count_steps(self._plan.folder, info.rank) + 1  # a script may launch several jobs
-        write_step(self._plan.folder, number, info, record)
+        record.info = self._rank_info()
+        number = count_steps(self._plan.folder, record.info.rank) + 1  # a script may launch several jobs
+        write_step(self._plan.folder, number, record)
         self._share_weights(weights, number)
         if number >= self._plan.steps:
             self._end_run()
@@ -158,17 +159,17 @@ class Recorder:
     def _share_weights(self, weights: dict[str, Any], number: int) -> None:
         plan = self._plan
         mesh = self._job.mesh
+        models = self._training.models
         if number >= plan.steps:
             return
         if plan.role is Role.PARALLEL:
-            models = self._training.models
             if mesh.rank == mesh.same_weights_ranks[0] or any(model.sharded for model in models):
                 model_weights.hand_over(weights, plan.folder, number, mesh.rank)
         elif plan.role.is_reference:
             with ExitStack() as stack:
-                for model in self._training.models:
+                for model in models:
                     stack.enter_context(self._training.whole_weights(model))
-                model_weights.take_over(self._training.models, plan.parallel_folder, number)
+                model_weights.take_over(models, plan.parallel_folder, number)
 
     def _end_run(self) -> None:
         """Leave as `autosave` does on a signal, which every launcher takes for an orderly stop."""
@@ -201,13 +202,6 @@ def _count_input_rows(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str
         if isinstance(leaf, Tensor) and leaf.ndim:
             _input_rows.append(leaf.shape[0])
             return
-
-
-def _length(loader: Any) -> int:
-    try:
-        return len(loader)
-    except TypeError:  # a stream, or a loader that the script has dropped
-        return 0
 
 
 def _gradients(parameters: dict[str, Tensor], is_sharded: bool) -> Excerpts:

@@ -85,6 +85,8 @@ class RankInfo:
 class RankStep:
     """One rank's view of one optimizer step, with the batches and losses since the step before."""
 
+    #: Set when the step is over.
+    info: RankInfo = field(init=False)
     batches: list[Batch] = field(default_factory=list)
     #: Whether a loader that is set up has handed out anything yet.
     has_loader: bool = False
@@ -110,19 +112,18 @@ class RankStep:
 class Step:
     """All ranks' records of one step, in rank order."""
 
-    rank_infos: list[RankInfo]
     ranks: list[RankStep]
 
     @property
     def job(self) -> RankInfo:
-        return self.rank_infos[0]
+        return self.ranks[0].info
 
     @property
     def shares(self) -> list[RankStep]:
         """One rank for each share of the data."""
         by_index: dict[int, RankStep] = {}
-        for info, rank in zip(self.rank_infos, self.ranks, strict=True):
-            by_index.setdefault(info.data_index, rank)
+        for rank in self.ranks:
+            by_index.setdefault(rank.info.data_index, rank)
         return list(by_index.values())
 
     @property
@@ -136,10 +137,7 @@ class Step:
     @property
     def losses(self) -> list[Loss]:
         """Each loss that counts, once. Tensor-parallel ranks repeat one, and a pipeline has it on one stage only."""
-        by_part: dict[tuple[int, int], list[Loss]] = {}
-        for info, rank in zip(self.rank_infos, self.ranks, strict=True):
-            if rank.losses:
-                by_part[info.data_index, info.tile] = rank.losses
+        by_part = {(rank.info.data_index, rank.info.tile): rank.losses for rank in self.ranks if rank.losses}
         return [loss for losses in by_part.values() for loss in losses if loss.weight]
 
     @property
@@ -154,10 +152,10 @@ def count_steps(folder: Path, rank: int) -> int:
     return len(list(folder.glob(f"step-*-{rank}")))
 
 
-def write_step(folder: Path, number: int, info: RankInfo, record: RankStep) -> None:
-    draft = folder / f"draft-{info.rank}"  # the rank may be killed in the middle, if another one fails
-    draft.write_bytes(pickle.dumps((info, record)))
-    draft.rename(folder / f"step-{number}-{info.rank}")
+def write_step(folder: Path, number: int, record: RankStep) -> None:
+    draft = folder / f"draft-{record.info.rank}"  # the rank may be killed in the middle, if another one fails
+    draft.write_bytes(pickle.dumps(record))
+    draft.rename(folder / f"step-{number}-{record.info.rank}")
 
 
 def read_steps(folder: Path) -> list[Step]:
@@ -165,7 +163,6 @@ def read_steps(folder: Path) -> list[Step]:
     steps: list[Step] = []
     while True:
         written = [pickle.loads(path.read_bytes()) for path in folder.glob(f"step-{len(steps) + 1}-*")]
-        if not written or len(written) < written[0][0].processes:
+        if not written or len(written) < written[0].info.processes:
             return steps
-        written.sort(key=lambda pair: pair[0].rank)
-        steps.append(Step([info for info, _ in written], [record for _, record in written]))
+        steps.append(Step(sorted(written, key=lambda record: record.info.rank)))

@@ -21,6 +21,8 @@ def say(text: str) -> None:
 
 def print_table(comparisons: list[Comparison]) -> None:
     """One row for each step, with relative gaps. A star marks those that are too large."""
+    if not comparisons:
+        return
     rows = [["step", "samples ", "loss ", *(f"{title} " for title in _COLUMNS)]]
     for comparison in comparisons:
         loss = comparison.actual.loss

@@ -1,5 +1,6 @@
 """Starting one run of the script, in a fork of the command's process."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -35,8 +36,8 @@ class Run:
     output: str
 
     @property
-    def was_stopped(self) -> bool:
-        return self.exit_code == 128 + signal.SIGTERM
+    def has_loader(self) -> bool:
+        return self.steps[-1].ranks[0].has_loader
 
     @property
     def failed(self) -> bool:
@@ -113,11 +114,10 @@ def _send_output_to(path: Path) -> None:
 
 
 def _set_environment(plan: Plan) -> None:
-    plan.temporary_files.mkdir(exist_ok=True)
-    os.environ["TMPDIR"] = str(plan.temporary_files)
+    temporary_files = plan.files.with_name("tmp")
+    temporary_files.mkdir(exist_ok=True)
     tempfile.tempdir = None  # it has remembered the old folder
-    os.environ[VARIABLE] = plan.to_text()
+    os.environ[VARIABLE] = json.dumps(vars(plan))
+    os.environ.update(TMPDIR=str(temporary_files), WANDB_MODE="disabled", PYTHONUNBUFFERED="1")
     os.environ.pop(COMMAND_LINE, None)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this
-    os.environ["WANDB_MODE"] = "disabled"
-    os.environ["PYTHONUNBUFFERED"] = "1"

@@ -32,26 +32,19 @@ def named_parameters(models: Sequence[ModelHandle]) -> dict[str, Tensor]:
 
 
 def weights_and_buffers(models: Sequence[ModelHandle]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """This rank's tensors and pieces. It never communicates."""
+    """This rank's tensors and pieces, without communicating. A tied weight keeps the name that has a gradient."""
     weights: dict[str, Any] = {}
     buffers: dict[str, Any] = {}
     for position, model in enumerate(models):
-        state = {plain_name(name): value for name, value in model.weights().items()}
-        buffer_names = {plain_name(name) for name, _ in model.module.named_buffers(remove_duplicate=False)}
-        for name, value in state.items():
-            kind = buffers if name in buffer_names else weights
-            kind[_label(name, position)] = value
-    return _without_ties(weights, models), buffers
-
-
-def _without_ties(weights: dict[str, Any], models: Sequence[ModelHandle]) -> dict[str, Any]:
-    """A tied weight keeps the name under which it has a gradient."""
-    aliases = set()
-    for position, model in enumerate(models):
-        all_names = {name for name, _ in model.module.named_parameters(remove_duplicate=False)}
-        for name in all_names - dict(model.module.named_parameters()).keys():
-            aliases.add(_label(name, position))
-    return {name: value for name, value in weights.items() if name not in aliases}
+        module = model.module
+        buffer_names = {_label(name, position) for name, _ in module.named_buffers(remove_duplicate=False)}
+        for name, value in model.weights().items():
+            label = _label(name, position)
+            kind = buffers if label in buffer_names else weights
+            kind[label] = value
+        for alias in dict(module.named_parameters(remove_duplicate=False)).keys() - dict(module.named_parameters()):
+            weights.pop(_label(alias, position), None)
+    return weights, buffers
 
 
 def weights_of_other_models(models: Sequence[ModelHandle]) -> dict[str, Tensor]:

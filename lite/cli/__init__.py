@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import lite
 from lite.check.command import check
@@ -14,7 +14,8 @@ from lite.cli.plan import plan
 from lite.cli.run import run
 from lite.errors import MisconfigurationException
 
-_AddCommand = Callable[..., argparse.ArgumentParser]
+#: What `add_subparsers` returns.
+_Commands = Any
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,19 +29,24 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lite", description=lite.__doc__)
     parser.add_argument("--version", action="version", version=f"lite {lite.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    _add_run(commands.add_parser)
-    _add_check(commands.add_parser)
-    _add_plan(commands.add_parser)
-    _add_doctor(commands.add_parser)
-    _add_export(commands.add_parser)
-    _add_inspect(commands.add_parser)
+    _add_run(commands)
+    _add_check(commands)
+    _add_plan(commands)
+    _add_doctor(commands)
+    _add_export(commands)
+    _add_inspect(commands)
     return parser
 
 
-def _add_run(add_command: _AddCommand) -> None:
+def _add_command(commands: _Commands, command: Callable[..., int], about: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(command.__name__, help=about, description=about, allow_abbrev=False)
+    parser.set_defaults(command=command)
+    return parser
+
+
+def _add_run(commands: _Commands) -> None:
     about = "Start a script on torchrun's engine. The flags fill in what its constructor leaves unset."
-    parser = add_command("run", help=about, description=about, allow_abbrev=False)
-    parser.set_defaults(command=run)
+    parser = _add_command(commands, run, about)
     parser.add_argument("--devices", help="processes per machine: a count, indices such as 0,1, or auto")
     parser.add_argument("--strategy", help="such as ddp, fsdp or deepspeed_stage_3")
     parser.add_argument("--precision", help="such as 32, bf16 or 16-mixed")
@@ -56,10 +62,9 @@ def _add_run(add_command: _AddCommand) -> None:
     _add_script(parser)
 
 
-def _add_check(add_command: _AddCommand) -> None:
+def _add_check(commands: _Commands) -> None:
     about = "Run a script for a few steps on several processes and on one, and report the first difference."
-    parser = add_command("check", help=about, description=about, allow_abbrev=False)
-    parser.set_defaults(command=check)
+    parser = _add_command(commands, check, about)
     parser.add_argument("--devices", type=int, help="the process count (default: 2, or the fewest the strategy takes)")
     parser.add_argument(
         "--strategy", dest="strategies", metavar="NAME", action="append", help="may be repeated (default: the script's)"
@@ -73,10 +78,9 @@ def _add_check(add_command: _AddCommand) -> None:
     _add_script(parser)
 
 
-def _add_plan(add_command: _AddCommand) -> None:
+def _add_plan(commands: _Commands) -> None:
     about = "Show which meshes fit a model, without a GPU or its weights. Exits with 1 if none does."
-    parser = add_command("plan", help=about, description=about, allow_abbrev=False)
-    parser.set_defaults(command=plan)
+    parser = _add_command(commands, plan, about)
     parser.add_argument("model", help="a hub name, a folder with a config.json, or file.py:function")
     parser.add_argument("--devices", type=int, required=True, help="the number of GPUs on all machines together")
     parser.add_argument("--memory", required=True, help="of one GPU, such as 80GiB")
@@ -96,27 +100,24 @@ def _add_script(parser: argparse.ArgumentParser) -> None:
     rest.required = False  # or the message for a missing script would ask for these too
 
 
-def _add_doctor(add_command: _AddCommand) -> None:
+def _add_doctor(commands: _Commands) -> None:
     about = "Show versions, devices and usable strategies, and try a collective. Under a launcher, check the job."
-    parser = add_command("doctor", help=about, description=about)
-    parser.set_defaults(command=doctor)
+    parser = _add_command(commands, doctor, about)
     parser.add_argument("folder", nargs="?", help="under a launcher: check that all ranks share this folder")
 
 
-def _add_export(add_command: _AddCommand) -> None:
+def _add_export(commands: _Commands) -> None:
     about = "Write the weights in a checkpoint of either form to a file or folder of their own."
-    parser = add_command("export", help=about, description=about)
-    parser.set_defaults(command=export)
+    parser = _add_command(commands, export, about)
     parser.add_argument("checkpoint", help="a checkpoint file or folder")
     parser.add_argument("out", help="a .safetensors file, a torch file such as .pt, or a folder for from_pretrained")
     parser.add_argument("--key", help="which of the checkpoint's models, if it has several")
     parser.add_argument("--trust", action="store_true", help="allow pickled objects, and so run the file's code")
 
 
-def _add_inspect(add_command: _AddCommand) -> None:
+def _add_inspect(commands: _Commands) -> None:
     about = "Show what a checkpoint holds and verify it, without running its code. Exits with 1 if it is damaged."
-    parser = add_command("inspect", help=about, description=about)
-    parser.set_defaults(command=inspect)
+    parser = _add_command(commands, inspect, about)
     parser.add_argument("path", help="a checkpoint file or folder, or an autosave folder")
 
 
