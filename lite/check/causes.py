@@ -124,9 +124,8 @@ def _cause_in_loss(comparison: Comparison, notes: list[str]) -> str:
         return _SUMMED_LOSS
     if shares > 1 and _is_near(gap.ratio, shares, closeness):
         return "a loss that is multiplied by the process count. Give `backward` the mean over this rank's batch."
-    tokens = _counted_tokens(actual, expected, min(closeness, gap.size / 10))
-    if tokens is not None:
-        return _mean_over_tokens(tokens)
+    if cause := _counted_tokens(actual, expected, min(closeness, gap.size / 10)):
+        return cause
     if actual.ranks[0].has_regrouped:
         return _cause_in_notes(notes) or _REGROUPED
     if len(actual.ranks[0].batches) < len(expected.ranks[0].batches):
@@ -151,16 +150,16 @@ def _cause_in_gradients(comparison: Comparison, notes: list[str]) -> str:
             "or `all_concat`. If the script has neither, it scales or clips the gradients by the process count."
         )
     # A new model has nearly the same loss for every token, so a mean over tokens shows only in the gradients.
-    tokens = _unevenly_weighted_tokens(comparison.actual.losses)
-    if tokens is not None:
-        return _mean_over_tokens(tokens)
+    if cause := _unevenly_weighted_tokens(comparison.actual.losses):
+        return cause
     return _cause_in_notes(notes) or (
         "the gradient does not flow back through an exchange between the ranks (pass `sync_grads=True`), or the script "
         "changes gradients before they are averaged, or by a statistic over the local batch."
     )
 
 
-def _mean_over_tokens(tokens: str) -> str:
+def _mean_over_tokens(name: str, padding: float) -> str:
+    tokens = f"the size of `{name}`" if padding == _NO_PADDING else f"how many elements of `{name}` are not {padding:g}"
     return (
         f"a mean over tokens without `weight=`. The ranks' batches differ in {tokens}. Pass `accumulate` a "
         "`weight=` that counts them."
@@ -168,7 +167,7 @@ def _mean_over_tokens(tokens: str) -> str:
 
 
 def _unevenly_weighted_tokens(losses: list[Loss]) -> str | None:
-    """A count of tokens that differs between losses which were weighted by their samples alone."""
+    """The cause, if a count of tokens differs between losses which were weighted by their samples alone."""
     for name, padding, _ in _ways_to_count(losses) if losses else ():
         counts = [loss.counts[name] for loss in losses]
         holds_sequences = all(count.frequent_values and count.elements > count.rows for count in counts)
@@ -177,12 +176,8 @@ def _unevenly_weighted_tokens(losses: list[Loss]) -> str | None:
         weights = [loss.weight / count.rows for loss, count in zip(losses, counts, strict=True)]
         lengths = {_tokens(count, padding, 0) / count.rows for count in counts}
         if _is_near(min(weights), max(weights), 1e-6) and len(lengths) > 1:
-            return _describe_count(name, padding)
+            return _mean_over_tokens(name, padding)
     return None
-
-
-def _describe_count(name: str, padding: float) -> str:
-    return f"the size of `{name}`" if padding == _NO_PADDING else f"how many elements of `{name}` are not {padding:g}"
 
 
 def _tokens(counts: Counts, padding: float, shift: int) -> int:
@@ -198,13 +193,13 @@ def _sum(step: Step) -> float:
 
 
 def _counted_tokens(actual: Step, expected: Step, tolerance: float) -> str | None:
-    """A way of counting under which the losses, weighted by their counts, agree. None if there is none."""
+    """The cause, if there is a way of counting under which the losses, weighted by their counts, agree."""
     losses = [*actual.losses, *expected.losses]
     for name, padding, shift in _ways_to_count(losses):
         own = _weighted_mean(actual.losses, name, padding, shift)
         other = _weighted_mean(expected.losses, name, padding, shift)
         if _is_near(own, other, tolerance):
-            return _describe_count(name, padding)
+            return _mean_over_tokens(name, padding)
     return None
 
 

@@ -39,7 +39,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_command(commands: _Commands, command: Callable[..., int], about: str) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(command.__name__, help=about, description=about, allow_abbrev=False)
+    parser: argparse.ArgumentParser = commands.add_parser(
+        command.__name__, help=about, description=about, allow_abbrev=False
+    )
     parser.set_defaults(command=command)
     return parser
 

@@ -48,8 +48,7 @@ class _Findings:
 
 def check_allocation(folder: str | None) -> bool:
     """Print the findings from rank 0. Return, on every rank, whether all is well."""
-    job = LightningLite(timeout=_TIMEOUT_SECONDS)
-    return bool(job.launch(_check, folder))
+    return bool(LightningLite(timeout=_TIMEOUT_SECONDS).launch(_check, folder))
 
 
 def version_of(package: str) -> str | None:

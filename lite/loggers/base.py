@@ -138,11 +138,9 @@ class FolderLogger(Logger):
 
     def _record(self, values: dict[str, Any], step: int) -> None:
         self._make_folder()
-        if self._kept is not None:
-            new_names = values.keys() - self._seen
-            if new_names:
-                self._supersede(new_names, step, self._kept)
-                self._seen |= new_names
+        if self._kept is not None and (new_names := values.keys() - self._seen):
+            self._supersede(new_names, step, self._kept)
+            self._seen |= new_names
         self._write(values, step)
 
     def log_hyperparams(self, params: Any) -> None:
@@ -189,12 +187,8 @@ class FolderLogger(Logger):
         self._make_folder()
         self._kept = state["extent"]
         self._seen = set()
-        self._take_settings_along()
-
-    def _take_settings_along(self) -> None:
-        """Scripts log their settings before they load."""
-        path = None if self._abandoned is None else self._abandoned / _SETTINGS_FILE
-        if path is not None and path.exists():
+        # Scripts log their settings before they load.
+        if self._abandoned is not None and (path := self._abandoned / _SETTINGS_FILE).exists():
             self._add_settings(json.loads(path.read_text()))
             path.unlink()
 

@@ -7,8 +7,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -155,7 +156,8 @@ class CSVLogger(FolderLogger):
             with aside.open("a", encoding="utf-8", newline="") as file:
                 file.write(f"{earlier.torn_line}\n")
             _say(f"the last line of {self._path} lacks cells, as after a kill. It has been moved to {aside.name}.")
-        self._header = _columns(earlier.columns, rows)
+        # The file's columns, or the step, and then new names in the order of their first use.
+        self._header = list(dict.fromkeys(chain(earlier.columns, ["step"], *rows)))
         self._rows = len(rows)
         text = io.StringIO(newline="")
         writer = csv.DictWriter(text, self._header)
@@ -177,12 +179,6 @@ def _stamp_of(path: Path) -> tuple[int, int] | None:
 
 def _say(message: str) -> None:
     print(f"Lite: {message}", file=sys.stderr, flush=True)
-
-
-def _columns(earlier: list[str], rows: Iterable[dict[str, Any]]) -> list[str]:
-    """The file's columns, or the step, and then new names in the order of their first use."""
-    names = [name for row in rows for name in row]
-    return list(dict.fromkeys([*earlier, "step", *names]))
 
 
 def _column(name: str) -> str:

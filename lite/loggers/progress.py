@@ -2,14 +2,16 @@
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from operator import length_hint
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
 from tqdm import tqdm
 
 from lite.data.loader import LiteDataLoader
+from lite.data.passes import Pass
 from lite.loggers.padding import Padding
 from lite.loggers.workload import Workload
 from lite.nested import count_samples
@@ -32,15 +34,14 @@ def print_beside_bars(*args: Any, **kwargs: Any) -> None:
 class _Display:
     """One loop's figures, as a bar on a terminal or in a notebook, and otherwise as a plain line now and then."""
 
-    def __init__(self, total: int | None, latest: dict[str, Any], workload: Workload) -> None:
+    def __init__(self, total: int, latest: dict[str, Any], workload: Workload) -> None:
         live = sys.stderr.isatty() or is_interactive()
-        self._bar = tqdm(total=total, dynamic_ncols=True, mininterval=0, miniters=0) if live else None
+        self._bar = tqdm(total=total or None, dynamic_ncols=True, mininterval=0, miniters=0) if live else None
         self._interval = _BAR_SECONDS if live else _LINE_SECONDS
         self._total = total
         self._latest = latest
         self._loss: HostCopy | None = None
-        self._began = perf_counter()
-        self._shown_at = self._began
+        self._began = self._shown_at = perf_counter()
         self._initial = 0
         self._items = 0
         self._samples = 0
@@ -84,7 +85,7 @@ class _Display:
         postfix = ", ".join(facts)
         position = self._initial + self._items
         if self._bar is None:
-            line = tqdm.format_meter(position, self._total or 0, elapsed, 0, postfix=postfix, initial=self._initial)
+            line = tqdm.format_meter(position, self._total, elapsed, 0, postfix=postfix, initial=self._initial)
             print(line, file=sys.stderr, flush=True)
         else:
             self._bar.set_postfix_str(postfix, refresh=False)
@@ -143,17 +144,20 @@ class Progress(Generic[T]):
         return self._shown(items) if self._job.cluster.global_rank == 0 else items
 
     def _shown(self, items: Iterator[T]) -> Iterator[T]:
-        display = _Display(self._total(), self._latest, self._workload)
-        if isinstance(self.iterable, LiteDataLoader):
-            self.iterable._onlooker = display.padding.count
+        display = _Display(length_hint(self.iterable), self._latest, self._workload)
+        loader = self.iterable if isinstance(self.iterable, LiteDataLoader) else None
+        if loader is not None:
+            loader._onlooker = display.padding.count
         asked_at = perf_counter()
         try:
             for number, item in enumerate(items):
                 waited = perf_counter() - asked_at
+                current = None if loader is None else loader._pass
                 if number == 0:  # only now has a loader taken up its position
-                    display.start_at(self._items_before(item))
-                display.count(self._samples(item), waited)
-                if not isinstance(self.iterable, LiteDataLoader):
+                    display.start_at(_items_before(item, current))
+                # The other ranks' batches are taken to be as large as this one's.
+                display.count(_samples(item, current) * self._job.mesh.data_count, waited)
+                if loader is None:
                     display.padding.count(item)
                 yield item
                 asked_at = perf_counter()
@@ -162,28 +166,17 @@ class Progress(Generic[T]):
             if sys.meta_path is not None:  # not while Python shuts down, after a traceback
                 display.close()
 
-    def _total(self) -> int | None:
-        try:
-            return len(self.iterable) if isinstance(self.iterable, Sized) else None
-        except TypeError:  # a loader of a stream
-            return None
 
-    def _items_before(self, first: Any) -> int:
-        """How many batches or windows of this epoch came before the resume."""
-        if isinstance(first, Window):
-            return first.windows_before
-        current = self.iterable._pass if isinstance(self.iterable, LiteDataLoader) else None
-        return 0 if current is None else math.ceil(current.rounds_before)
+def _items_before(first: Any, current: Pass | None) -> int:
+    """How many batches or windows of this epoch came before the resume."""
+    if isinstance(first, Window):
+        return first.windows_before
+    return 0 if current is None else math.ceil(current.rounds_before)
 
-    def _samples(self, item: Any) -> int:
-        """Over all ranks, taking theirs to be as large as this rank's."""
-        current = self.iterable._pass if isinstance(self.iterable, LiteDataLoader) else None
-        if current is not None:
-            own = current.size(current.handed - 1)
-        elif isinstance(item, Window):
-            own = item.samples
-        elif isinstance(item, int):  # a step or an epoch
-            own = 0
-        else:
-            own = count_samples(item)
-        return own * self._job.mesh.data_count
+
+def _samples(item: Any, current: Pass | None) -> int:
+    if current is not None:
+        return current.size(current.handed - 1)
+    if isinstance(item, Window):
+        return item.samples
+    return 0 if isinstance(item, int) else count_samples(item)  # an int is a step or an epoch

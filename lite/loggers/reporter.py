@@ -40,8 +40,7 @@ class Reporter:
         self._in_use = True
         #: For each class of logger, whether its `log_metrics` takes the values only as `metrics=`.
         self._needs_keyword: dict[type, bool] = {}
-        runs = {key: _tracked_run(logger) for key, logger in self._by_key().items()}
-        self._runs = {key: run for key, run in runs.items() if run is not None}
+        self._runs = {key: run for key, logger in self._by_key().items() if (run := _tracked_run(logger)) is not None}
         # A process that the script launcher started knows its rank from the start; its job learns it at the launch.
         assignment = Assignment.of_this_process()
         self._take_rank(job.cluster.global_rank if assignment is None else assignment.cluster.global_rank)
@@ -92,8 +91,8 @@ class Reporter:
 
     def state_dict(self) -> dict[str, Any]:
         """Flush the loggers, so that nothing from before a checkpoint is lost with the process."""
-        for logger in self._own_loggers():
-            if hasattr(logger, "save"):
+        for logger in self.loggers:
+            if self._writes and hasattr(logger, "save"):
                 logger.save()
         return {key: log.state_dict() for key, log in self._resumable().items()}
 
@@ -116,10 +115,6 @@ class Reporter:
 
     def _folder_loggers(self) -> list[FolderLogger]:
         return [logger for logger in self.loggers if isinstance(logger, FolderLogger)]
-
-    def _own_loggers(self) -> list[Any]:
-        """The loggers that this rank writes to."""
-        return self.loggers if self._writes else []
 
     def _resumable(self) -> dict[str, Any]:
         """The objects that know where each of this rank's logs stands."""

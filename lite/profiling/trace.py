@@ -25,7 +25,7 @@ class Trace:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._on_gpu else [ProfilerActivity.CPU]
-        self._profiler = torch.profiler.profile(activities=activities, acc_events=False)
+        self._profiler = torch.profiler.profile(activities=activities)
         self._profiler.start()
 
     def stop(self) -> None:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -54,24 +55,19 @@ def choose_accelerator(accelerator: object, distributed: bool = False) -> str:
 
 def parse_devices(devices: object) -> int | list[int] | None:
     """A count, a list of indices, or None for all that there are."""
-    parsed = _parse_text(devices) if isinstance(devices, str) else devices
+    parsed: Any = _parse_text(devices) if isinstance(devices, str) else devices
     if parsed is None or parsed == -1:
         return None
     if type(parsed) is int and parsed > 0:
         return parsed
-    if isinstance(parsed, (list, tuple, range)) and _are_indices(list(parsed)):
+    is_list = isinstance(parsed, (list, tuple, range)) and all(type(index) is int for index in parsed)
+    if is_list and parsed and min(parsed) >= 0 and len(set(parsed)) == len(parsed):
         return list(parsed)
-    kind = MisconfigurationValueError if _has_type_of_devices(parsed) else MisconfigurationTypeError
+    kind = MisconfigurationValueError if is_list or type(parsed) in (int, str) else MisconfigurationTypeError
     raise kind(
         f"`devices={devices!r}` is not a valid choice. Pass a count (2 or '2'), distinct indices ([0, 1] or '0,1'), "
         "or -1 or 'auto' for all."
     )
-
-
-def _has_type_of_devices(parsed: object) -> bool:
-    if isinstance(parsed, (list, tuple, range)):
-        return all(type(index) is int for index in parsed)
-    return type(parsed) in (int, str)
 
 
 def device_count(wanted: int | list[int] | None) -> int | None:
@@ -90,11 +86,6 @@ def _parse_text(devices: str) -> object:
         return int(text)
     except ValueError:
         return devices
-
-
-def _are_indices(values: list[object]) -> bool:
-    whole_numbers = all(type(value) is int and value >= 0 for value in values)
-    return bool(values) and whole_numbers and len(set(values)) == len(values)
 
 
 def choose_devices(kind: str, wanted: int | list[int] | None) -> list[torch.device]:

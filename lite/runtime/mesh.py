@@ -142,8 +142,7 @@ class Mesh:
     @cached_property
     def data_leaders(self) -> list[int]:
         """For each share of the data in turn, the first rank that gets it."""
-        leaders: list[int] = self._lines(self.data_axes)[0].tolist()
-        return leaders
+        return self.seen_from(0).ranks_along(*self.data_axes)
 
     @cached_property
     def leads_data(self) -> bool:
@@ -158,21 +157,15 @@ class Mesh:
     @cached_property
     def counted_ranks(self) -> list[int]:
         """One rank of each data-parallel shard that has the model's outputs: the last stage's first."""
-        stages = self.size("pipeline")
-        first_of_last_stage = self._lines(("pipeline",))[0][stages - 1]
-        return self.seen_from(int(first_of_last_stage)).ranks_along(*self.data_axes)
+        first_of_last_stage = self.seen_from(0).ranks_along("pipeline")[-1]
+        return self.seen_from(first_of_last_stage).ranks_along(*self.data_axes)
 
     # Weights
 
     @cached_property
-    def same_weights_axes(self) -> tuple[str, ...]:
-        """The axes along which the ranks hold the same weights."""
-        return tuple(axis.name for axis in self.axes if not axis.splits_weights)
-
-    @cached_property
     def same_weights_ranks(self) -> list[int]:
         """The ranks that hold the same weights, or the same parts of them, as this one, itself included."""
-        return self.ranks_along(*self.same_weights_axes)
+        return self.ranks_along(*(axis.name for axis in self.axes if not axis.splits_weights))
 
     def _lines(self, names: tuple[str, ...]) -> np.ndarray:
         """All ranks, with one row for each set of those that differ only along these axes."""

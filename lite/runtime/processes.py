@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -115,17 +114,6 @@ def kill_group(pid: int) -> None:
     """Kill a rank that we started, and everything that it started."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
-
-
-def when_orphaned(parent: int, action: Callable[[], object]) -> None:
-    """Call `action`, from a thread, once the process `parent` is no longer this one's parent."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        action()
-
-    threading.Thread(target=watch, name="lite-parent-watch", daemon=True).start()
 
 
 def parent_death_signal(number: int) -> Callable[[], object]:

@@ -30,10 +30,8 @@ class UnsavedStopHandler:
     def __call__(self, number: int, frame: object) -> None:
         if self._saved_on():
             os._exit(128 + self._saved_on())
-        with suppress(OSError):
-            os.write(
-                2, f"{unsaved_stop_line(number)}\n".encode()
-            )  # the signal may have come in the middle of a `print`
+        with suppress(OSError):  # the signal may have come in the middle of a `print`
+            os.write(2, f"{unsaved_stop_line(number)}\n".encode())
         os._exit(UNSAVED_STOP_CODE)
 
     def install(self, numbers: Iterable[int]) -> None:

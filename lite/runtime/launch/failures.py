@@ -30,12 +30,12 @@ class Cause(Enum):
     @classmethod
     def of(cls, error: BaseException) -> "Cause":
         """An engine may wrap the error that it met, so the whole chain counts."""
-        seen: list[BaseException] = []
+        seen: set[int] = set()
         link: BaseException | None = error
-        while link is not None and not any(link is earlier for earlier in seen):
+        while link is not None and id(link) not in seen:
             if is_closed_connection(link) or caused_by_ended_peer(link):
                 return cls.PEER_LEFT
-            seen.append(link)
+            seen.add(id(link))
             link = link.__cause__ or link.__context__
         return cls.OWN_ERROR
 

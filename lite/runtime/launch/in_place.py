@@ -54,6 +54,7 @@ class Launcher:
         self.backend = backend
         self.needs_group = needs_group or job.cluster.world_size > 1
         self._failed = False
+        self._prints_own_failure = True
         #: Where whatever has started this rank looks for the cause of its failure.
         self._report_path = elastic.agents_error_file()
         self._cancel_leaving: Callable[[], None] | None = None
@@ -194,5 +195,6 @@ class Launcher:
         """End the job from any thread."""
         write_report(self._report_path, error)
         Connection.announce_failure()
-        traceback.print_exception(error)
+        if self._prints_own_failure:
+            traceback.print_exception(error)
         exit_now(1)

@@ -61,7 +61,7 @@ class Lifelines:
 
     def _listen(self, store: dist.Store, address: str) -> None:
         self._listener = open_listener(address, 0)
-        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(self._listener, selectors.EVENT_READ, self._listener)
         self._greeting = uuid.uuid4().hex  # whatever else connects and leaves, such as a port scan, is no loss
         store.set("lifelines", f"{address} {self._listener.getsockname()[1]} {self._greeting}")
 
@@ -75,7 +75,7 @@ class Lifelines:
 
     def _add(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        self._selector.register(connection, selectors.EVENT_READ)
+        self._selector.register(connection, selectors.EVENT_READ, connection)
         if self._notices_silence:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name, value in _KEEP_ALIVE.items():
@@ -92,15 +92,14 @@ class Lifelines:
                         connection.send(lost.encode())
         self._handled_loss.set()
         self._closing.wait()
-        for connection in self._connections():
-            connection.close()
+        for key in self._selector.get_map().values():
+            key.data.close()
         self._selector.close()
 
     def _await_loss(self) -> str | None:
         while not self._closing.is_set():
             for key, _ in self._selector.select(timeout=1):
-                assert isinstance(key.fileobj, socket.socket)
-                lost = self._read(key.fileobj)
+                lost = self._read(key.data)
                 if lost is not None:
                     return lost
         return None
@@ -123,7 +122,3 @@ class Lifelines:
             self._selector.unregister(connection)
             connection.close()
         return None
-
-    def _connections(self) -> list[socket.socket]:
-        registered = [key.fileobj for key in self._selector.get_map().values()]
-        return [connection for connection in registered if isinstance(connection, socket.socket)]

@@ -10,7 +10,7 @@ import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -25,7 +25,6 @@ from lite.adapters.interpreter import (
 from lite.collectives.packing import dumps
 from lite.errors import MisconfigurationException, MisconfigurationRuntimeError, MisconfigurationTypeError
 from lite.runtime.cluster import Cluster
-from lite.runtime.launch.connection import Connection
 from lite.runtime.launch.failures import Failure, after_stop_signal, report_path, write_report
 from lite.runtime.launch.global_settings import GlobalSettings
 from lite.runtime.launch.in_place import Body, Launcher
@@ -68,8 +67,6 @@ class _Start:
 
 class _ProcessLauncher(Launcher):
     method: str
-    #: False in the caller.
-    _is_started_rank = False
 
     def join(self) -> None:
         if self.job.cluster.world_size == 1:
@@ -85,7 +82,7 @@ class _ProcessLauncher(Launcher):
             return body(True)
         threads = self._prepare(threads_per_rank(self.job.cluster.local_size))
         first, listener = listen(self.job.cluster)
-        settings = GlobalSettings.capture()
+        settings = GlobalSettings()
         context: Any = multiprocessing.get_context(self.method)
         flush_output()  # or each forked rank would print what is buffered again
         with Supervisor() as supervisor, handling_signals(STOP_SIGNALS, supervisor.forward):
@@ -112,7 +109,7 @@ class _ProcessLauncher(Launcher):
 
     def serve(self, body: Body, start: _Start) -> None:
         """A rank's whole life: connect, run the user's code, hand back the result, and leave."""
-        self._is_started_rank = True
+        self._prints_own_failure = False  # the caller raises it
         self._report_path = start.report_path
         self._connect(start.cluster, start.listener, start.threads)
         start.settings.apply()
@@ -125,13 +122,6 @@ class _ProcessLauncher(Launcher):
         if start.cluster.local_rank == 0:
             _write_result(start.folder, result)
         self._leave(Outcome.SUCCESS)
-
-    def abort(self, error: BaseException) -> NoReturn:
-        if not self._is_started_rank:
-            super().abort(error)
-        write_report(self._report_path, error)
-        Connection.announce_failure()
-        exit_now(1)
 
 
 class SpawnLauncher(_ProcessLauncher):

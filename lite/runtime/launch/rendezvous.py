@@ -127,6 +127,7 @@ class _Handshake:
         self._store = store
         self._arrival = arrival
         self._cluster = arrival.cluster
+        self._other_ranks = list(range(1, arrival.cluster.world_size))
         self._clock = clock
         self._token = uuid.uuid4().hex
 
@@ -148,14 +149,14 @@ class _Handshake:
         except (MisconfigurationException, CollectiveError) as refusal:
             self._announce(refusal)
             raise
-        for rank in self._other_ranks():
+        for rank in self._other_ranks:
             self._put(f"{self._token}/place/{rank}", asdict(places[rank]))
         self._put(f"{self._token}/refusal", None)
         return Rendezvous(dist.PrefixStore(self._token, self._store), places[0])
 
     def _collect_arrivals(self) -> list[RankInfo]:
         arrivals = {0: self._arrival}
-        missing = self._other_ranks()
+        missing = self._other_ranks
         while True:
             for rank in missing:
                 if self._store.check([f"{self._token}/here/{rank}"]):
@@ -179,7 +180,7 @@ class _Handshake:
     def _announce(self, refusal: Exception) -> None:
         """The store may end with this process, so wait until the others have read why."""
         self._put(f"{self._token}/refusal", [isinstance(refusal, CollectiveError), str(refusal)])
-        awaited = self._other_ranks()
+        awaited = self._other_ranks
         if self._clock.is_up():
             awaited = [rank for rank in awaited if self._store.check([f"{self._token}/here/{rank}"])]
         deadline = time.monotonic() + _LINGER_SECONDS
@@ -199,7 +200,7 @@ class _Handshake:
         prefix = self._store.get(f"lite/answer/{self._token}").decode()
         self._put(f"{prefix}/here/{rank}", asdict(self._arrival))
         if not self._await_key(f"{prefix}/refusal"):
-            missing = [other for other in self._other_ranks() if not self._store.check([f"{prefix}/here/{other}"])]
+            missing = [other for other in self._other_ranks if not self._store.check([f"{prefix}/here/{other}"])]
             raise self._did_not_join(missing or [0])
         refusal = self._get(f"{prefix}/refusal")
         if refusal is not None:
@@ -238,9 +239,6 @@ class _Handshake:
         """The fields of a `RankInfo` or a `Placement`."""
         fields: dict[str, Any] = self._get(key)
         return fields | {"cluster": Cluster(**fields["cluster"])}
-
-    def _other_ranks(self) -> list[int]:
-        return list(range(1, self._cluster.world_size))
 
     def _did_not_join(self, ranks: list[int]) -> CollectiveError:
         return CollectiveError(

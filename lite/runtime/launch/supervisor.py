@@ -8,8 +8,9 @@ import os
 import shutil
 import signal
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait as wait_for_any
 from multiprocessing.process import BaseProcess
@@ -18,7 +19,7 @@ from subprocess import Popen
 from typing import Self
 
 from lite.runtime.launch.failures import Cause, Failure, Report, blame, read_report, report_path
-from lite.runtime.processes import STOP_CODES, kill_group, when_orphaned
+from lite.runtime.processes import STOP_CODES, kill_group
 
 #: How long after the first sign of a failure its cause may take to show.
 GRACE_SECONDS = 0.3
@@ -85,8 +86,7 @@ class Supervisor:
 
     def exit_codes(self) -> dict[int, int]:
         """By rank, for those that have ended."""
-        codes = {rank: process.exit_code() for rank, process in self._ranks.items()}
-        return {rank: code for rank, code in codes.items() if code is not None}
+        return {rank: code for rank, process in self._ranks.items() if (code := process.exit_code()) is not None}
 
     def any_failed(self) -> bool:
         return any(self.exit_codes().values())
@@ -138,10 +138,10 @@ class Supervisor:
         self._kill_all()
         return failure
 
-    def terminate(self, seconds: float | None = None) -> None:
-        """End the ranks as torchrun does: with SIGTERM, and by force after `seconds`, by default 30."""
+    def terminate(self, seconds: float = _STOP_SECONDS) -> None:
+        """End the ranks as torchrun does: with SIGTERM, and by force after `seconds`."""
         self._send(signal.SIGTERM)
-        self._wait(seconds=seconds or _STOP_SECONDS)
+        self._wait(seconds=seconds)
         self._kill_all()
 
     def close(self) -> None:
@@ -162,7 +162,7 @@ class Supervisor:
         for process in self._ranks.values():
             process.kill()
 
-    def _running(self) -> Sequence[_RankProcess]:
+    def _running(self) -> list[_RankProcess]:
         return [process for process in self._ranks.values() if process.exit_code() is None]
 
     def _wait(self, until: Callable[[], bool] = lambda: False, seconds: float = math.inf) -> None:
@@ -179,9 +179,11 @@ class Supervisor:
 def follow_supervisor(parent: int, folder: Path | None = None) -> None:
     """For a rank: end, with all that it started, when its supervisor's process is gone, even by SIGKILL."""
 
-    def end() -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
         if folder is not None:
             shutil.rmtree(folder, ignore_errors=True)
         kill_group(os.getpid())
 
-    when_orphaned(parent, end)
+    threading.Thread(target=watch, name="lite-parent-watch", daemon=True).start()
