@@ -18,7 +18,7 @@ from tests.conformance.scenarios import Net, adamw
 from tests.launch.preloaded import run_python, started
 from tests.launch.test_failures import processes_in
 from tests.launch.test_machines import free_port
-from tests.support import ROOT, assert_close, wait_until, write_script
+from tests.support import ROOT, assert_close, run_script, wait_until, write_script
 
 SCRIPT = """
     import os, pathlib, sys, time
@@ -234,3 +234,18 @@ def test_ranks_with_different_settings_get_an_error(tmp_path):
         result = run_python(script, "a", env=job | {"RANK": 0, "LOCAL_RANK": 0}, check=False)
         assert other.wait(60) == 1
     assert result.returncode == 1 and "different settings" in result.stdout and "64-true" in result.stdout
+
+
+def test_a_reader_that_leaves_early_is_no_error_to_report(tmp_path):
+    torch.save({"step": 1}, tmp_path / "saved")
+    source = f"""
+        import os
+        from lite.cli import main
+
+        reading, writing = os.pipe()
+        os.close(reading)
+        os.dup2(writing, 1)
+        main(["inspect", {str(tmp_path / "saved")!r}])
+    """
+    result = run_script(write_script(tmp_path, source), check=False)
+    assert (result.returncode, result.stdout) == (141, "")

@@ -137,6 +137,18 @@ def test_any_forward_and_any_windows_count_and_two_optimizers_make_one_step(how,
     assert rows_in(tmp_path) == {"data": 10, "forward": 4, "step": 14}
 
 
+def test_an_optimizer_that_is_not_set_up_ends_a_step_at_once(taking, tmp_path):
+    def run(lite):
+        model = lite.setup(nn.Linear(10, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(8):
+            taking(1, model(DATA).mean()).backward()
+            optimizer.step()
+
+    forked().launch(run)
+    assert "profile of 6 steps" in (tmp_path / TABLE_FILE).read_text()
+
+
 def test_a_run_that_fails_leaves_a_table_and_a_trace(taking, tmp_path):
     with pytest.raises(ZeroDivisionError):
         LightningLite("cpu").launch(train_without_a_loader, 30, lambda step: taking(1) or 1 / (step - 25))
@@ -210,7 +222,7 @@ def test_on_a_gpu_only_a_collective_beside_no_kernel_is_waiting():
     [
         ({}, {}, None, "torch.compile"),
         ({}, {}, 0.6, "lengths="),
-        ({Phase.WAITING: 2}, {Phase.WAITING: 2}, None, "accumulate(steps="),
+        ({Phase.WAITING: 2}, {Phase.WAITING: 2}, None, "more batches"),
         ({Phase.WAITING: 2}, {Phase.FORWARD: 3}, None, "wait for rank 1"),
         ({Phase.CHECKPOINTS: 1}, {Phase.CHECKPOINTS: 1}, 0.1, "blocking=False"),
     ],
@@ -223,7 +235,7 @@ def test_the_advice_follows_the_largest_cost(first, second, padding, advice):
 
 @pytest.mark.parametrize(
     ("strategy", "advice"),
-    [("fsdp", "batch_size"), ("mesh:tensor=2", "smaller `tensor`"), ("mesh:pipeline=2", "accumulate(steps=")],
+    [("fsdp", "batch_size"), ("mesh:tensor=2", "smaller `tensor`"), ("mesh:pipeline=2", "more batches")],
 )
 def test_the_cure_for_waiting_depends_on_the_mesh(strategy, advice):
     ranks = [Measured(rank, dict.fromkeys(Phase, 0.0) | {Phase.WAITING: 1}, 2**30, None) for rank in range(2)]
@@ -235,4 +247,5 @@ def test_the_command(tmp_path):
     source = "from tests.test_profile import *\nlite = LightningLite()\nlite.launch()\ntrain(lite)"
     script = write_script(tmp_path, f"import sys\nsys.path.append({str(ROOT)!r})\n{source}")
     output = run_python("-m", "lite", "run", "--profile", "--devices", 2, script, cwd=tmp_path).stdout
+    assert "profiler_start" not in output
     assert "profile of 6 steps" in output and len(list(tmp_path.glob("lite-profile/*/rank-?.json.gz"))) == 2

@@ -1,6 +1,7 @@
 """The `lite` command."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from lite.cli.inspect import inspect
 from lite.cli.plan import plan
 from lite.cli.run import run
 from lite.errors import MisconfigurationException
+from lite.runtime.processes import exit_now
 
 #: What `add_subparsers` returns.
 _Commands = Any
@@ -138,6 +140,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             options["arguments"].insert(0, "--")
     try:
         return int(command(**options))
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        exit_now(128 + signal.SIGPIPE)
     except (MisconfigurationException, OSError) as error:
         one_line = " ".join(str(error).split())
         print(f"lite: {one_line}", file=sys.stderr)

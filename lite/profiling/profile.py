@@ -136,6 +136,7 @@ class Profile:
         for model_class in set(map(type, self._training.models)) - self._model_classes:
             self._model_classes.add(model_class)
             self._wrap(model_class, "call", partial(self._timed, Phase.FORWARD))
+        self._count_step()  # for an optimizer that is not set up, whose step is in no phase
 
     def _count_step(self) -> None:
         """A trace begins and ends between phases, so that it holds only whole ones."""

@@ -81,4 +81,4 @@ def _less_communication(job: Job) -> str:
         return "a smaller `tensor` or `context`, whose ranks communicate in every layer"
     if job.mesh.size("shard") > 1 and job.mesh.size("pipeline") == 1:
         return "a larger `batch_size`, or `ddp` if the model fits"
-    return "more batches in each step, with `accumulate(steps=...)`"
+    return "more batches in each step, with a larger `steps` or `samples` in `accumulate`"

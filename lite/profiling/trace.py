@@ -6,6 +6,7 @@ in which a collective runs and nothing computes.
 
 import gzip
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ class Trace:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if self._on_gpu else [ProfilerActivity.CPU]
+        if not self._on_gpu:  # two lines from each rank. Hiding them hides errors too, as of a GPU's driver
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         self._profiler = torch.profiler.profile(activities=activities)
         self._profiler.start()
 
