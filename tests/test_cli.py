@@ -239,12 +239,12 @@ def test_ranks_with_different_settings_get_an_error(tmp_path):
 def test_a_reader_that_leaves_early_is_no_error_to_report(tmp_path):
     torch.save({"step": 1}, tmp_path / "saved")
     source = f"""
-        import os
+        import os, sys
         from lite.cli import main
 
         reading, writing = os.pipe()
         os.close(reading)
-        os.dup2(writing, 1)
+        os.dup2(writing, sys.stdout.fileno())
         main(["inspect", {str(tmp_path / "saved")!r}])
     """
     result = run_script(write_script(tmp_path, source), check=False)

@@ -213,7 +213,8 @@ class Profile:
     def _measure(self) -> Measured | None:
         if self._steps < 1:
             return None
-        seconds = {phase: total / self._steps for phase, total in self._seconds.items() if phase is not Phase.PROFILER}
+        seconds = {phase: total / self._steps for phase, total in self._seconds.items()}
+        del seconds[Phase.PROFILER]
         for phase, share in self._hidden_waits.items():
             seconds[Phase.WAITING] += seconds[phase] * share
             seconds[phase] *= 1 - share
