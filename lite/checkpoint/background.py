@@ -4,6 +4,7 @@ import copy
 import mmap
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -41,13 +42,13 @@ class BackgroundWriter:
 
     def stage(self, content: Any) -> Any:
         """A copy on the CPU that training cannot change. Call `finish` first: it takes over the last one's memory."""
-        spare_by_size: dict[int, list[mmap.mmap]] = {}
+        spare_by_size = defaultdict(list)
         for block in self._blocks:
-            spare_by_size.setdefault(len(block), []).append(block)
+            spare_by_size[len(block)].append(block)
         self._blocks = []
 
         def allocate(size: int) -> mmap.mmap:
-            spare = spare_by_size.get(size)
+            spare = spare_by_size[size]
             self._blocks.append(spare.pop() if spare else _huge_pages(size))
             return self._blocks[-1]
 

@@ -1,6 +1,7 @@
 """`save` and `load`: the steps that all ranks take together."""
 
 import copy
+import operator
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection
@@ -39,7 +40,7 @@ from lite.collectives.watchdog import group_timeout
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, uncompiled
 from lite.integrations.torchao import fit_nf4_weights
-from lite.nested import map_leaves, show_path, walk
+from lite.nested import map_leaves, show_path
 from lite.pieces import Piece, assemble, layouts, whole
 from lite.train.training import Training
 from lite.version import __version__
@@ -139,8 +140,8 @@ class Checkpoints:
 
     def names_with_nan(self, captured: Captured) -> list[str]:
         """Of the weights that hold NaN on any rank."""
-        own = names_with_nan(captured.weights, self.job.device)
-        return self.job.loop_channel.reduce("save", own, _union)
+        own = dict.fromkeys(names_with_nan(captured.weights, self.job.device))  # a set would lose their order
+        return list(self.job.loop_channel.reduce("save", own, operator.or_))
 
     def surroundings(self) -> dict[str, Any]:
         """What a checkpoint holds of this rank without being asked: the global generators and the logs' positions."""
@@ -226,9 +227,7 @@ class Checkpoints:
         if channel.rank != 0:
             assemble("save", content, channel, receiver=0)
             return lambda: None
-        content = stage(content)
-        if channel.size > 1 or any(isinstance(leaf, Piece) for _, leaf in walk(content)):
-            content = assemble("save", content, channel, receiver=0)
+        content = assemble("save", stage(content), channel, receiver=0)
 
         def write() -> None:
             if where.kind() is Kind.FOLDER or where.shown.endswith("/"):
@@ -370,10 +369,6 @@ class Checkpoints:
                 self.training.loss_scale.load_state_dict(own_entry["loss_scale"])
         if resumes:
             self._logs.load_state_dict(whole(ranks[0]["logs"]))
-
-
-def _union(earlier: list[str], later: list[str]) -> list[str]:
-    return list(dict.fromkeys(earlier + later))
 
 
 def _loadable_as_state_dict(content: Any) -> Any:

@@ -5,7 +5,7 @@ import math
 import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import IO, Any
 
@@ -32,8 +32,7 @@ class ChunkReader:
         self._checkpoint = checkpoint
         self._spans: set[Span] = set()
         self._verified: set[Span] = set()
-        #: What was downloaded to be verified is kept on the local disk, at these offsets, for the read that follows.
-        self._copy: IO[bytes] | None = None
+        #: Where each downloaded span starts in `_copy`.
         self._offsets_in_copy: dict[Span, int] = {}
 
     def stored(self, shape: Sequence[int], dtype: torch.dtype, chunks: Chunks) -> Stored:
@@ -70,7 +69,7 @@ class ChunkReader:
                         for span in spans:
                             self._verify(span, FileRange(file, span.offset, span.length))
                 elif will_read:
-                    self._offsets_in_copy |= self._verify_download(spans, self._kept_copy())
+                    self._offsets_in_copy |= self._verify_download(spans, self._copy)
                 else:
                     with tempfile.TemporaryFile() as scratch:
                         self._verify_download(spans, scratch)
@@ -80,7 +79,7 @@ class ChunkReader:
     def read(self, span: Span, weights_only: bool = True) -> Any:
         """The object that was saved there."""
         with reading(self._checkpoint):
-            if self._copy is not None and span in self._offsets_in_copy:
+            if span in self._offsets_in_copy:
                 self._copy.seek(self._offsets_in_copy[span])
                 raw = self._copy.read(span.length)
             else:
@@ -111,11 +110,12 @@ class ChunkReader:
             self._verify(span, FileRange(copy, span.offset + shift, span.length))
         return {span: span.offset + shift for span in spans}
 
-    def _kept_copy(self) -> IO[bytes]:
-        if self._copy is None:
-            self._copy = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._copy.close)
-        return self._copy
+    @cached_property
+    def _copy(self) -> IO[bytes]:
+        """What was downloaded to be verified is kept on the local disk, for the read that follows."""
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, copy.close)
+        return copy
 
     def _fetch(self, name: str, start: int, end: int) -> bytes:
         # By keyword: s3fs has another argument in second place.

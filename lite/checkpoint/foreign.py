@@ -6,7 +6,7 @@ Both kinds describe themselves in pickles, so they load only where the user trus
 from collections import OrderedDict
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -122,47 +122,31 @@ def _outline_file(where: Location) -> Any:
         return read_outline(file, where).content
 
 
-class _DeepSpeedFiles(NamedTuple):
-    """The files of the save that a folder's `latest` names."""
+def _deepspeed_files(where: Location) -> tuple[Location, list[str]]:
+    """Of the save that `latest` names: the first rank's file, with the script's entries, and the optimizer's files.
 
-    folder: Location
-    #: The first rank's, which holds the script's entries.
-    main: Location
-    others: list[Location]
-
-    @classmethod
-    def of(cls, where: Location) -> "_DeepSpeedFiles":
-        with reading(where):
-            tag = where.child("latest").read_bytes().decode(errors="replace").strip()
-            folder = where.child(tag)
-            names = sorted(name for name in folder.names() if name.endswith("_states.pt"))
-        main = next((name for name in names if name.endswith("_model_states.pt")), None)
-        if main is None:
-            raise damaged(where, f"its folder {tag!r:.60} holds no model")
-        return cls(folder, folder.child(main), [folder.child(name) for name in names if name != main])
-
-    @property
-    def optimizer_files(self) -> list[Location]:
-        return [other for other in self.others if not other.name.endswith("_model_states.pt")]
-
-    @property
-    def is_partitioned(self) -> bool:
-        return bool(self.optimizer_files) or self.main.name.startswith("zero_")
-
-    def verify_others(self) -> None:
-        for other in self.others:
-            with local_file(other) as file:
-                verify_file(file, other)
+    All but that first file are verified here.
+    """
+    with reading(where):
+        tag = where.child("latest").read_bytes().decode(errors="replace").strip()
+        folder = where.child(tag)
+        names = sorted(name for name in folder.names() if name.endswith("_states.pt"))
+    models = [name for name in names if name.endswith("_model_states.pt")]
+    if not models:
+        raise damaged(where, f"its folder {tag!r:.60} holds no model")
+    names.remove(models[0])
+    for other in map(folder.child, names):
+        with local_file(other) as file:
+            verify_file(file, other)
+    return folder.child(models[0]), [name for name in names if name not in models]
 
 
 def _outline_deepspeed(where: Location) -> tuple[dict[str, Any], int]:
-    files = _DeepSpeedFiles.of(where)
-    files.verify_others()
-    saved = _outline_file(files.main)
+    main, optimizer_files = _deepspeed_files(where)
+    saved = _outline_file(main)
     weights = saved["module"]
     if saved.get("param_shapes"):  # the float32 weights lie in the optimizer's files, one for each rank
-        if len(files.optimizer_files) < saved["dp_world_size"]:
-            found = len(files.optimizer_files)
+        if (found := len(optimizer_files)) < saved["dp_world_size"]:
             raise damaged(where, f"it has the optimizer's files of {found} of {saved['dp_world_size']} ranks")
         for group in saved["param_shapes"]:
             weights = weights | {name: TensorOutline(shape, torch.float32) for name, shape in group.items()}
@@ -170,7 +154,7 @@ def _outline_deepspeed(where: Location) -> tuple[dict[str, Any], int]:
             name: weights[source] for name, source in saved.get("shared_params", {}).items() if source in weights
         }
     with reading(where):
-        size = sum(files.folder.sizes().values())
+        size = sum(main.parent.sizes().values())
     return _scripts_entries(saved) | {_MODEL: weights}, size
 
 
@@ -182,11 +166,10 @@ def _read_deepspeed(where: Location) -> dict[str, Any]:
     if not where.local:
         raise MisconfigurationException(f"DeepSpeed's reader needs a local folder. Copy {where.shown} to one.")
     converter = import_extra("deepspeed.utils.zero_to_fp32", "deepspeed")
-    files = _DeepSpeedFiles.of(where)
-    files.verify_others()
-    saved = read_file(files.main, weights_only=False)
+    main, optimizer_files = _deepspeed_files(where)
+    saved = read_file(main, weights_only=False)
     weights = saved["module"]
-    if files.is_partitioned:
+    if optimizer_files or main.name.startswith("zero_"):
         try:
             lazy = converter.get_fp32_state_dict_from_zero_checkpoint(where.path, lazy_mode=True)
         except (ValueError, FileNotFoundError) as error:

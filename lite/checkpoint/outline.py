@@ -7,26 +7,12 @@ from typing import IO, Any, NamedTuple
 from zipfile import BadZipFile
 
 import torch
+from torch.serialization import StorageType
 
 from lite.checkpoint.archive import damaged, opened_archive
 from lite.checkpoint.byte_range import FileRange
 from lite.checkpoint.storage import Location, reading
 
-#: torch's pickles name a tensor's dtype by these classes.
-_STORAGE_DTYPES = {
-    "FloatStorage": torch.float32,
-    "DoubleStorage": torch.float64,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-    "ComplexFloatStorage": torch.complex64,
-    "ComplexDoubleStorage": torch.complex128,
-}
 #: Stands for a value of which only the place is known.
 UNREAD = object()
 
@@ -92,7 +78,8 @@ class _Outliner(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if module == "torch":
-            known = _STORAGE_DTYPES.get(name) or vars(torch).get(name)
+            # torch's pickles name a tensor's dtype by a class such as `FloatStorage`.
+            known = StorageType(name).dtype if name.endswith("Storage") else vars(torch).get(name)
             if isinstance(known, torch.dtype) or known is torch.Size:
                 return known
         if module.startswith("torch.") and name.startswith("_rebuild_tensor"):

@@ -4,12 +4,10 @@ A placeholder answers for its shape, dtype, device and `requires_grad`. Anything
 raises the message that it was given, so that it reaches neither a trained weight nor a file.
 """
 
-import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +27,7 @@ from lite.tensors.operators import (
 from .adapter import before_data_assignment
 
 
-@dataclass(frozen=True)
-class _Absence:
+class _Absence(NamedTuple):
     message: str
     shape: torch.Size
     allowed: Collection[str]
@@ -119,7 +116,13 @@ def new_placeholder(
     return placeholder
 
 
-def seal(tensor: Tensor, message: str, shape: Sequence[int] | None = None, allowed: Collection[str] = ()) -> None:
+def seal(
+    tensor: Tensor,
+    message: str,
+    shape: Sequence[int] | None = None,
+    allowed: Collection[str] = (),
+    mixins: tuple[type, ...] = (),
+) -> None:
     """Turn a tensor into a placeholder in place, so that every reference to it is one. Its data is left alone.
 
     It stays an instance of its class, such as `nn.Parameter`, and keeps its attributes. An engine can use it again
@@ -130,30 +133,12 @@ def seal(tensor: Tensor, message: str, shape: Sequence[int] | None = None, allow
         message: What the error says: the cause, and what to do.
         shape: The shape of the absent values, if the tensor's own is another.
         allowed: Further operations that reach the real tensor, by their `operation_name`.
+        mixins: Classes that come before the placeholder's own.
     """
     size = torch.Size(tensor.shape if shape is None else shape)
     unseal(tensor)
-    Seal(type(tensor), message, size, allowed).put_on(tensor)
-
-
-class Seal:
-    """`seal`, prepared for a tensor that is sealed and unsealed in every step.
-
-    Args:
-        real_class: The tensor's class when it is not sealed.
-        message: As for `seal`, like `shape` and `allowed`.
-        mixins: Classes that come before the placeholder's own.
-    """
-
-    def __init__(
-        self, real_class: type[Tensor], message: str, shape: torch.Size, allowed: Collection[str], *mixins: type
-    ) -> None:
-        self._absence = _Absence(message, shape, allowed, real_class)
-        self._class = _sealed_class(real_class, *mixins)
-
-    def put_on(self, tensor: Tensor) -> None:
-        vars(tensor)["_absence"] = self._absence
-        tensor.__class__ = self._class
+    vars(tensor)["_absence"] = _Absence(message, size, allowed, type(tensor))
+    tensor.__class__ = _sealed_class(type(tensor), *mixins)
 
 
 def unseal(tensor: Tensor) -> None:
@@ -178,16 +163,11 @@ def _refuse_data_without_memory(target: Tensor, source: Tensor) -> None:
         return
     if isinstance(source, Placeholder):
         source._refuse()
-    if _is_dtensor(source):
+    if hasattr(source, "device_mesh"):  # a `DTensor`, whose class takes a second to import
         raise MisconfigurationException(
             "This rank holds only a shard of the tensor, which cannot become the `.data` of a plain one. Put this code "
             "inside `with lite.whole_weights(model):` on every rank, or use `strategy='ddp'`."
         )
-
-
-def _is_dtensor(tensor: Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # importing it takes a second
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 @cache

@@ -1,9 +1,14 @@
-"""What fairscale and FSDP both need to refuse what sharding cannot do."""
+"""What fairscale and the mesh both need: refusing what sharding cannot do, and describing an optimizer's state."""
 
-from torch import nn
+from typing import Any
+
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lite.collectives.channel import Channel
 from lite.errors import MisconfigurationException
+from lite.nested import map_leaves
+from lite.pieces import Piece, is_dense
 
 
 def refusal(strategy: str, what: str) -> MisconfigurationException:
@@ -21,3 +26,18 @@ def refuse_sparse(module: nn.Module, strategy: str) -> None:
 
 def is_from_torch(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def entries_of_all_ranks(own: dict[Any, Any], channel: Channel) -> dict[Any, Any]:
+    """An optimizer's `state`, of which each rank has some parameters' entries. Tensors stay there, as pieces."""
+    own = map_leaves(lambda leaf: Piece.all_of(leaf) if is_dense(leaf) and leaf.ndim else leaf, own)
+    entries: dict[Any, Any] = {}
+    for theirs in channel.meet("save", map_leaves(_for_other_ranks, own)):
+        entries |= theirs
+    return entries | own
+
+
+def _for_other_ranks(leaf: Any) -> Any:
+    if isinstance(leaf, Piece):
+        return Piece.none_of(leaf)
+    return leaf.detach().cpu().clone() if isinstance(leaf, Tensor) else leaf

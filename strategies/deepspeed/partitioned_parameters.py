@@ -19,7 +19,7 @@ from lite.pieces import Stored, take, whole
 from lite.runtime.job import Job
 from lite.tensors.operators import operation_name, tensors_in
 
-from ..common.placeholders import Seal, unseal
+from ..common.placeholders import seal, unseal
 from . import adapter
 from .parameters import GradientGuard, ManagedParameter, WeightHistory, layout_of, managed_of, with_mixin
 from .runtime import starting
@@ -75,18 +75,7 @@ class PartitionedParameter(ManagedParameter):
         self.layout = layout_of(self.kept)
         self.history = WeightHistory(job)
         self.on_release: Callable[[], None] = lambda: None
-        self.rename(name)
         self.guard()
-
-    def rename(self, name: str) -> None:
-        self.name = name
-        self._absence = (
-            f"Under DeepSpeed stage 3 each rank holds only part of {name}, outside the forward of its own layer. Put "
-            "this code inside `with lite.whole_weights(model):` on every rank. To save, use `lite.save` on the model "
-            "itself or `lite.full_state_dict(model)`. `strategy='ddp'` keeps the weights whole."
-        )
-        shape = adapter.full_shape(self.parameter)
-        self._seal = Seal(with_mixin(_Gathered, self._own_class), self._absence, shape, _ALLOWED_WHEN_ABSENT, _Absent)
 
     def guard(self) -> None:
         self.unguard()
@@ -101,7 +90,12 @@ class PartitionedParameter(ManagedParameter):
 
     def status_changed(self) -> None:
         if not adapter.is_gathered(self.parameter):
-            self._seal.put_on(self.parameter)
+            message = (
+                f"Under DeepSpeed stage 3 each rank holds only part of {self.name}, outside the forward of its own "
+                "layer. Put this code inside `with lite.whole_weights(model):` on every rank. To save, use `lite.save` "
+                "on the model itself or `lite.full_state_dict(model)`. `strategy='ddp'` keeps the weights whole."
+            )
+            seal(self.parameter, message, adapter.full_shape(self.parameter), _ALLOWED_WHEN_ABSENT, (_Absent,))
             drop_unreferenced([self])
             return
         unseal(self.parameter)
@@ -161,7 +155,7 @@ def partition_all(module: nn.Module, config: dict[str, Any], job: Job) -> list[P
     partitioned = []
     for name, parameter in module.named_parameters():
         managed = managed_of(parameter) or PartitionedParameter(parameter, name, job, partitioner)
-        managed.rename(plain_name(name))
+        managed.name = plain_name(name)
         partitioned.append(managed)
     drop_unreferenced(partitioned)
     return partitioned

@@ -1,4 +1,4 @@
-"""torch's clipping functions on gradients that lie on different ranks."""
+"""torch's `clip_grad_norm_` on gradients that lie on different ranks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +12,6 @@ from lite.runtime.job import Job
 
 from .gradients import gradient_elsewhere, is_elsewhere
 from .partition import NAME, Partition, owner_of, partition_of, without_placeholders
-
-
-def clip_value(original: Callable[..., None], parameters: Any, *args: Any, **kwargs: Any) -> None:
-    """`clip_grad_value_` on the gradients that this rank holds."""
-    listed = [parameters] if isinstance(parameters, Tensor) else parameters
-    own = [parameter for parameter in listed if parameter.grad is not None and not is_elsewhere(parameter.grad)]
-    if own:
-        original(own, *args, **kwargs)
 
 
 def clip_norm(

@@ -12,14 +12,12 @@ from torch.optim import Optimizer
 from lite.adapters.tensors import in_backward
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, OptimizerHandle
-from lite.nested import map_leaves
-from lite.pieces import Piece
 from lite.runtime.job import Job
 
 from ..common.adapter import observing
 from ..common.optimizer_methods import memory_of
 from ..common.replicas import ExtraParameters, check_same_optimizer
-from ..common.sharding import refusal
+from ..common.sharding import entries_of_all_ranks, refusal
 from .model import ShardedModel
 from .partition import NAME, Partition, owner_of, partition_of, without_placeholders
 
@@ -165,10 +163,7 @@ class ShardedOptimizer(OptimizerHandle):
             for index, entry in packed["state"].items()
             if (owners.get(index) or 0) == self.job.mesh.data_index
         }
-        entries = {}
-        for row in self.job.channel.meet("save", map_leaves(_as_seen_elsewhere, own)):
-            entries.update(row)
-        entries.update(map_leaves(lambda leaf: Piece.all_of(leaf) if _is_spread(leaf) else leaf, own))
+        entries = entries_of_all_ranks(own, self.job.channel)
         return packed | {"state": {index: entries[index] for index in (*owners, *entries) if index in entries}}
 
     def load_state(self, state: dict[str, Any]) -> None:
@@ -230,16 +225,6 @@ class _SharedBlock:
         if error[0] is not None:  # the other ranks may not be coming
             return self._block.__exit__(*error)
         return self._optimizer.share_changes(self._name, lambda: self._block.__exit__(*error))
-
-
-def _is_spread(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.ndim > 0
-
-
-def _as_seen_elsewhere(leaf: Any) -> Any:
-    if _is_spread(leaf):
-        return Piece.none_of(leaf)
-    return leaf.cpu() if isinstance(leaf, Tensor) else leaf
 
 
 class _StateElsewhere(MisconfigurationException, KeyError):

@@ -15,7 +15,7 @@ from ..common.placeholders import guarded_data_assignment
 from ..common.probe import StepScope, step_fits
 from ..common.replicas import broadcast_state, check_same_model
 from ..common.sharding import refusal, refuse_sparse
-from .clipping import clip_norm, clip_value
+from .clipping import clip_norm
 from .model import ShardedModel
 from .optimizer import ShardedOptimizer
 from .partition import NAME
@@ -59,9 +59,7 @@ class DDPShardedStrategy(Strategy):
     ) -> Any:
         if function is nn.utils.clip_grad_norm_:
             return clip_norm(self.job, original, tensors, *args, **kwargs)
-        if function is nn.utils.clip_grad_value_:
-            return clip_value(original, tensors, *args, **kwargs)
-        return original(tensors, *args, **kwargs)
+        return original(tensors, *args, **kwargs)  # by value, each owner clips its own
 
 
 class DDPSpawnShardedStrategy(DDPShardedStrategy):
