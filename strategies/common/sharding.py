@@ -34,7 +34,8 @@ def entries_of_all_ranks(own: dict[Any, Any], channel: Channel) -> dict[Any, Any
     entries: dict[Any, Any] = {}
     for theirs in channel.meet("save", map_leaves(_for_other_ranks, own)):
         entries |= theirs
-    return entries | own
+    entries.update(own)
+    return entries
 
 
 def _for_other_ranks(leaf: Any) -> Any:

@@ -192,10 +192,11 @@ class ShardedOptimizer(OptimizerHandle):
                 kinds.setdefault((homes.get(id(parameter)), parameter.dtype), []).append(parameter)
         for (model, _), parameters in kinds.items():
             # Owners go by position, so a rank with another order would send its gradients to the wrong one.
-            names = {} if model is None else model.names
-            check_same_optimizer(((names.get(id(weight), "parameter"), weight) for weight in parameters), self.job)
+            known = {} if model is None else model.names
+            names = [known.get(id(parameter), f"parameter {index}") for index, parameter in enumerate(parameters)]
+            check_same_optimizer(zip(names, parameters, strict=True), self.job)
             hooks = self._newcomers.hooks if model is None else model.hooks
-            created = Partition(parameters, self.job, model, self.window, hooks.averaged)
+            created = Partition(parameters, names, self.job, model, self.window, hooks.averaged)
             self._partitions.append(created)
             if model is not None:
                 model.partitions.append(created)

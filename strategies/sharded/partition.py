@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from lite.collectives.order import Topic
 from lite.errors import MisconfigurationException
-from lite.handles import ModelHandle, WindowPosition, plain_name
+from lite.handles import ModelHandle, WindowPosition
 from lite.runtime.job import Job
 from lite.train.registry import weakly
 
@@ -60,7 +60,13 @@ class Partition:
     """
 
     def __init__(
-        self, parameters: list[Tensor], job: Job, model: ModelHandle | None, window: WindowPosition, hooked: set[int]
+        self,
+        parameters: list[Tensor],
+        names: list[str],
+        job: Job,
+        model: ModelHandle | None,
+        window: WindowPosition,
+        hooked: set[int],
     ) -> None:
         self.job = job
         #: The ids of the parameters whose gradients stay on all ranks until the step, for the script's hooks.
@@ -72,9 +78,7 @@ class Partition:
         self._reducer = FairscaleReducer(owners) if memory is None else SharedMemoryReducer(owners, memory)
         self.owners = owners.by_parameter
         self.parameters = parameters
-        named = [] if model is None else model.module.named_parameters()
-        names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in named}
-        self._names = [names.get(parameter, f"parameter {index}") for index, parameter in enumerate(parameters)]
+        self._names = names
         self._model_name = job.channel.order.name_model()
         self._views = [parameter.data for parameter in self.parameters]
         # Gradients by their index: those sent in this backward, those not waited for yet, and those not sent at all.

@@ -8,14 +8,13 @@ from torch import Tensor
 
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, OptimizerHandle
-from lite.nested import map_leaves
-from lite.pieces import Piece, is_dense
 from lite.runtime.job import Job
 from lite.train.registry import Registry
 
 from ...common.placeholders import new_placeholder
 from ...common.probe import StepScope, step_fits
 from ...common.replicas import copy_from_rank_zero
+from ...common.sharding import entries_of_all_ranks
 from ..layout import local_gradients
 from ..subjobs import job_along
 from .model import PipelineModel
@@ -156,11 +155,8 @@ class PipelineOptimizer(OptimizerHandle):
 
     def state(self) -> dict[str, Any]:
         state = self._inner.state()
-        own = map_leaves(_as_piece, state["state"])
-        entries: dict[int, Any] = {}
-        for theirs in self._channel.meet("save", map_leaves(_for_other_stages, own)):
-            entries |= theirs
-        return state | {"state": dict(sorted((entries | own).items()))}
+        entries = entries_of_all_ranks(state["state"], self._channel)
+        return state | {"state": dict(sorted(entries.items()))}
 
     def load_state(self, state: dict[str, Any]) -> None:
         indices = [index for group in state["param_groups"] for index in group["params"]]
@@ -172,13 +168,3 @@ class PipelineOptimizer(OptimizerHandle):
             groups.append(group | {"params": [index for index in group["params"] if index not in absent]})
         with self._own_parameters():
             self._inner.load_state(state | {"param_groups": groups, "state": entries})
-
-
-def _as_piece(leaf: Any) -> Any:
-    return Piece.all_of(leaf) if is_dense(leaf) and leaf.ndim else leaf
-
-
-def _for_other_stages(leaf: Any) -> Any:
-    if isinstance(leaf, Piece):
-        return Piece.none_of(leaf)
-    return leaf.detach().cpu().clone() if isinstance(leaf, Tensor) else leaf
