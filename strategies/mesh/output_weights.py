@@ -10,6 +10,7 @@ from lite.adapters.tensors import without_subclass_overrides, write_count
 from lite.errors import MisconfigurationException
 from lite.runtime.job import Job
 
+from .axis_group import with_backward
 from .layout import gather, split_like
 from .operations import ON_THE_GRADIENT, WITHOUT_VALUES
 from .parameters import ShardedParameter
@@ -65,22 +66,15 @@ class OutputWeight:
         return self._whole
 
     def _linked(self, values: Tensor) -> Tensor:
+        """Whole values with the history of the split weight."""
+        weight: Any = self._parameter.gathered
+
+        def backward(gradient: Tensor) -> Tensor:
+            with without_subclass_overrides():
+                return split_like(weight, gradient)
+
         with torch.enable_grad():
-            return _Linked.apply(self._parameter.gathered, values)  # type: ignore[no-any-return, no-untyped-call]
-
-
-class _Linked(torch.autograd.Function):
-    """Gives whole values the history of a split weight."""
-
-    @staticmethod
-    def forward(context: Any, weight: Tensor, values: Tensor) -> Tensor:
-        context.weight = weight
-        return values.detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        with without_subclass_overrides():
-            return split_like(context.weight, gradient), None
+            return with_backward(weight, lambda _: values.detach(), backward)
 
 
 def output_weights(model: nn.Module, parameters: Sequence[ShardedParameter], job: Job) -> list[OutputWeight]:

@@ -6,38 +6,29 @@ large: the backward of a gather adds up the N ranks' gradients of the whole tens
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from lite.adapters.tensors import in_backward, never_compiled
-from lite.collectives.channel import Channel
-from lite.collectives.order import Topic
 from lite.runtime.job import Job
 
+from ..axis_group import AxisGroup, with_backward
 from ..subjobs import job_along
-from ..tensor.draws import OwnDraws
-
-_CALL = "a block whose tokens are split along the context axis"
-_ADVICE = "All ranks along the context axis must run the same blocks, and read the same outputs of blocks."
 
 
-class ContextAxis:
+class ContextAxis(AxisGroup):
     """The ranks that share each sequence. All ranks of the job make it together.
 
     Args:
         job: The whole job.
     """
 
+    call = "a block whose tokens are split along the context axis"
+    advice = "All ranks along the context axis must run the same blocks, and read the same outputs of blocks."
+
     def __init__(self, job: Job) -> None:
-        self.job = job_along(job, "context")
-        self.mesh = job.mesh.device_mesh(job.device.type, "context")
-        self.size = self.mesh.size()
-        self.index = self.mesh.get_local_rank()
-        self.draws = OwnDraws(self.mesh)
-        self._channel = Channel(self.mesh.get_group(), job.channel.watchdog, job.device)
+        # Ranks with other samples have other lengths and masks, and so launch other collectives.
+        super().__init__(job.mesh.device_mesh(job.device.type, "context"), job_along(job, "context"))
 
     def bounds(self, length: int, index: int) -> tuple[int, int]:
         """Where a rank's tokens begin, and their number. The first ranks take what is left over."""
@@ -48,11 +39,6 @@ class ContextAxis:
         """Models take a single token for a step of decoding, so each rank needs two."""
         return length >= 2 * self.size
 
-    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int], subject: str) -> Tensor:
-        """Send each rank its number of rows in turn. The backward sends the gradients back."""
-        arrived: Tensor = _AllToAll.apply(rows, self, sent, received, subject)  # type: ignore[no-untyped-call]
-        return arrived
-
     def summed(self, term: Tensor, subject: str) -> Tensor:
         """The sum of the ranks' terms, on all of them."""
         one_each = [1] * self.size
@@ -60,19 +46,10 @@ class ContextAxis:
 
     def used_in_parts(self, whole: Tensor) -> Tensor:
         """The same tensor, for a block that uses all of it on its own tokens. The backward completes its gradient."""
-        return _UsedInParts.apply(whole, self) if whole.requires_grad else whole  # type: ignore[no-untyped-call]
+        return with_backward(whole, Tensor.detach, self._mean_gradient) if whole.requires_grad else whole
 
-    @never_compiled
-    def send(self, rows: Tensor, sent: list[int], received: list[int], subject: str) -> Tensor:
-        """`all_to_all`, without a backward."""
-        # Only among these ranks: those with other samples have other lengths and masks, and so make other calls.
-        self.job.channel.announce(Topic("backward" if in_backward() else "forward", subject, _ADVICE))
-        arrived = rows.new_empty(sum(received), *rows.shape[1:])
-        group = self._channel.group
-        aliases = arrived.detach(), rows.detach().contiguous()  # the backend may hold them, but not their graphs
-        work = dist.all_to_all_single(*aliases, received, sent, group=group, async_op=True)
-        self._channel.wait(_CALL, work)
-        return arrived
+    def _mean_gradient(self, gradient: Tensor) -> Tensor:
+        return self.summed(gradient, "the gradient of a block's argument") / self.size
 
 
 @dataclass(frozen=True)
@@ -115,28 +92,3 @@ class Split:
         received = [self.own_length] * self.axis.size
         arrived = self.axis.all_to_all(rows, self.lengths, received, f"{subject} of {self.block}")
         return torch.unflatten(arrived, 0, (self.axis.size, -1))
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any, rows: Tensor, axis: ContextAxis, sent: list[int], received: list[int], subject: str
-    ) -> Tensor:
-        context.axis = axis
-        context.way_back = received, sent, f"the gradient of {subject}"
-        return axis.send(rows, sent, received, subject)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return context.axis.all_to_all(gradient, *context.way_back), None, None, None, None
-
-
-class _UsedInParts(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, whole: Tensor, axis: ContextAxis) -> Tensor:
-        context.axis = axis
-        return whole.detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.axis.summed(gradient, "the gradient of a block's argument") / context.axis.size, None

@@ -13,6 +13,7 @@ from lite.adapters.tensors import never_compiled, tensor_without_memory
 from lite.nested import map_leaves
 
 from ..adapter import NO_TORCH_FUNCTION
+from ..axis_group import with_backward
 from .axis import Split
 
 _SUBJECT = "the hidden states"
@@ -89,47 +90,31 @@ def as_plain(leaf: Any) -> Any:
 
 def as_whole(part: Tensor, split: Split, dimension: int) -> Tensor:
     """The `SplitTensor` of which `part` is this rank's tokens."""
-    whole: Tensor = _AsWhole.apply(part, split, dimension)  # type: ignore[no-untyped-call]
-    return whole
+
+    def backward(gradient: Tensor) -> Tensor:
+        if is_still_split(gradient, dimension):  # it stands for the same tensor on all ranks
+            return own_part(gradient, split, dimension) * split.axis.size
+        terms = split.to_owners(as_plain(gradient).movedim(dimension, 0), f"the gradient of {_SUBJECT}")
+        return terms.sum(0).movedim(0, dimension)
+
+    return with_backward(part, lambda part: SplitTensor(_Values(part.detach(), split, dimension)), backward)
 
 
 def own_part(whole: Tensor, split: Split, dimension: int) -> Tensor:
     """This rank's tokens of any tensor. They do not keep the others in memory."""
-    part: Tensor = _OwnPart.apply(whole, split, dimension)  # type: ignore[no-untyped-call]
-    return part
+    was_split = is_still_split(whole, dimension)
+
+    def forward(whole: Any) -> Any:
+        if was_split:
+            return whole.held.tensor.detach()
+        return split.narrowed(whole, dimension).clone(memory_format=torch.contiguous_format)
+
+    def backward(gradient: Tensor) -> Tensor:
+        whole = as_whole(gradient / split.axis.size, split, dimension)
+        return whole if was_split else as_plain(whole)
+
+    return with_backward(whole, forward, backward)
 
 
 def _keeps_shape(func: Any, tensor: Tensor, *args: Any) -> bool:
     return bool(func(torch.empty(tensor.shape, device="meta"), *args).shape == tensor.shape)
-
-
-class _AsWhole(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, part: Tensor, split: Split, dimension: int) -> Tensor:
-        context.place = split, dimension
-        return SplitTensor(_Values(part.detach(), split, dimension))
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        split, dimension = context.place
-        if is_still_split(gradient, dimension):  # it stands for the same tensor on all ranks
-            return own_part(gradient, split, dimension) * split.axis.size, None, None
-        terms = split.to_owners(as_plain(gradient).movedim(dimension, 0), f"the gradient of {_SUBJECT}")
-        return terms.sum(0).movedim(0, dimension), None, None
-
-
-class _OwnPart(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, whole: Any, split: Split, dimension: int) -> Tensor:
-        context.place = split, dimension
-        context.was_split = is_still_split(whole, dimension)
-        if context.was_split:
-            part: Tensor = whole.held.tensor.detach()
-            return part
-        return split.narrowed(whole, dimension).clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        split, dimension = context.place
-        whole = as_whole(gradient / split.axis.size, split, dimension)
-        return whole if context.was_split else as_plain(whole), None, None

@@ -77,18 +77,22 @@ class _Dispatch:
 
     def _on_their_ranks(self, tokens: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         axis = self._axis
+        name = self._entry.name
         top_k = indices.shape[1]
         choices = indices.flatten().long()
         by_expert = choices.argsort(stable=True)
         counts = choices.new_zeros(self._expert_count).scatter_add_(0, choices, torch.ones_like(choices))
-        route, arriving = axis.find_route(self._entry.name, counts)
+        counts = counts.view(axis.size, -1)
+        one_each = [1] * axis.size
+        arriving = axis.send(counts, one_each, one_each, f"the counts of {name}")  # by sender, and then by expert
+        sent, received = torch.stack([counts.sum(1), arriving.sum(1)]).tolist()  # the host reads values only here
 
         copies = tokens.index_select(0, by_expert // top_k)
-        rows = axis.send(copies, route)
+        rows = axis.all_to_all(copies, sent, received, f"the tokens of {name}")
         own_experts = torch.arange(self._expert_count // axis.size, device=rows.device).repeat(axis.size)
-        row_experts = own_experts.repeat_interleave(arriving, output_size=len(rows))
+        row_experts = own_experts.repeat_interleave(arriving.flatten(), output_size=len(rows))
         results = self._run_own_experts(rows, row_experts.to(indices.dtype), weights.dtype)
-        results = axis.send(results, route.back())
+        results = axis.all_to_all(results, received, sent, f"the results of {name}")
         note_work_for_other_ranks(copies, results)
 
         by_token = results.index_select(0, by_expert.argsort()).unflatten(0, (len(tokens), top_k))

@@ -11,8 +11,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from lite.adapters.nn import parameter_table
 
+from ..draws import OwnDraws
 from .axis import TensorAxis
-from .draws import OwnDraws
 
 _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 

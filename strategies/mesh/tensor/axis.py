@@ -1,5 +1,6 @@
 """The exchanges among the ranks of the tensor axis, each with its backward."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,23 +11,15 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from lite.adapters.backward import unnoticed
 from lite.adapters.tensors import write_count
-from lite.collectives.channel import Channel
 from lite.collectives.order import Topic
 from lite.runtime.job import Job
 
 from ...common.transport import shared_memory_of
 from ..adapter import arrived
-from ..layout import chunk_bounds
-from .draws import OwnDraws
-
-_CALL = "a layer that is split along the tensor axis"
-_ADVICE = (
-    "Ranks along the tensor axis must run the same layers on the same samples. Take the same path through the model "
-    "on all of them, and let none skip a `backward`."
-)
+from ..axis_group import AxisGroup, with_backward
 
 
-class TensorAxis:
+class TensorAxis(AxisGroup):
     """The ranks that each compute a part of a layer. They make it together.
 
     The exchanges take and give plain tensors, which spares each operation DTensor's dispatch. Under `torch.compile`
@@ -37,13 +30,14 @@ class TensorAxis:
         job: The job along it.
     """
 
+    call = "a layer that is split along the tensor axis"
+    advice = (
+        "Ranks along the tensor axis must run the same layers on the same samples. Take the same path through the "
+        "model on all of them, and let none skip a `backward`."
+    )
+
     def __init__(self, mesh: DeviceMesh, job: Job) -> None:
-        self.mesh = mesh
-        self.job = job
-        self.size = mesh.size()
-        self.index = mesh.get_local_rank()
-        self.draws = OwnDraws(mesh)
-        self._channel = Channel(mesh.get_group(), job.channel.watchdog, job.device)
+        super().__init__(mesh, job)
         self._memory = shared_memory_of(job) if job.device.type == "cpu" else None
         #: The latest input of a colwise layer, what tells whether it is still the same, and `used_in_parts` of it.
         self._shared: tuple[Tensor, tuple[int, bool], Tensor] | None = None
@@ -54,7 +48,7 @@ class TensorAxis:
             return completed(tensor.redistribute(self.mesh, [Replicate()]).to_local(grad_placements=[Partial()]))
         if torch.compiler.is_compiling():
             return self._spread(tensor, Replicate()).to_local(grad_placements=[Partial()])
-        return _apply(_UsedInParts, tensor, self) if tensor.requires_grad else tensor
+        return with_backward(tensor, Tensor.detach, self.summed) if tensor.requires_grad else tensor
 
     def shared_input(self, tensor: Tensor) -> Tensor:
         """`used_in_parts`, with one exchange for layers in a row that take one input, such as queries and keys."""
@@ -70,13 +64,14 @@ class TensorAxis:
         if torch.compiler.is_compiling():
             return self._spread(part, Partial()).full_tensor()
         self._shared = None
-        return _apply(_Summed, part, self)
+        return with_backward(part, self._add_up, self.used_in_parts)
 
     def joined(self, part: Tensor, dimension: int, length: int) -> Tensor:
         """The ranks' results side by side, which makes them `length` long in this dimension."""
         dimension %= part.ndim
         if not torch.compiler.is_compiling():
-            return _apply(_Joined, part, self, dimension, length)
+            forward = partial(self._put_together, dimension=dimension, length=length)
+            return with_backward(part, forward, partial(self.own_part, dimension=dimension))
         shape = [*part.shape[:dimension], length, *part.shape[dimension + 1 :]]
         strides = torch.empty(shape, device="meta").stride()
         return self._spread(part, Shard(dimension), shape=torch.Size(shape), stride=strides).full_tensor()
@@ -86,40 +81,43 @@ class TensorAxis:
         dimension %= whole.ndim
         if torch.compiler.is_compiling():
             return self._spread(whole, Replicate()).redistribute(self.mesh, [Shard(dimension)]).to_local()
-        return _apply(_OwnPart, whole, self, dimension)
+        length = whole.shape[dimension]
 
-    def bounds(self, length: int, index: int) -> tuple[int, int]:
-        return chunk_bounds(length, self.size, index)
+        def forward(whole: Tensor) -> Tensor:
+            part = whole.narrow(dimension, *self.bounds(length, self.index))
+            return part.clone(memory_format=torch.contiguous_format)
 
-    def add_up(self, part: Tensor) -> Tensor:
+        return with_backward(whole, forward, partial(self.joined, dimension=dimension, length=length))
+
+    def _add_up(self, part: Tensor) -> Tensor:
         """`summed`, without a backward."""
         self._announce(f"a sum of {part.numel()} values")
         total = part.detach().clone(memory_format=torch.contiguous_format)
         if self._memory is not None:
-            self._memory.sum_(_CALL, total.view(-1))
+            self._memory.sum_(self.call, total.view(-1))
         else:
             alias = total.detach()  # the backend may hold it for a while, and `total` is about to get a graph
             with unnoticed():
-                self._channel.wait(_CALL, dist.all_reduce(alias, group=self._channel.group, async_op=True))
+                self._channel.wait(self.call, dist.all_reduce(alias, group=self._channel.group, async_op=True))
         return total
 
-    def put_together(self, part: Tensor, dimension: int, length: int) -> Tensor:
+    def _put_together(self, part: Tensor, dimension: int, length: int) -> Tensor:
         """`joined`, without a backward."""
         _, longest = self.bounds(length, 0)
         padded = part.new_empty(self.size, *part.shape[:dimension], longest, *part.shape[dimension + 1 :])
         self._announce(f"joining {padded.numel()} values")
         padded[self.index].narrow(dimension, 0, part.shape[dimension]).copy_(part.detach())
         if self._memory is not None:
-            self._memory.gather_(_CALL, padded.flatten(1).unbind())
+            self._memory.gather_(self.call, padded.flatten(1).unbind())
         else:
             with unnoticed():
                 work = dist.all_gather(list(padded), padded[self.index], group=self._channel.group, async_op=True)
-            self._channel.wait(_CALL, work)
+            self._channel.wait(self.call, work)
         lengths = [self.bounds(length, index)[1] for index in range(self.size)]
         return torch.cat([row.narrow(dimension, 0, own) for row, own in zip(padded, lengths, strict=True)], dimension)
 
     def _announce(self, subject: str) -> None:
-        self.job.channel.announce(Topic(_CALL, subject, _ADVICE))
+        self.job.channel.announce(Topic(self.call, subject, self.advice))
 
     def _spread(self, tensor: Tensor, placement: Any, **form: Any) -> DTensor:
         return DTensor.from_local(tensor, self.mesh, [placement], run_check=False, **form)
@@ -127,12 +125,7 @@ class TensorAxis:
 
 def completed(tensor: Tensor) -> Tensor:
     """An ordinary tensor. DTensor returns a view that may not be changed in place, of a result still on its way."""
-    return _apply(_Completed, tensor)
-
-
-def _apply(function: Any, *args: Any) -> Tensor:
-    result: Tensor = function.apply(*args)
-    return result
+    return _Completed.apply(tensor)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Completed(torch.autograd.Function):
@@ -143,51 +136,3 @@ class _Completed(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient
-
-
-class _UsedInParts(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: Tensor, axis: TensorAxis) -> Tensor:
-        context.axis = axis
-        return tensor.detach()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _apply(_Summed, gradient, context.axis), None
-
-
-class _Summed(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, part: Tensor, axis: TensorAxis) -> Tensor:
-        context.axis = axis
-        return axis.add_up(part)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.axis.used_in_parts(gradient), None
-
-
-class _Joined(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, part: Tensor, axis: TensorAxis, dimension: int, length: int) -> Tensor:
-        context.axis = axis
-        context.dimension = dimension
-        return axis.put_together(part, dimension, length)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return context.axis.own_part(gradient, context.dimension), None, None, None
-
-
-class _OwnPart(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, whole: Tensor, axis: TensorAxis, dimension: int) -> Tensor:
-        context.axis = axis
-        context.dimension = dimension
-        context.length = whole.shape[dimension]
-        part = whole.narrow(dimension, *axis.bounds(context.length, axis.index))
-        return part.clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.axis.joined(gradient, context.dimension, context.length), None, None

@@ -12,9 +12,9 @@ from lite.integrations.transformers_checkpointing import also_in_recomputation, 
 from lite.tensors.operators import tensors_in
 
 from ..adapter import local_tensor, spread_like
+from ..draws import OwnDraws
 from ..layout import plain_part
 from .axis import TensorAxis
-from .draws import OwnDraws
 from .plan import widths
 
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,14 +22,11 @@ from lite.integrations.transformers_plans import without_flash_attention
 from lite.nested import walk
 from lite.tensors.operators import tensors_in
 
+from ..axis_group import AxisGroup
+from ..draws import OwnDraws
 from ..generators import torch_states
 from ..layout import plain_part, whole_of
-from .axis import TensorAxis
 from .copies import MadeUp, ModelCopy, widened
-from .draws import OwnDraws
-
-if TYPE_CHECKING:
-    from ..context.axis import ContextAxis
 
 _CALL = "the trial of a model that is split along the tensor or the context axis"
 #: Relative to a tensor's norm. Rounding in float32 stays far below it.
@@ -85,7 +82,7 @@ class Trial:
         whole: ModelCopy,
         split: ModelCopy,
         placements: Mapping[str, Placement],
-        axis: "TensorAxis | ContextAxis",
+        axis: AxisGroup,
         call: tuple[str, tuple[Any, ...], dict[str, Any]],
     ) -> None:
         self._whole = whole

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lite.adapters.tensors import never_compiled, without_function_overrides
 from lite.train.reproducible.draws import active_draws
 
-from ..generators import torch_states
+from .generators import torch_states
 
 _SEEDS = 1 << 31
 
