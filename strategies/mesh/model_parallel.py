@@ -22,7 +22,7 @@ from lite.train.unset_weights import is_marked
 from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
 from .adapter import FSDPUnit, hook_tables
-from .axes import FABRIC_AXES, arrange, check_sizes, fit_sizes
+from .axes import arrange, check_sizes, fit_sizes
 from .expert import ExpertPlan
 from .no_shard import NoShardUnit
 from .parameters import Engine
@@ -69,11 +69,6 @@ class ModelParallelStrategy(MeshStrategy):
         check_sizes(self.fabric_sizes)
         self.parallelize_fn = parallelize_fn
         self.saves_sharded = save_distributed_checkpoint
-        self._named_mesh: tuple[object, DeviceMesh] | None = None
-
-    def validate(self) -> None:
-        self._named_mesh = None
-        super().validate()
 
     def axes(self, cluster: Cluster) -> tuple[Axis, ...]:
         sizes = dict(self.fabric_sizes)
@@ -89,14 +84,7 @@ class ModelParallelStrategy(MeshStrategy):
             raise MisconfigurationException(
                 "The device mesh exists only once the processes run. Call `.launch()` first."
             )
-        mesh = self.job.mesh
-        groups = [mesh.group(name) for name in FABRIC_AXES.values()]
-        if self._named_mesh is None or self._named_mesh[0] is not groups[0]:
-            shape = [mesh.size(name) for name in FABRIC_AXES.values()]
-            ranks = torch.tensor(mesh.ranks_along(*FABRIC_AXES.values()), device="cpu").view(shape)
-            named = DeviceMesh.from_group(groups, self.job.device.type, ranks, mesh_dim_names=tuple(FABRIC_AXES))
-            self._named_mesh = groups[0], named
-        return self._named_mesh[1]
+        return self._connected().fabric_mesh
 
     def _plan_for(self, module: nn.Module) -> None:
         """The function takes the place of a plan."""

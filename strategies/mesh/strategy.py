@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from lite.adapters.distributed import local_dtensor_generators
@@ -15,7 +14,6 @@ from lite.fabric.policies import layers_chosen_by
 from lite.handles import Entry, ModelHandle, OptimizerHandle, plain_name
 from lite.integrations.torchao import is_low_bit_optimizer
 from lite.runtime.cluster import Cluster
-from lite.runtime.job import Job
 from lite.runtime.mesh import Axis
 from lite.strategy import MicroBatches, Strategy
 from lite.tensors.aliases import StaleViews
@@ -26,37 +24,25 @@ from ..common.replicas import check_same_model
 from ..common.sharding import refusal
 from .activation_checkpointing import recompute_in_backward
 from .adapter import policy_classes
-from .axes import GRADIENT_AXES, SHARD_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
+from .axes import GRADIENT_AXES, STAGE_AXES, arrange, check_sizes, fit_sizes, strategy_name
+from .connections import Connections
 from .context import ContextAxis, SplitSequences
 from .direct_calls import route_direct_calls
-from .expert import ExpertAxis, ExpertPlan, SpreadExperts, check_expert_plan, check_expert_size, resolve_expert_plan
+from .expert import ExpertPlan, SpreadExperts, check_expert_plan, check_expert_size, resolve_expert_plan
 from .low_bit_optimizer import LowBitOptimizer
 from .model import FSDPModel
 from .no_shard import NoShardUnit
 from .optimizer import FSDPOptimizer
 from .parameters import Engine
-from .pipeline import Pipeline, check_block_names
+from .pipeline import check_block_names
 from .sharding import ShardOptions, apply_sharding, check_shardable, make_units, split_without_fsdp
 from .side_losses import NODE_OWNERS
-from .subjobs import job_along, make_groups
+from .subjobs import job_along
 from .tensor import ModelTrial, Plan, TensorAxis, check_plan, resolve_plan, split_layers, trial_of_plan
 from .whole_weights import ModuleChanges
 from .wrapping import repeated_blocks
 
 Policy = Collection[type[nn.Module]] | type[nn.Module] | Callable[..., bool]
-
-
-class _Sharding(NamedTuple):
-    reshard_after_forward: bool
-    #: Whether each machine holds a whole copy of the model.
-    copy_per_node: bool
-
-
-class _TorchMeshes(NamedTuple):
-    """torch's views of a stage's axes. FSDP joins the two, and so both come from one mesh."""
-
-    data: DeviceMesh
-    tensor: DeviceMesh | None
 
 
 class _TensorSetup(NamedTuple):
@@ -67,12 +53,7 @@ class _TensorSetup(NamedTuple):
     trial: ModelTrial | None
 
 
-_SHARDING = {
-    "FULL_SHARD": _Sharding(reshard_after_forward=True, copy_per_node=False),
-    "SHARD_GRAD_OP": _Sharding(reshard_after_forward=False, copy_per_node=False),
-    "HYBRID_SHARD": _Sharding(reshard_after_forward=True, copy_per_node=True),
-    "_HYBRID_SHARD_ZERO2": _Sharding(reshard_after_forward=False, copy_per_node=True),
-}
+_SHARDING = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
 #: Fabric's arguments that have another place here.
 _ELSEWHERE = {
     "mixed_precision": "Pass `precision=` to LightningLite",
@@ -157,12 +138,10 @@ class MeshStrategy(Strategy):
         self.expert = expert
         check_expert_plan(expert_plan)
         self.expert_plan = expert_plan
-        self._expert_axis: tuple[object, ExpertAxis] | None = None
         check_plan(tensor_plan)
         self.tensor_plan = tensor_plan
         check_block_names(pipeline_cuts, pipeline)
         self.pipeline_cuts = pipeline_cuts
-        self._pipeline: Pipeline | None = None
         self.auto_wrap_policy = _checked_policy("auto_wrap_policy", auto_wrap_policy)
         self.activation_checkpointing_policy = _checked_policy(
             "activation_checkpointing_policy", activation_checkpointing_policy
@@ -180,7 +159,7 @@ class MeshStrategy(Strategy):
         self.copies_and_shards = device_mesh
         self.sync_every_backward = sync_every_backward
         self._models: Registry[FSDPModel] = Registry()
-        self._torch_meshes: tuple[object, _TorchMeshes] | None = None
+        self._connections: Connections | None = None
         #: The patterns of the plans that have matched a layer of some model.
         self._matched: set[str] = set()
 
@@ -190,9 +169,7 @@ class MeshStrategy(Strategy):
         return self.copies_and_shards
 
     def validate(self) -> None:
-        self._pipeline = None
-        self._torch_meshes = None
-        self._expert_axis = None
+        self._connections = None
         self._matched = set()
         self.axes(self.job.cluster)
 
@@ -200,7 +177,7 @@ class MeshStrategy(Strategy):
         sizes = dict(self.sizes)
         if self.copies_and_shards is not None:
             sizes |= self._sizes_from_pair(cluster)
-        elif _SHARDING[self.sharding_strategy].copy_per_node and sizes["replicate"] == 1 and sizes["shard"] == -1:
+        elif "HYBRID" in self.sharding_strategy and sizes["replicate"] == 1 and sizes["shard"] == -1:
             sizes["replicate"] = cluster.num_nodes
         sizes = fit_sizes(sizes, cluster.world_size)
         check_expert_size(self.expert, sizes)
@@ -237,19 +214,21 @@ class MeshStrategy(Strategy):
             job.patches.hold(local_dtensor_generators)
         check_same_model(module, job)
         job.channel.together("setup", lambda: check_shardable(module, job))
-        make_groups(job.mesh)
+        pipeline = self._connected().pipeline
+        if pipeline is not None or job.mesh.size("tensor") > 1:
+            _without_nested_tensors(module)
         sequences = SplitSequences(module, ContextAxis(job)) if job.mesh.size("context") > 1 else None
         tensor = self._plan_for(module)
         spread_stage = partial(self._spread_stage, tensor=tensor, experts=self._experts_of(module), sequences=sequences)
-        if job.mesh.size("pipeline") > 1:
-            return self._connected_pipeline().setup_model(module, self.pipeline_cuts, spread_stage)
+        if pipeline is not None:
+            return pipeline.setup_model(module, self.pipeline_cuts, spread_stage)
         return spread_stage(module)
 
     def _spread_stage(
         self, module: nn.Module, tensor: _TensorSetup | None, experts: ExpertPlan, sequences: SplitSequences | None
     ) -> ModelHandle:
         """Spread the weights that `module` holds over the ranks of this rank's pipeline stage."""
-        job = self._stage_job()
+        job = job_along(self.job, *STAGE_AXES)
         originals = {plain_name(name): parameter for name, parameter in module.named_parameters()}
         changes = ModuleChanges(module)
         stale_views = StaleViews()
@@ -270,13 +249,13 @@ class MeshStrategy(Strategy):
         self, module: nn.Module, tensor: _TensorSetup | None, expert_plan: ExpertPlan, sequences: SplitSequences | None
     ) -> tuple[dict[nn.Module, Engine], ModelTrial | None]:
         """Apply the axes in order. Return the engines of the units, the root's last, and the trial, if one is due."""
-        job = self._stage_job()
+        job = job_along(self.job, *STAGE_AXES)
         blocks = repeated_blocks(module) if self.auto_wrap_policy is None else self._layers(module, "auto_wrap_policy")
         split = {} if tensor is None else split_layers(module, tensor.plan, tensor.axis)
         trial = None if tensor is None else tensor.trial
         if trial is not None:
             trial.take_over_dropout(module)
-        experts = SpreadExperts(expert_plan, self._connected_expert_axis()) if expert_plan else None
+        experts = SpreadExperts(expert_plan, self._connected().expert_axis) if expert_plan else None
         if experts is not None:
             split |= experts.templates
         for layer in self._layers(module, "activation_checkpointing_policy"):
@@ -286,7 +265,8 @@ class MeshStrategy(Strategy):
         # Sharding comes last. Its hooks must surround a recomputation, and it splits whatever weights remain.
         root = Entry(module, job)
         if self._needs_fsdp():
-            return apply_sharding(root, blocks, self._meshes().data, self._shard_options(), split, experts, job), trial
+            mesh = self._connected().data_mesh
+            return apply_sharding(root, blocks, mesh, self._shard_options(), split, experts, job), trial
         return split_without_fsdp(root, split, job), trial
 
     def _plan_for(self, module: nn.Module) -> _TensorSetup | None:
@@ -295,9 +275,8 @@ class MeshStrategy(Strategy):
         if mesh.size("tensor") == 1:
             return None
         plan = resolve_plan(module, self.tensor_plan, mesh.size("tensor"), self._matched)
-        tensor_mesh = self._meshes().tensor
-        assert tensor_mesh is not None
-        axis = TensorAxis(tensor_mesh, job_along(self.job, "tensor"))
+        axis = self._connected().tensor_axis()
+        assert axis is not None
         return _TensorSetup(plan, axis, trial_of_plan(module, plan, axis, has_pipeline=mesh.size("pipeline") > 1))
 
     def _experts_of(self, module: nn.Module) -> ExpertPlan:
@@ -308,41 +287,28 @@ class MeshStrategy(Strategy):
         given = self.expert_plan if takes_own_plan else self.expert_plan or {}
         return resolve_expert_plan(module, given, self.expert, self.job, self._matched)
 
-    def _connected_expert_axis(self) -> ExpertAxis:
-        """The same for all models, as `_meshes` are."""
-        meshes = self._meshes()
-        if self._expert_axis is None or self._expert_axis[0] is not meshes:
-            tensor = None if meshes.tensor is None else TensorAxis(meshes.tensor, job_along(self.job, "tensor"))
-            self._expert_axis = meshes, ExpertAxis(self.job, self.expert, tensor, self.cpu_offload)
-        return self._expert_axis[1]
-
     def _needs_fsdp(self) -> bool:
         """Without other samples FSDP would only copy. A job of one process keeps it, to behave as a larger one does."""
         mesh = self.job.mesh
         return mesh.size(*GRADIENT_AXES) > 1 or mesh.world_size == 1 or self.cpu_offload
 
     def _shard_options(self) -> ShardOptions:
-        return ShardOptions(_SHARDING[self.sharding_strategy].reshard_after_forward, self.cpu_offload)
+        return ShardOptions(self.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD"), self.cpu_offload)
 
     def setup_optimizer(self, optimizer: Optimizer) -> OptimizerHandle:
+        pipeline = self._connected().pipeline
         kind = LowBitOptimizer if is_low_bit_optimizer(optimizer) else FSDPOptimizer
-        handle = kind(optimizer, self._stage_job(), self._models)
-        return self._connected_pipeline().setup_optimizer(handle) if self.job.mesh.size("pipeline") > 1 else handle
+        handle = kind(optimizer, job_along(self.job, *STAGE_AXES), self._models)
+        return handle if pipeline is None else pipeline.setup_optimizer(handle)
 
     def forward_backward(self, batches: MicroBatches) -> Tensor:
-        if self.job.mesh.size("pipeline") == 1:
-            return super().forward_backward(batches)
-        return self._connected_pipeline().forward_backward(batches)
+        pipeline = self._connected().pipeline
+        return super().forward_backward(batches) if pipeline is None else pipeline.forward_backward(batches)
 
-    def _connected_pipeline(self) -> Pipeline:
-        if self._pipeline is None or self._pipeline.mesh is not self.job.mesh:
-            make_groups(self.job.mesh)
-            self._pipeline = Pipeline(self.job)
-        return self._pipeline
-
-    def _stage_job(self) -> Job:
-        make_groups(self.job.mesh)
-        return job_along(self.job, *STAGE_AXES)
+    def _connected(self) -> Connections:
+        if self._connections is None or not self._connections.are_current(self.job):
+            self._connections = Connections(self.job, self.expert, self.cpu_offload)
+        return self._connections
 
     def backward(
         self, loss: Tensor, models: Sequence[ModelHandle], chosen: ModelHandle | None, *args: Any, **kwargs: Any
@@ -370,22 +336,6 @@ class MeshStrategy(Strategy):
             self.job.say_once(f"no module of {type(module).__name__} matches `{argument}`.")
         return found
 
-    def _meshes(self) -> _TorchMeshes:
-        """The same for all models, so that an optimizer may span them. They last as long as the job's groups."""
-        group = self.job.mesh.group(*SHARD_AXES)
-        if self._torch_meshes is None or self._torch_meshes[0] is not group:
-            self._torch_meshes = group, self._make_meshes()
-        return self._torch_meshes[1]
-
-    def _make_meshes(self) -> _TorchMeshes:
-        mesh = self.job.mesh
-        device_type = self.job.device.type
-        copies = ("replicate",) if mesh.size("replicate") > 1 else ()
-        if mesh.size("tensor") == 1:
-            return _TorchMeshes(mesh.device_mesh(device_type, *copies, SHARD_AXES), None)
-        both = mesh.device_mesh(device_type, *copies, SHARD_AXES, "tensor")
-        return _TorchMeshes(both[*copies, "shard"], both["tensor"])
-
     def _refuse_sharded_inputs(self, inputs: Sequence[Any]) -> None:
         """The graph holds the gathered parameters, so no gradient would reach a shard."""
         for model in self._models:
@@ -407,6 +357,13 @@ class FSDPStrategy(MeshStrategy):
             if name in options:
                 raise MisconfigurationException(f"FSDPStrategy has no argument `{name}`. Use `MeshStrategy`.")
         super().__init__(**options)
+
+
+def _without_nested_tensors(module: nn.Module) -> None:
+    """They have no DTensor form. And torch decides on them by the first layer's weights, so stages would differ."""
+    for layer in module.modules():
+        if isinstance(layer, nn.TransformerEncoder):
+            layer.use_nested_tensor = False
 
 
 def _sharding_name(given: Any) -> str:

@@ -4,14 +4,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from lite.collectives.channel import Channel
 from lite.collectives.ops import Collectives
 from lite.runtime.job import Job
 from lite.runtime.mesh import Mesh
-
-from .axes import GRADIENT_AXES, PEER_AXES, SHARD_AXES, STAGE_AXES
 
 
 @dataclass(frozen=True)
@@ -23,10 +20,6 @@ class _SubMesh(Mesh):
     def group(self, *names: str) -> dist.ProcessGroup:
         group: dist.ProcessGroup = self.whole.group(*(axis.name for axis in self.axes if axis.name in names))
         return group
-
-    def device_mesh(self, device_type: str, *dimensions: str | tuple[str, ...]) -> DeviceMesh:
-        mesh: DeviceMesh = self.whole.device_mesh(device_type, *dimensions)
-        return mesh
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +47,7 @@ class _SubJob(Job):
 def job_along(job: Job, *names: str) -> Job:
     """The job of the ranks along these axes. Its `mesh`, `channel` and `collectives` know of no others.
 
-    Its `cluster` stays that of the whole job. `make_groups` must have run.
+    Its `cluster` stays that of the whole job. The job's `Connections` have made the groups.
     """
     mesh = job.mesh
     if mesh.size(*names) == mesh.world_size:
@@ -63,11 +56,3 @@ def job_along(job: Job, *names: str) -> Job:
     submesh = _SubMesh(axes, mesh.index(*names), mesh.timeout, whole=mesh)
     shared = {entry.name: getattr(job, entry.name) for entry in fields(Job)}
     return _SubJob(**shared, whole=job, submesh=submesh)
-
-
-def make_groups(mesh: Mesh) -> None:
-    """Make the groups that a sub-job's ranks may first need while they are by themselves. That takes all ranks."""
-    names = [axis.name for axis in mesh.axes]
-    for chosen in (*([name] for name in names), mesh.data_axes, SHARD_AXES, GRADIENT_AXES, PEER_AXES, STAGE_AXES):
-        if mesh.size(*chosen) > 1:
-            mesh.group(*chosen)

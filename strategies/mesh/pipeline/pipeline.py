@@ -38,8 +38,6 @@ class Pipeline:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        #: It lasts as long as this mesh's groups.
-        self.mesh = job.mesh
         self._stage_count = job.mesh.size("pipeline")
         self._all_stages = tuple(range(self._stage_count))
         self._links = _connect(job)
@@ -59,9 +57,6 @@ class Pipeline:
         stages = job.channel.together("setup", lambda: cut_into_stages(module, self._stage_count, first_blocks))
         for holders in sorted({weight.stages for weight in stages.weights if len(weight.stages) > 1}):
             self._ties.connect(holders)
-        for layer in module.modules():
-            if isinstance(layer, nn.TransformerEncoder):
-                layer.use_nested_tensor = False  # it would decide by the first layer's weights, so stages would differ
         stage = StageWeights(stages, job)
         stage.keep_own_weights()
         with stage.hidden():

@@ -43,9 +43,6 @@ def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Templates:
     for layer in sublayers:
         if layer not in elsewhere:
             Sublayer(layer, plan, axis, passed)
-    for layer in model.modules():
-        if isinstance(layer, nn.TransformerEncoder):  # nested tensors have no DTensor form
-            layer.use_nested_tensor = False
 
     places = [(layer, key, weight) for layer in model.modules() for key, weight in parameter_table(layer).items()]
     places = [(layer, key, weight) for layer, key, weight in places if weight is not None]
