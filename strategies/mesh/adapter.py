@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch._C._dynamo import eval_frame
 from torch._guards import CompileContext
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -22,6 +23,9 @@ from lite.adapters import PrivateNames
 from lite.adapters.nn import TABLES
 from lite.adapters.patches import patched
 from lite.adapters.tensors import Function, never_compiled, without_subclass_overrides
+
+if TYPE_CHECKING:
+    from .unit import Unit
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _STATE = f"{_FSDP}._fsdp_state.FSDPState"
@@ -289,36 +293,13 @@ def _leave_to_pending_graphs(weight: Tensor) -> None:
         earlier.register_post_accumulate_grad_hook(hand_over)
 
 
-class UnitEvents(Protocol):
-    """The moments in a unit's life that FSDP offers no hooks for."""
-
-    def before_forward(self) -> None:
-        """The weights may not be gathered yet."""
-
-    def before_gather(self) -> None:
-        """The all-gather is about to be launched, perhaps ahead of its time."""
-
-    def after_gather(self) -> None:
-        """Called without the overrides of tensor subclasses, in a forward or a backward."""
-
-    def forward_begins(self) -> None:
-        """The weights are gathered."""
-
-    def after_gradient(self, position: int) -> None:
-        """In place of `after_backward`, from an engine that hands on each parameter's gradient as it arrives."""
-
-    def after_forward(self) -> None: ...
-
-    def before_backward(self) -> None: ...
-
-    def after_backward(self) -> None:
-        """The gradients of this backward are on the gathered parameters."""
-
-    def before_reduce(self) -> None:
-        """The unit's gradients are complete, and about to be reduced."""
-
-    def before_free(self) -> None:
-        """The gathered weights are about to be dropped."""
+def sharded_modules(root: nn.Module) -> list[nn.Module]:
+    """One for each of FSDP's units. `fully_shard` may have been given several modules as one."""
+    by_state: dict[object, nn.Module] = {}
+    for layer in root.modules():
+        if isinstance(layer, FSDPModule):
+            by_state.setdefault(layer._get_fsdp_state(), layer)
+    return list(by_state.values())
 
 
 class FSDPUnit:
@@ -350,10 +331,6 @@ class FSDPUnit:
         """Whether a `MixedPrecisionPolicy` applies. FSDP then keeps unreduced gradients in a place of its own."""
         records = [] if self._group is None else self._group.fsdp_params
         return any(record.param_dtype or record.reduce_dtype for record in records)
-
-    def is_same(self, other: "FSDPUnit") -> bool:
-        """`fully_shard` may have been given several modules as one unit."""
-        return self._state is other._state
 
     def gather(self) -> None:
         self._module.unshard()
@@ -394,39 +371,22 @@ class FSDPUnit:
         if self._group is not None:
             self._group._training_state = TrainingState.IDLE
 
-    def report_to(self, events: UnitEvents) -> None:
+    def report_to(self, events: "Unit") -> None:
         """Patch this one unit. Module hooks would miss the backward and the frees, and `torch.compile` traces them."""
         group = self._group
         if group is None:
             return
 
-        def pre_forward(original: Callable[..., Any], *args: Any) -> Any:
-            events.before_forward()
-            inputs = original(*args)
-            events.forward_begins()
-            return inputs
-
-        def post_forward(original: Callable[..., Any], *args: Any) -> Any:
-            output = original(*args)
-            events.after_forward()
-            return output
-
-        def pre_backward(original: Callable[..., None], *args: Any) -> None:
-            events.before_backward()
-            original(*args)
-
-        def post_backward(original: Callable[..., None], *args: Any) -> None:
+        def post_backward() -> None:
             events.after_backward()
             if group.reduce_grads:
                 events.before_reduce()
-            original(*args)
 
-        def unshard(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        def unshard() -> None:
             if not group.is_unsharded and group._all_gather_result is None:
                 events.before_gather()
                 group._wait_all_gather_streams_on_event(self._written)
                 self._written = None
-            original(*args, **kwargs)
 
         def to_sharded(original: Callable[[], None]) -> None:
             try:
@@ -441,11 +401,23 @@ class FSDPUnit:
                     original()
                     events.after_gather()
 
-        group.pre_forward = partial(pre_forward, group.pre_forward)
-        group.post_forward = partial(post_forward, group.post_forward)
-        group.pre_backward = partial(pre_backward, group.pre_backward)
-        group.post_backward = partial(post_backward, group.post_backward)
-        group.unshard = partial(unshard, group.unshard)
+        group.pre_forward = _between(events.before_forward, group.pre_forward, events.forward_begins)
+        group.post_forward = _between(None, group.post_forward, events.after_forward)
+        group.pre_backward = _between(events.before_backward, group.pre_backward)
+        group.post_backward = _between(post_backward, group.post_backward)
+        group.unshard = _between(unshard, group.unshard)
         group._to_sharded = partial(to_sharded, group._to_sharded)
         group._to_sharded_post_forward = partial(to_sharded, group._to_sharded_post_forward)
         group._to_unsharded = partial(to_unsharded, group._to_unsharded)
+
+
+def _between(before: Any, original: Callable[..., Any], after: Any = None) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if before is not None:
+            before()
+        result = original(*args, **kwargs)
+        if after is not None:
+            after()
+        return result
+
+    return call

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lite.adapters.tensors import never_compiled, without_function_overrides
 from lite.train.reproducible.draws import active_draws
 
-from .generators import torch_states
+from .generators import forked_generators, torch_states
 
 _SEEDS = 1 << 31
 
@@ -56,7 +56,7 @@ class OwnDraws:
     @contextmanager
     def _own_generators(self, part: int) -> Iterator[None]:
         device = torch.device(self._mesh.device_type)
-        with torch.random.fork_rng([torch.cuda.current_device()] if device.type == "cuda" else []):
+        with forked_generators(device):
             seed = _next_seed() + part
             torch.default_generator.manual_seed(seed)
             if device.type == "cuda":

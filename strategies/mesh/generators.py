@@ -1,5 +1,6 @@
 """The states of torch's generators, which ranks that compute on the same samples keep alike."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ def set_torch_states(states: States, device: torch.device) -> None:
     torch.set_rng_state(_as_tensor(states["torch"]))
     if "cuda" in states:
         torch.cuda.set_rng_state(_as_tensor(states["cuda"]), device)
+
+
+def forked_generators(device: torch.device) -> AbstractContextManager[None]:
+    """Afterwards they are where they were."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def _as_tensor(state: bytes) -> torch.Tensor:

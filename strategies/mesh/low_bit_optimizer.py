@@ -8,11 +8,11 @@ from torch.optim import Optimizer
 
 from lite.integrations.torchao import dequantized, inner_tensors, is_quantized, quantize_state
 from lite.nested import map_leaves
-from lite.pieces import Piece
 from lite.runtime.job import Job
 from lite.train.registry import Registry
 
-from .layout import own_box, plain_part
+from .adapter import spread_like
+from .layout import as_piece, own_box, plain_part
 from .model import FSDPModel
 from .optimizer import FSDPOptimizer
 
@@ -31,9 +31,7 @@ class LowBitOptimizer(FSDPOptimizer):
         def describe(leaf: Any) -> Any:
             if not isinstance(leaf, DTensor):
                 return leaf
-            box = own_box(leaf)
-            moment = dequantized(plain_part(leaf)).to(leaf.dtype)
-            return Piece(moment, leaf.shape, indices=list(map(range, box.offsets, box.ends)))
+            return as_piece(spread_like(leaf, dequantized(plain_part(leaf)).to(leaf.dtype)))
 
         state: dict[str, Any] = map_leaves(describe, self.optimizer.state_dict())
         return state

@@ -26,6 +26,7 @@ from .axes import GRADIENT_AXES, PEER_AXES, SHARD_AXES, strategy_name
 from .context import SplitSequences
 from .half_weights import gather_in_half_precision
 from .layout import as_piece, clear_gradients, fill, local_gradients
+from .modules import layer_names
 from .no_shard import NoShardUnit
 from .references import Reference
 from .sharding import refuse_copy
@@ -89,7 +90,7 @@ class FSDPModel(GatheringModel):
         self._has_second_order_graphs = False
         self._checked_optimizers: Registry[Optimizer] = Registry()
 
-        paths = {layer: plain_name(path) for path, layer in module.named_modules()}
+        paths = layer_names(module)
         sharded_units = {unit.module: unit.engine for unit in units if unit.parameters}
         names = {layer: paths.get(layer, "") for layer in sharded_units}
         self._order = GatherOrder(names, job, lambda layer: not sharded_units[layer].is_gathered)

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement
 
 from lite.errors import MisconfigurationException
@@ -21,7 +20,7 @@ from lite.train.unset_weights import is_marked
 
 from ..common.placeholders import drop_values
 from ..common.replicas import copy_from_rank_zero
-from .adapter import FSDPUnit, hook_tables
+from .adapter import hook_tables, sharded_modules
 from .axes import arrange, check_sizes, fit_sizes
 from .expert import ExpertPlan
 from .no_shard import NoShardUnit
@@ -135,7 +134,7 @@ class ModelParallelStrategy(MeshStrategy):
 
     def _engines(self, root: Entry) -> dict[nn.Module, Engine]:
         """Those of the function's units, and one for a root around them, so that every method of the model gathers."""
-        blocks = _sharded_modules(root)
+        blocks = sharded_modules(root)
         inside = {parameter for block in blocks for parameter in block.parameters()}
         outside = [parameter for parameter in root.parameters() if parameter not in inside]
         for tensor in (*root.parameters(), *root.buffers()):
@@ -177,14 +176,3 @@ def _start_alike(module: nn.Module, job: Job) -> None:
             values = tensor.detach().to(job.device)
             copy_from_rank_zero([values], job)
             tensor.data.copy_(values)
-
-
-def _sharded_modules(root: nn.Module) -> list[nn.Module]:
-    """One for each of FSDP's units."""
-    found: list[nn.Module] = []
-    engines: list[FSDPUnit] = []
-    for layer in root.modules():
-        if isinstance(layer, FSDPModule) and not any(FSDPUnit(layer).is_same(engine) for engine in engines):
-            found.append(layer)
-            engines.append(FSDPUnit(layer))
-    return found

@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,10 @@ from torch.distributed.tensor import DTensor
 from lite.adapters.nn import parameter_table
 from lite.adapters.tensors import gradient_hooks, never_compiled, without_subclass_overrides
 
-from .adapter import Holder, UnitEvents, local_tensor, spread_like
+from .adapter import Holder, local_tensor, spread_like
+
+if TYPE_CHECKING:
+    from .unit import Unit
 
 
 def holders_of(root: nn.Module) -> dict[Any, list[Holder]]:
@@ -55,7 +58,7 @@ def _hand_over(reference: "weakref.ref[Any]", position: int, shard: Any, gathere
 class NoShardUnit:
     """As `FSDPUnit`, for split parameters that no other rank has: all of a model's, or a layer's experts."""
 
-    _events: UnitEvents
+    _events: "Unit"
 
     def __init__(self, root: nn.Module) -> None:
         self.parameters = [NoShardParameter(*item) for item in holders_of(root).items() if isinstance(item[0], DTensor)]
@@ -67,7 +70,7 @@ class NoShardUnit:
     def is_in_forward(self) -> bool:
         return self._calls > 0
 
-    def report_to(self, events: UnitEvents) -> None:
+    def report_to(self, events: "Unit") -> None:
         self._events = events
         with without_subclass_overrides():
             for position, parameter in enumerate(self.parameters):

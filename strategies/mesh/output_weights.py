@@ -12,6 +12,7 @@ from lite.runtime.job import Job
 
 from .axis_group import with_backward
 from .layout import gather, split_like
+from .modules import layers_in
 from .operations import ON_THE_GRADIENT, WITHOUT_VALUES
 from .parameters import ShardedParameter
 from .references import redirect
@@ -79,7 +80,7 @@ class OutputWeight:
 
 def output_weights(model: nn.Module, parameters: Sequence[ShardedParameter], job: Job) -> list[OutputWeight]:
     """Among the root unit's parameters."""
-    inside_blocks = {layer for block in repeated_blocks(model) for layer in block.modules()}
+    inside_blocks = layers_in(repeated_blocks(model))
     return [
         OutputWeight(parameter, layer, key, job)
         for parameter in parameters

@@ -30,6 +30,7 @@ from .adapter import FSDPUnit, Holder, spread_like
 from .axes import GRADIENT_AXES, strategy_name
 from .expert import SpreadExperts
 from .layout import own_box
+from .modules import layer_names, layers_in
 from .no_shard import NoShardUnit, holders_of
 from .output_weights import output_weights
 from .parameters import Engine, ShardedParameter
@@ -86,7 +87,7 @@ def apply_sharding(
     """
     # The model itself is no block: the root's hooks serve all its methods, and a block's only `forward`.
     expert_layers = [] if experts is None else experts.layers
-    inside_experts = {inner for layer in expert_layers for inner in layer.modules()}
+    inside_experts = layers_in(expert_layers)
     dense_blocks = [block for block in blocks if block is not root.module and block not in inside_experts]
     cut = cut_into_units(root, [*dense_blocks, *expert_layers])
     _refuse_unshardable(root.module, set(cut.whole).intersection(split))
@@ -174,7 +175,7 @@ def make_units(
     # The root does not need that hook: it stays gathered, and `finish_sync` gets its gradients.
     job.patches.hold(ignoring_warning(r"FSDP2-wrapped module \(FSDPEntry\) returned a view"))
     names = {id(shard): plain_name(name) for name, shard in model.named_parameters()}
-    paths = {layer: plain_name(path) for path, layer in model.named_modules()}
+    paths = layer_names(model)
     model_name = job.channel.order.name_model()
     *_, root = engines.values()
     hooks = GradientHooks(job.collectives())

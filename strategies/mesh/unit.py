@@ -90,15 +90,17 @@ class Unit:
         self._restore_earlier_gradients()
         self._redirect_gathered()
 
-    # FSDP's events
+    # The engine's events, for which FSDP offers no hooks
 
     def before_forward(self) -> None:
+        """The weights may not be gathered yet."""
         is_gathered = self.engine.is_gathered
         for parameter in self.parameters:
             parameter.check_in_model(parameter.gathered if is_gathered else parameter.shard)
         self._use_gathered()
 
     def before_gather(self) -> None:
+        """The all-gather is about to be launched, perhaps ahead of its time."""
         self._announce("weights")
         shard_writes = sum(parameter.shard_writes for parameter in self.parameters)
         if shard_writes != self._shard_writes:
@@ -106,12 +108,14 @@ class Unit:
             self.engine.after_write()
 
     def after_gather(self) -> None:
+        """Called without the overrides of tensor subclasses, in a forward or a backward."""
         for parameter in self.parameters:
             parameter.writes.after_gather()
         for weight in self.output_weights:
             weight.after_gather()
 
     def forward_begins(self) -> None:
+        """The weights are gathered."""
         if self._method_follows:
             self._method_follows = False
             self._redirect_gathered()
@@ -138,6 +142,7 @@ class Unit:
             clear_gradients([parameter.gathered for parameter in hooked], set_to_none=True)
 
     def after_gradient(self, position: int) -> None:
+        """In place of `after_backward`, from an engine that hands on each parameter's gradient as it arrives."""
         parameter = self.parameters[position]
         self.hooks.compare_once()
         with without_subclass_overrides():
@@ -164,11 +169,13 @@ class Unit:
                     parameter.gathered.grad = earlier if new is None else earlier + new
 
     def before_reduce(self) -> None:
+        """The unit's gradients are complete, and about to be reduced."""
         if self.unused.before_reduce(self.parameters, self._has_run_backward):
             self._announce("gradients")
         self._has_run_backward = False
 
     def before_free(self) -> None:
+        """The gathered weights are about to be dropped."""
         refusals = []
         weights: list[ShardedParameter | OutputWeight] = [*self.parameters, *self.output_weights]
         with without_subclass_overrides():

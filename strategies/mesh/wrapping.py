@@ -10,6 +10,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from lite.integrations.bitsandbytes import is_4bit
 
+from .modules import has_children, has_forward
+
 #: The dtypes of quantized weights. An older FSDP asks for a gradient on each new shard, which these cannot have.
 _PACKED = (torch.uint8, torch.int8) if torch.__version__ >= "2.13" else ()
 
@@ -38,7 +40,7 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
             inner_blocks = list(search(child))
             is_repeated = child in members and counts[type(child)] > 1
             # A sequence of blocks, such as a ResNet's stage, is too large for one unit.
-            is_stage = isinstance(child, nn.Sequential) and any(_has_children(block) for block in inner_blocks)
+            is_stage = isinstance(child, nn.Sequential) and any(has_children(block) for block in inner_blocks)
             if is_repeated and not is_stage:
                 yield child
             else:
@@ -70,14 +72,9 @@ def _may_be_block(parent: nn.Module, child: nn.Module) -> bool:
         return False
     is_listed = isinstance(parent, (nn.ModuleList, nn.Sequential))
     # A dict's plain layers are usually embeddings and heads, whose weights the model reads from outside.
-    is_in_dict = isinstance(parent, nn.ModuleDict) and _has_children(child)
-    has_forward = type(child).forward is not nn.Module.forward
+    is_in_dict = isinstance(parent, nn.ModuleDict) and has_children(child)
     has_weights = next(child.parameters(), None) is not None
-    return (is_listed or is_in_dict) and has_forward and has_weights
-
-
-def _has_children(layer: nn.Module) -> bool:
-    return next(layer.children(), None) is not None
+    return (is_listed or is_in_dict) and has_forward(child) and has_weights
 
 
 def _by_unit(root: nn.Module, blocks: set[nn.Module]) -> dict[nn.Module, list[nn.Parameter]]:

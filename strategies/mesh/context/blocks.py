@@ -9,22 +9,18 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from lite.adapters.tensors import write_count
 from lite.integrations.transformers_balancing import recorded_router_logits
 from lite.integrations.transformers_masks import LazyMask
-from lite.nested import map_leaves, walk
+from lite.nested import map_leaves
 
 from ...common.adapter import next_node_number
+from ..modules import tensors_among
 from .axis import Split
 from .functions import AWAITING_BACKWARD, BlockCall, running
 from .split_tensor import SplitTensor, as_whole, own_part
 
-#: A call's arguments and keywords.
+#: A call's arguments and keywords. The first tensor among them is the block's hidden states.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 #: For each mask and table of positions: how it was last split, and the part. All blocks then share one copy.
 _parts = WeakTensorKeyDictionary()
-
-
-def tensors_among(arguments: Arguments) -> list[Tensor]:
-    """The first one is the block's hidden states."""
-    return [leaf for _, leaf in walk(arguments) if isinstance(leaf, Tensor)]
 
 
 def token_dimension(block: nn.Module) -> int:

@@ -15,10 +15,11 @@ from lite.integrations.transformers_checkpointing import current_forward
 from lite.integrations.transformers_masks import choose_lazy_masks, lazy_masks
 from lite.nested import map_leaves
 
+from ..modules import has_children, layers_in, tensors_among
 from ..tensor.copies import ModelCopy
 from ..wrapping import repeated_blocks
 from .axis import ContextAxis, Split
-from .blocks import Arguments, dimension_to_split, run_split, tensors_among, token_dimension
+from .blocks import Arguments, dimension_to_split, run_split, token_dimension
 from .functions import BlockCall, attend_across_ranks, context_patches, running
 from .split_tensor import as_plain, is_still_split, own_part
 from .trial import LONGEST_TRIAL, try_block
@@ -56,12 +57,12 @@ class SplitSequences:
         self._passed: dict[Hashable, _Passed] = {}
         #: The caches that the running call's blocks have not been given.
         self._withheld: dict[int, Any] = {}
-        blocks = [block for block in repeated_blocks(model) if any(True for _ in block.children())]
+        blocks = [block for block in repeated_blocks(model) if has_children(block)]
         if not blocks:
             axis.job.say_once(f"{type(model).__name__} has no repeated blocks, so `context` splits only its weights.")
         elif choose_lazy_masks(model):
             axis.job.patches.hold(lazy_masks)
-        inside = {layer for block in blocks for layer in block.modules()}
+        inside = layers_in(blocks)
         dimension = token_dimension(model)
         self._blocks = {}
         for path, layer in model.named_modules():

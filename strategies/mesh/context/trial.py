@@ -13,10 +13,11 @@ from lite.integrations.transformers_masks import LazyMask
 from lite.nested import map_leaves
 from lite.tensors.operators import tensors_in
 
+from ..modules import tensors_among
 from ..tensor.copies import ModelCopy
 from ..tensor.trial import Difference, Trial, split_dimension, trial_settings
 from .axis import ContextAxis, Split
-from .blocks import Arguments, run_split, tensors_among
+from .blocks import Arguments, run_split
 from .functions import BlockCall, attend_across_ranks, running
 from .split_tensor import as_plain
 
@@ -31,14 +32,14 @@ def try_block(
     with trial_settings(axis.job.device, with_gradients=False):
         arguments = _made_up(arguments, dimension)
         split = Split(axis, tensors_among(arguments)[0].shape[dimension])
-        compare = partial(_compare, copy, arguments, split, dimension, training)
+        compare = partial(_compare, arguments, split, dimension, training)
         try:
-            return compare(None)
+            return compare(copy.again(), copy.again())
         except Difference as difference:
-            search = _Search(split)
+            whole, parted = _Trace(copy.again()), _Trace(copy.again())
             with suppress(Difference):  # once more, now watching every layer
-                compare(search)
-            _, layer = min(axis.job.channel.meet("forward", search.found))
+                compare(whole.copy, parted.copy)
+            _, layer = min(axis.job.channel.meet("forward", parted.first_difference(whole, split)))
             kind = type(copy.layers[layer]).__name__
             raise MisconfigurationException(
                 f"`context={axis.size}` would change what {'.'.join(filter(None, (name, layer)))} ({kind}) computes: "
@@ -69,17 +70,14 @@ def _made_up(arguments: Arguments, dimension: int) -> Arguments:
 
 
 def _compare(
-    copy: ModelCopy, arguments: Arguments, split: Split, dimension: int, training: bool, search: "_Search | None"
+    arguments: Arguments, split: Split, dimension: int, training: bool, whole: ModelCopy, parted: ModelCopy
 ) -> bool:
-    whole, parted = copy.again(), copy.again()
     for layer in parted.model.modules():
         if isinstance(layer, nn.MultiheadAttention):
             attend_across_ranks(layer)
     call = BlockCall(split, is_trial=True)
     _run_as(whole.model, _run_whole, training)
     _run_as(parted.model, partial(run_split, call=call, dimension=dimension), training)
-    if search is not None:
-        search.watch(whole, parted)
     found, expected = Trial(whole, parted, {}, split.axis, ("__call__", *arguments)).compare_outputs()
     if any(found.outputs[path].shape != output.shape for path, output in expected.outputs.items()):
         raise Difference("one of its results stays split")
@@ -105,49 +103,37 @@ def _run_as(block: nn.Module, run: Callable[..., Any], training: bool) -> None:
     block.forward = forward
 
 
-class _Search:
-    """Finds the innermost layer that is running when the two copies first differ."""
+class _Trace:
+    """What the layers of one copy take and return, in order, each with the innermost layer that is running."""
 
-    def __init__(self, split: Split) -> None:
-        self._split = split
-        #: What the whole copy's layers have taken and returned, in order.
-        self._expected: list[Tensor | None] = []
-        self._events = 0
+    def __init__(self, copy: ModelCopy) -> None:
+        self.copy = copy
+        self._events: list[tuple[str, Tensor | None]] = []
         self._running = [""]
-        self._first: tuple[float, str] | None = None
+        for name in filter(None, copy.layers):
+            copy.layers[name].register_forward_pre_hook(partial(self._enter, name))
+            copy.layers[name].register_forward_hook(self._leave)
 
-    @property
-    def found(self) -> tuple[float, str]:
+    def first_difference(self, whole: "_Trace", split: Split) -> tuple[float, str]:
         """When that was, and the layer's name. Without a difference it is the layer that has raised, or the block."""
-        return self._first or (float("inf"), self._running[-1])
-
-    def watch(self, whole: ModelCopy, parted: ModelCopy) -> None:
-        for name in filter(None, whole.layers):
-            whole.layers[name].register_forward_pre_hook(lambda _, args: self._record(args))
-            whole.layers[name].register_forward_hook(lambda _, args, output: self._record(output))
-            parted.layers[name].register_forward_pre_hook(partial(self._enter, name))
-            parted.layers[name].register_forward_hook(self._leave)
-
-    def _record(self, values: Any) -> None:
-        tensor = next(tensors_in(values), None)
-        self._expected.append(None if tensor is None else tensor.clone())
+        for position, ((name, found), (_, expected)) in enumerate(zip(self._events, whole._events, strict=False)):
+            if found is None or expected is None:
+                continue
+            dimension = split_dimension(found.shape, expected.shape)
+            if dimension is not None and expected.shape[dimension] == split.length:
+                expected = split.narrowed(expected, dimension)
+            if found.shape == expected.shape and not torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
+                return position, name
+        return float("inf"), self._running[-1]
 
     def _enter(self, name: str, layer: nn.Module, args: Any) -> None:
-        self._check(args)
+        self._record(args)
         self._running.append(name)
 
     def _leave(self, layer: nn.Module, args: Any, output: Any) -> None:
-        self._check(output)
+        self._record(output)
         self._running.pop()
 
-    def _check(self, values: Any) -> None:
-        found = next(tensors_in(values), None)
-        expected = self._expected[self._events] if self._events < len(self._expected) else None
-        self._events += 1
-        if self._first is not None or found is None or expected is None:
-            return
-        dimension = split_dimension(found.shape, expected.shape)
-        if dimension is not None and expected.shape[dimension] == self._split.length:
-            expected = self._split.narrowed(expected, dimension)
-        if found.shape == expected.shape and not torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
-            self._first = self._events, self._running[-1]
+    def _record(self, values: Any) -> None:
+        tensor = next(tensors_in(values), None)
+        self._events.append((self._running[-1], None if tensor is None else tensor.clone()))

@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from lite.errors import MisconfigurationException, invalid_choice
-from lite.handles import plain_name
 from lite.integrations.transformers_plans import expert_patterns
 from lite.runtime.job import Job
 
-from ..tensor.plan import DIVIDED, layers_matching
+from ..modules import has_forward, layer_names
+from ..tensor.plan import DIVIDED, entries_of, integers_matching, layers_matching
 
 EXPERTS = "experts"
 CONTRACT = (
@@ -38,13 +38,7 @@ ExpertPlan = dict[nn.Module, ExpertLayer]
 
 def check_expert_plan(given: Any) -> None:
     """What can be said without the model."""
-    if given is None:
-        return
-    if not isinstance(given, Mapping) or not all(isinstance(pattern, str) for pattern in given):
-        raise MisconfigurationException(
-            f"`expert_plan={given!r}` must map patterns of names to styles, as in `{{'blocks.*.experts': 'experts'}}`."
-        )
-    for pattern, style in given.items():
+    for pattern, style in entries_of("expert_plan", given, {"blocks.*.experts": EXPERTS}):
         if style not in (EXPERTS, DIVIDED):
             raise invalid_choice(f"expert_plan[{pattern!r}]", style, [EXPERTS, DIVIDED])
 
@@ -61,7 +55,7 @@ def resolve_expert_plan(
         job: The job.
         matched: The patterns that fitted one of the job's earlier models. It is added to.
     """
-    paths = {layer: plain_name(path) for path, layer in model.named_modules()}
+    paths = layer_names(model)
     if given is None:
         own = [layer for root, pattern in expert_patterns(model) for layer in layers_matching(pattern, root)]
         plan = {layer: ExpertLayer(paths[layer]) for layer in own}
@@ -96,13 +90,11 @@ def _given_plan(
     plan: ExpertPlan = {}
     for pattern, style in sorted(given.items(), key=lambda entry: entry[1] == DIVIDED):
         if style == EXPERTS:
-            found = layers_matching(pattern, model)
+            found: list[Any] = layers_matching(pattern, model)
             plan |= {layer: ExpertLayer(paths[layer], needs_trial=True) for layer in found}
         else:
-            owners, _, name = pattern.rpartition(".")
-            found = [layer for layer in layers_matching(owners, model) if layer in plan]
-            found = [layer for layer in found if type(vars(layer).get(name)) is int]
-            for layer in found:
+            found = [(layer, name) for layer, name in integers_matching(pattern, model) if layer in plan]
+            for layer, name in found:
                 plan[layer].divided.add(name)
         if found:
             matched.add(pattern)
@@ -121,7 +113,7 @@ def _problem_with(layer: nn.Module, uses: Counter[nn.Parameter]) -> str:
         inspect.signature(layer.forward).bind("tokens", "indices", "weights")
     except TypeError:
         return f"takes other arguments. {CONTRACT} {otherwise}"
-    if not weights or type(layer).forward is nn.Module.forward:
+    if not weights or not has_forward(layer):
         return f"has no parameters, or no `forward`. {CONTRACT} {otherwise}"
     first = next(iter(weights))
     for name, weight in weights.items():

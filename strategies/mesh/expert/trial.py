@@ -9,7 +9,8 @@ from lite.adapters.nn import parameter_table
 from lite.errors import MisconfigurationException
 
 from ..adapter import bare_copy
-from ..generators import set_torch_states, torch_states
+from ..generators import forked_generators
+from ..tensor.trial import trial_settings
 from .axis import ExpertAxis
 from .plan import CONTRACT, ExpertLayer, expert_count
 
@@ -43,12 +44,8 @@ class ExpertTrial:
         if kind in self._tried:
             return
         device = tokens.device
-        states = torch_states(device)
-        try:
-            with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                self._compare(tokens.shape[1], indices, device)
-        finally:
-            set_torch_states(states, device)
+        with trial_settings(device, with_gradients=False), forked_generators(device):
+            self._compare(tokens.shape[1], indices, device)
         self._tried.add(kind)
 
     def _compare(self, width: int, like: Tensor, device: torch.device) -> None:

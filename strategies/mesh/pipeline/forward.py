@@ -20,6 +20,7 @@ from lite.runtime.job import Job
 
 from ...common.adapter import next_node_number
 from ..generators import States, set_torch_states, torch_states
+from ..modules import tensors_among
 from .absent import AbsentTensor, ValuesNeeded, absent_results, cannot_be_cut, fill_in, without_values
 from .adapter import intercepted
 from .deferred_checks import DeferredChecks
@@ -53,13 +54,6 @@ class StageEnd(BaseException):
     """Ends the script's `step` where the next stage takes over. No `except Exception` in a model catches it."""
 
 
-class Argument(NamedTuple):
-    """One of the tensors that a stage's first block is called with."""
-
-    path: Path
-    requires_grad: bool
-
-
 class Call(NamedTuple):
     """What the later stages need in order to skip a layer."""
 
@@ -82,7 +76,8 @@ class Handover:
     calls: list[Call] = field(default_factory=list)
     block: str = ""
     numbers: dict[Any, str] = field(default_factory=dict)
-    arguments: list[Argument] = field(default_factory=list)
+    #: For each tensor that the block is called with, whether it needs a gradient.
+    arguments: dict[Path, bool] = field(default_factory=dict)
     #: The logits of all routers so far travel after the arguments. For each, whether it needs a gradient.
     router_logits: list[bool] = field(default_factory=list)
     #: With a window's first batch: the state in which the first stage's generators began it.
@@ -278,13 +273,13 @@ class StageForward:
 
     def _take_arguments(self, part: Part, args: tuple[Any, ...], kwargs: Any) -> None:
         own = {path: leaf for path, leaf in walk((args, kwargs)) if isinstance(leaf, Tensor)}
-        if list(own) != [argument.path for argument in self._incoming.arguments]:
+        if list(own) != list(self._incoming.arguments):
             raise cannot_be_cut(f"an earlier layer has put tensors among the arguments of {part.name}")
         absent = {path for path, tensor in own.items() if isinstance(tensor, AbsentTensor)}
         count = len(own)
         logits = zip(self.received[count:], self._incoming.router_logits, strict=True)
         recorded_router_logits().extend(values.requires_grad_(requires_grad) for values, requires_grad in logits)
-        for (path, requires_grad), values in zip(self._incoming.arguments, self.received[:count], strict=True):
+        for (path, requires_grad), values in zip(self._incoming.arguments.items(), self.received[:count], strict=True):
             tensor = own[path]
             same_form = (tensor.shape, tensor.dtype) == (values.shape, values.dtype)
             if same_form and isinstance(tensor, AbsentTensor):
@@ -305,7 +300,7 @@ class StageForward:
 
     def _check_same_batch(self, batch: Any) -> None:
         """The first stage uses its inputs, and the last stage its labels."""
-        self.outgoing.batch_digest = digest([leaf for _, leaf in walk(batch) if isinstance(leaf, Tensor)])
+        self.outgoing.batch_digest = digest(tensors_among(batch))
         if self._incoming.batch_digest not in (None, self.outgoing.batch_digest):
             raise CollectiveError(
                 f"Rank {self._view.job.mesh.rank} has another batch than the pipeline stage before it. Take the "
@@ -324,7 +319,7 @@ class StageForward:
                 )
         self.outgoing.block = part.name
         self.outgoing.numbers = _numbers(args, kwargs)
-        self.outgoing.arguments = [Argument(path, tensor.requires_grad) for path, tensor in tensors.items()]
+        self.outgoing.arguments = {path: tensor.requires_grad for path, tensor in tensors.items()}
         self.outgoing.router_logits = [logits.requires_grad for logits in recorded_router_logits()]
         self.sent = [*tensors.values(), *recorded_router_logits()]
         self._phase = _Phase.ENDED

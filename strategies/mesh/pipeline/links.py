@@ -42,6 +42,10 @@ class Form(NamedTuple):
         return self.nbytes + -self.nbytes % _ALIGNMENT
 
 
+def forms_of(tensors: Sequence[Tensor]) -> list[Form]:
+    return [Form(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
 def group_of_stages(job: Job, stages: Sequence[int], backend: str | None = None) -> dist.ProcessGroup | None:
     """A group of this rank's counterparts on these stages, if it is on one. All ranks call this together."""
     mesh = job.mesh
@@ -55,7 +59,7 @@ def group_of_stages(job: Job, stages: Sequence[int], backend: str | None = None)
 def broadcast(tensors: Sequence[Tensor], source: int, job: Job) -> list[Tensor]:
     """The whole values of one stage's tensors. The other stages pass any tensors of the same shapes and dtypes."""
     with without_subclass_overrides():
-        forms = [Form(tensor.shape, tensor.dtype) for tensor in tensors]
+        forms = forms_of(tensors)
     if job.mesh.index("pipeline") == source:
         packed = pack([gather(own, job.device) if isinstance(own, DTensor) else own for own in tensors], job.device)
     else:
@@ -67,7 +71,7 @@ def broadcast(tensors: Sequence[Tensor], source: int, job: Job) -> list[Tensor]:
 
 def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The tensors' bytes in one tensor, as `unpack` reads them."""
-    forms = [Form(tensor.shape, tensor.dtype) for tensor in tensors]
+    forms = forms_of(tensors)
     if len(tensors) == 1 and forms[0].nbytes == forms[0].padded_bytes:
         return to_bytes(tensors[0]).to(device)
     packed = room_for(forms, device)
@@ -76,7 +80,7 @@ def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 
 def pack_into(packed: Tensor, tensors: Sequence[Tensor]) -> None:
-    forms = [Form(tensor.shape, tensor.dtype) for tensor in tensors]
+    forms = forms_of(tensors)
     for tensor, place in zip(tensors, unpack(packed, forms), strict=True):
         place.copy_(tensor.detach())
 
@@ -135,11 +139,11 @@ class Link:
 
     def send(self, message: Any, tensors: Sequence[Tensor]) -> None:
         """Start to send the letter. `send_tensors` must follow, and they stay as they are until `finish_sending`."""
-        forms = [Form(tensor.shape, tensor.dtype) for tensor in tensors]
+        forms = forms_of(tensors)
         pickled = pickle.dumps((message, forms, self._encloses_tensors))
         header = torch.frombuffer(bytearray(pickled), dtype=torch.uint8)
         parts = [header, *tensors] if self._encloses_tensors else [header]
-        length = _ALIGNMENT + sum(Form(part.shape, part.dtype).padded_bytes for part in parts)
+        length = _ALIGNMENT + sum(form.padded_bytes for form in forms_of(parts))
         letter = torch.empty(max(length, self._expected_bytes), dtype=torch.uint8, device="cpu")
         letter[: _LENGTHS.size] = torch.frombuffer(bytearray(_LENGTHS.pack(length, len(pickled))), dtype=torch.uint8)
         pack_into(letter[_ALIGNMENT:], parts)

@@ -42,6 +42,15 @@ class PipelineModel(ModelHandle):
     window = _of_inner("window")
     sync_paused = _of_inner("sync_paused")
     accumulating = _of_inner("accumulating")
+    # These methods concern only this stage.
+    sum_over_tokens = _of_inner("sum_over_tokens")
+    before_backward = _of_inner("before_backward")
+    after_backward = _of_inner("after_backward")
+    finish_sync = _of_inner("finish_sync")
+    gradients = _of_inner("gradients")
+    zero_grad = _of_inner("zero_grad")
+    standalone = _of_inner("standalone")
+    parameter_ids = _of_inner("parameter_ids")
 
     def __init__(self, inner: FSDPModel, stage: StageWeights, job: Job) -> None:
         self.inner = inner
@@ -88,31 +97,10 @@ class PipelineModel(ModelHandle):
             raise StageEnd
         return output
 
-    def sum_over_tokens(self, loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor) -> Tensor:
-        return self.inner.sum_over_tokens(loss_of, hidden, labels)
-
-    def before_backward(self, loss: Tensor) -> None:
-        self.inner.before_backward(loss)
-
-    def after_backward(self) -> None:
-        self.inner.after_backward()
-
-    def finish_sync(self) -> None:
-        self.inner.finish_sync()
-
-    def gradients(self) -> list[Tensor]:
-        return self.inner.gradients()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.inner.zero_grad(set_to_none)
-
     def before_outside_step(self, optimizer: Any) -> None:
         self.refuse_if_whole("An optimizer's step")
         with self.stage.hidden():
             self.inner.before_outside_step(optimizer)
-
-    def parameter_ids(self) -> set[int]:
-        return self.inner.parameter_ids()
 
     # Whole weights
 
@@ -142,14 +130,6 @@ class PipelineModel(ModelHandle):
             raise MisconfigurationException(
                 f"{action} cannot run inside `whole_weights` in a pipeline. Leave it first."
             )
-
-    def standalone(self) -> nn.Module:
-        if not self.is_whole:
-            raise MisconfigurationException(
-                "Each rank of a pipeline holds only part of the weights, so the model cannot be copied or pickled. Do "
-                "that inside `with lite.whole_weights(model):`, or call `full_state_dict(model)` for the weights alone."
-            )
-        return self.inner.standalone()
 
     # State
 

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from lite.adapters.nn import buffer_table
 from lite.adapters.patches import temporarily
 from lite.adapters.tensors import write_count
-from lite.nested import walk
 
 from ...common.adapter import node_number
+from ..modules import tensors_among
 from .absent import absent_value, cannot_be_cut, mark_absent
 from .adapter import CALL_ATTRIBUTE, base_of
 
@@ -214,7 +214,7 @@ class KeptGraphs:
 
 def nodes_of(values: Any) -> list[Any]:
     """The nodes that made these tensors. A change in place to a view goes on from its base's node, so that counts."""
-    tensors = [leaf for _, leaf in walk(values) if isinstance(leaf, Tensor)]
+    tensors = tensors_among(values)
     return [each.grad_fn for tensor in tensors for each in (tensor, base_of(tensor)) if each.grad_fn is not None]
 
 

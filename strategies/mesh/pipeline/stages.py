@@ -12,6 +12,7 @@ from lite.adapters.nn import buffer_table, parameter_table, unsaved_buffer_names
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
 
+from ..modules import has_children, has_forward, layer_names, layers_in
 from ..wrapping import repeated_blocks
 
 #: In a slot, this stands for what the layer's `get_extra_state` gives.
@@ -88,7 +89,7 @@ def check_block_names(names: Any, count: int) -> None:
 
 def cut_into_stages(model: nn.Module, count: int, first_blocks: Sequence[str] | None) -> Stages:
     """Cut the model at the named blocks, or else so that the largest stage is as small as it can be."""
-    names = {layer: plain_name(name) for name, layer in model.named_modules()}
+    names = layer_names(model)
     blocks = _find_blocks(model, count)
     positions = _positions(model, blocks)
     if first_blocks is None:
@@ -114,7 +115,7 @@ def cut_into_stages(model: nn.Module, count: int, first_blocks: Sequence[str] | 
         parts[layer] = Part(names[layer], own, block_stages.get(layer), modules, unshared)
     state = {slot: min(stages) for slot, stages in slot_stages.items() if slot.name not in parameter_table(slot.layer)}
     shared = [slot for slot in state if len(slot_stages[slot]) > 1]
-    inside = {inner for block in blocks for inner in block.modules()}
+    inside = layers_in(blocks)
     return Stages(list(weights.values()), parts, state, shared, inside, names)
 
 
@@ -141,7 +142,7 @@ def _positions(model: nn.Module, blocks: list[nn.Module]) -> dict[Member, set[in
 def _find_blocks(model: nn.Module, count: int) -> list[nn.Module]:
     blocks = list(dict.fromkeys(repeated_blocks(model)))
     # Beside real blocks, the layers of a small `Sequential`, such as a head, are none.
-    composite = [block for block in blocks if next(block.children(), None) is not None]
+    composite = [block for block in blocks if has_children(block)]
     if len(composite) >= count:
         return composite
     if len(blocks) < count:
@@ -168,7 +169,7 @@ def _own_slots(layer: nn.Module) -> list[Slot]:
 def _outermost_with_weights(member: Member) -> Iterator[nn.Module]:
     if isinstance(member, Slot) or next(member.parameters(), None) is None:
         return
-    if type(member).forward is not nn.Module.forward:
+    if has_forward(member):
         yield member
         return
     for child in member.children():

@@ -17,14 +17,12 @@ from lite.tensors.pages import release_file_pages, release_freed_memory
 
 from ...common.placeholders import drop_values, new_placeholder, seal, unseal
 from ..axes import STAGE_AXES
+from ..operations import ON_THE_GRADIENT
 from ..subjobs import job_along
 from .absent import absent_tensor, cannot_be_cut
 from .links import broadcast
 from .stages import Stages, Weight
 from .state import StageState
-
-#: What a loop over `model.parameters()` may do to all of them.
-_ALLOWED = {"grad", "grad=", "requires_grad=", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"}
 
 
 class StageWeights:
@@ -104,7 +102,7 @@ class StageWeights:
             "Outside the model's forward, use it inside `with lite.whole_weights(model):` on all ranks. For a penalty "
             "on the weights, use the optimizer's `weight_decay`."
         )
-        seal(parameter, f"{where} {advice}", allowed=_ALLOWED)
+        seal(parameter, f"{where} {advice}", allowed=ON_THE_GRADIENT)  # as in a loop over `model.parameters()`
         self._absent_gradients[weight] = new_placeholder(
             parameter,
             f"The gradient of {where} Clip with `lite.clip_gradients`, pass every optimizer to `setup`, and look at "
@@ -144,15 +142,14 @@ class StageWeights:
         return self.replaced(dict.fromkeys(self.absent))
 
     def as_absent_tensors(self, weights: Iterable[Weight]) -> AbstractContextManager[None]:
-        """Inside, the model's code can compute on those of these weights that are absent."""
+        """Inside, the model's code can compute on these weights, which are absent."""
         tensors = {}
         with without_subclass_overrides():
             for weight in weights:
-                if weight in self.absent:
-                    absent = self.absent[weight]
-                    origin = f"the weight {weight.name} (which stage {weight.stages[0]} holds, by order of definition)"
-                    tensors[weight] = absent_tensor(absent.shape, absent.dtype, self.job.device, origin)
-                    vars(tensors[weight])["is_weight"] = True
+                absent = self.absent[weight]
+                origin = f"the weight {weight.name} (which stage {weight.stages[0]} holds, by order of definition)"
+                tensors[weight] = absent_tensor(absent.shape, absent.dtype, self.job.device, origin)
+                vars(tensors[weight])["is_weight"] = True
         return self.replaced(tensors)
 
     # From the stage that has them to all

@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.distributed.tensor import Shard, distribute_tensor
-
-from lite.adapters.nn import parameter_table
+from torch import Tensor
+from torch.distributed.tensor import Shard
 
 from ..draws import OwnDraws
 from .axis import TensorAxis
@@ -19,12 +17,9 @@ _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weig
 
 def split_heads(layer: Any, axis: TensorAxis) -> None:
     """The biases stay whole."""
-    places = [(layer, key, 0) for key in _PROJECTIONS] + [(layer.out_proj, "weight", 1)]
-    for owner, key, dimension in places:
-        weight = parameter_table(owner).get(key)
-        if weight is not None:
-            part = distribute_tensor(weight.detach(), axis.mesh, [Shard(dimension)], src_data_rank=None)
-            parameter_table(owner)[key] = nn.Parameter(part, weight.requires_grad)
+    for key in _PROJECTIONS:
+        axis.split_weight(layer, key, Shard(0))
+    axis.split_weight(layer.out_proj, "weight", Shard(1))
     layer.forward = partial(_forward, layer, axis)
 
 

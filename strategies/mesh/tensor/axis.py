@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
 from lite.adapters.backward import unnoticed
+from lite.adapters.nn import parameter_table
 from lite.adapters.tensors import write_count
 from lite.collectives.order import Topic
 from lite.runtime.job import Job
@@ -88,6 +89,13 @@ class TensorAxis(AxisGroup):
             return part.clone(memory_format=torch.contiguous_format)
 
         return with_backward(whole, forward, partial(self.joined, dimension=dimension, length=length))
+
+    def split_weight(self, layer: nn.Module, key: str, placement: Placement) -> None:
+        """Make a layer's parameter, if it has this one, a DTensor. Each rank takes its part, so nothing is sent."""
+        weight = parameter_table(layer).get(key)
+        if weight is not None:
+            part = distribute_tensor(weight.detach(), self.mesh, [placement], src_data_rank=None)
+            parameter_table(layer)[key] = nn.Parameter(part, weight.requires_grad)
 
     def _add_up(self, part: Tensor) -> Tensor:
         """`summed`, without a backward."""

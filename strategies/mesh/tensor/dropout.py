@@ -14,6 +14,7 @@ from lite.tensors.operators import tensors_in
 from ..adapter import local_tensor, spread_like
 from ..draws import OwnDraws
 from ..layout import plain_part
+from ..modules import has_forward
 from .axis import TensorAxis
 from .plan import widths
 
@@ -35,7 +36,7 @@ def draw_apart_after(linears: Collection[nn.Module], root: nn.Module, draws: Own
         layer.register_forward_hook(partial(_after_linear, draws, outputs))
     for layer in root.modules():  # all that are around one, since a recomputation may begin at any of them
         is_around = layer not in linears and any(inner in linears for inner in layer.modules())
-        if is_around and type(layer).forward is not nn.Module.forward:
+        if is_around and has_forward(layer):
             layer.forward = also_in_recomputation(layer, partial(_ending_draws, layer, draws), current_forward(layer))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from lite.adapters.nn import buffer_table, parameter_table
@@ -76,20 +76,15 @@ def _is_stock_linear(layer: nn.Module) -> bool:
 
 
 def _split_linear(layer: nn.Module, way: Way, axis: TensorAxis) -> None:
-    """Each rank takes its part from its own weights, so nothing is sent."""
-    outputs, inputs = (1, 0) if is_conv1d(layer) else (0, 1)
-    placements = {
-        "weight": Shard(outputs if way.is_colwise else inputs),
-        "bias": Shard(0) if way.is_colwise else Replicate(),
-    }
-    width = parameter_table(layer)["weight"].shape[outputs]
-    for key, weight in list(layer.named_parameters()):
-        part = distribute_tensor(weight.detach(), axis.mesh, [placements[key]], src_data_rank=None)
-        parameter_table(layer)[key] = nn.Parameter(part, weight.requires_grad)
+    transposed = is_conv1d(layer)
+    outputs, inputs = (1, 0) if transposed else (0, 1)
     if way.is_colwise:
-        layer.forward = partial(_colwise, layer, way, axis, is_conv1d(layer), width)
+        width = parameter_table(layer)["weight"].shape[outputs]
+        layer.forward = partial(_colwise, layer, way, axis, transposed, width)
     else:
-        layer.forward = partial(_rowwise, layer, way, axis, is_conv1d(layer))
+        layer.forward = partial(_rowwise, layer, way, axis, transposed)
+    axis.split_weight(layer, "weight", Shard(outputs if way.is_colwise else inputs))
+    axis.split_weight(layer, "bias", Shard(0) if way.is_colwise else Replicate())
 
 
 def gathers_output(layer: nn.Module) -> bool:

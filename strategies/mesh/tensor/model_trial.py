@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import Placement
 
 from lite.adapters.tensors import never_compiled
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
-from lite.nested import walk
 
+from ..modules import layers_in, tensors_among
 from ..wrapping import repeated_blocks
 from .axis import TensorAxis
 from .copies import ModelCopy
@@ -55,7 +55,7 @@ class ModelTrial:
 
     def take_over_dropout(self, model: nn.Module) -> None:
         """Call this before the model is given Lite's activation checkpointing."""
-        covered = {inner for layer in self._axis.draws.covered for inner in layer.modules()}
+        covered = layers_in(self._axis.draws.covered)
         layers = {plain_name(path): layer for path, layer in model.named_modules() if layer not in covered}
         split = [layer for name, layer in layers.items() if f"{name}.weight" in self._placements]
         draw_apart_after([layer for layer in split if isinstance(layer, nn.Linear)], model, self._axis.draws)
@@ -67,7 +67,7 @@ class ModelTrial:
         is_method = inspect.ismethod(function)
         if self._copies is None or (is_method and not torch.is_grad_enabled()):  # such as `generate`
             return
-        if not any(isinstance(leaf, Tensor) for _, leaf in walk((args, kwargs))):  # such as `init_weights`
+        if not tensors_among((args, kwargs)):  # such as `init_weights`
             return
         whole, split = self._copies
         call = function.__name__ if is_method else "__call__", args, kwargs

@@ -1,6 +1,6 @@
 """From a `tensor_plan`, or a model's own, to the way in which each layer is split."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from fnmatch import fnmatchcase
@@ -15,6 +15,8 @@ from lite.errors import MisconfigurationException, invalid_choice
 from lite.handles import plain_name
 from lite.integrations import transformers_plans
 from lite.integrations.transformers_plans import is_conv1d, layers_to_split
+
+from ..modules import layer_names
 
 
 class Way(Enum):
@@ -107,9 +109,7 @@ class Plan:
         owner_pattern, _, name = pattern.rpartition(".")
         layers = layers_matching(pattern, root)
         if style == DIVIDED:
-            members = [
-                (owner, name) for owner in layers_matching(owner_pattern, root) if type(vars(owner).get(name)) is int
-            ]
+            members = integers_matching(pattern, root)
             self.divided.extend(member for member in members if member not in self.divided)
             return bool(members)
         if style == SUMMED:
@@ -130,16 +130,21 @@ class Plan:
 
 def check_plan(given: Any) -> None:
     """What can be said without the model."""
-    if given is None:
-        return
-    if not isinstance(given, Mapping) or not all(isinstance(pattern, str) for pattern in given):
-        raise MisconfigurationException(
-            f"`tensor_plan={given!r}` must map patterns of layer names to styles, as in "
-            "`{'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}`."
-        )
-    for pattern, style in given.items():
+    example = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+    for pattern, style in entries_of("tensor_plan", given, example):
         if not (_is_name_of_a_style(style) or isinstance(style, ParallelStyle)):
             raise invalid_choice(f"tensor_plan[{pattern!r}]", style, [*_WAYS, *_ADDITIONS])
+
+
+def entries_of(argument: str, given: Any, example: dict[str, str]) -> Iterable[tuple[str, Any]]:
+    """The patterns and styles of a plan that the script has passed, if any."""
+    if given is None:
+        return ()
+    if not isinstance(given, Mapping) or not all(isinstance(pattern, str) for pattern in given):
+        raise MisconfigurationException(
+            f"`{argument}={given!r}` must map patterns of layer names to styles, as in `{example}`."
+        )
+    return given.items()
 
 
 def resolve_plan(model: nn.Module, given: Mapping[str, Any] | None, ranks: int, matched: set[str]) -> Plan:
@@ -151,7 +156,7 @@ def resolve_plan(model: nn.Module, given: Mapping[str, Any] | None, ranks: int, 
         ranks: The size of the tensor axis.
         matched: The patterns that fitted one of the job's earlier models. It is added to.
     """
-    plan = Plan({layer: plain_name(path) for path, layer in model.named_modules()})
+    plan = Plan(layer_names(model))
     if given is None or (given and all(style in _ADDITIONS for style in given.values())):
         _add_own_plan(model, plan)
     for pattern, style in (given or {}).items():
@@ -203,6 +208,12 @@ def layers_matching(pattern: str, root: nn.Module) -> list[nn.Module]:
         if len(levels) == len(wanted) and all(map(fnmatchcase, levels, wanted)):
             found[plain_name(path)] = layer  # the innermost, where a wrapper adds no level to the name
     return list(found.values())
+
+
+def integers_matching(pattern: str, root: nn.Module) -> list[Member]:
+    """The attributes that the style "divide" may name."""
+    owners, _, name = pattern.rpartition(".")
+    return [(owner, name) for owner in layers_matching(owners, root) if type(vars(owner).get(name)) is int]
 
 
 def _parameters_in(layers: list[nn.Module]) -> list[Member]:

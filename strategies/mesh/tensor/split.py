@@ -10,6 +10,7 @@ from lite.adapters.nn import parameter_table
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
 
+from ..modules import layers_in
 from .axis import TensorAxis
 from .copies import ModelCopy
 from .model_trial import ModelTrial
@@ -29,7 +30,7 @@ def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Templates:
         axis: The tensor axis.
     """
     sublayers = find_sublayers(model, plan)
-    inside = {inner for layer in sublayers for inner in layer.modules()}
+    inside = layers_in(sublayers)
     for layer, name in plan.divided:
         if layer not in inside and not plan.has_torchs_styles:
             raise MisconfigurationException(
@@ -37,7 +38,7 @@ def split_layers(model: nn.Module, plan: Plan, axis: TensorAxis) -> Templates:
                 "that holds both a colwise and a rowwise one. Name an attribute of that layer, or of one inside it."
             )
     # A layer whose weights lie on another pipeline stage is called here only with whole copies of them.
-    elsewhere = {inner for layer in sublayers if _is_elsewhere(layer) for inner in layer.modules()}
+    elsewhere = layers_in(filter(_is_elsewhere, sublayers))
     plan = plan.for_layers({layer: layer for layer in plan.paths if not (layer in elsewhere or _is_elsewhere(layer))})
     passed: dict[Hashable, SplitResults] = {}
     for layer in sublayers:

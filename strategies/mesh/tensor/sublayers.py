@@ -18,6 +18,7 @@ from lite.integrations.transformers_plans import (
 )
 from lite.nested import map_leaves, walk
 
+from ..modules import has_forward, tensors_among
 from .axis import TensorAxis
 from .copies import ModelCopy, placements_of
 from .dropout import draw_apart_after
@@ -37,9 +38,6 @@ SplitResults = dict[str, int | None]
 def find_sublayers(model: nn.Module, plan: Plan) -> list[nn.Module]:
     """The outermost of the smallest layers that hold a colwise layer together with a rowwise one."""
 
-    def holds(layer: nn.Module, way: Way) -> bool:
-        return any(plan.styles.get(inner) is way for inner in layer.modules())
-
     def search(layer: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
         """The sublayers in `layer`, and its planned layers that lie in none."""
         if plan.styles.get(layer) in (Way.COLWISE, Way.ROWWISE):
@@ -47,11 +45,10 @@ def find_sublayers(model: nn.Module, plan: Plan) -> list[nn.Module]:
         results = [search(child) for child in layer.children()]
         sublayers = [sublayer for found, _ in results for sublayer in found]
         unpaired = [inner for _, left in results for inner in left]
-        has_forward = type(layer).forward is not nn.Module.forward
         ways = {plan.styles[inner] for inner in unpaired}
         if ways and not all(isinstance(plan.styles.get(inner, Way.HEADS), Way) for inner in layer.modules()):
             return sublayers, []  # with torch's own styles the script arranges the activations itself
-        return ([layer], []) if has_forward and len(ways) == 2 else (sublayers, unpaired)
+        return ([layer], []) if has_forward(layer) and len(ways) == 2 else (sublayers, unpaired)
 
     sublayers, unpaired = search(model)
     for layer in unpaired:
@@ -121,7 +118,7 @@ class Sublayer:
 
     @never_compiled
     def _try_once(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SplitResults:
-        tensors = [leaf for _, leaf in walk((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = tensors_among((args, kwargs))
         kind = (self._kind, tuple(position for position, tensor in enumerate(tensors) if tensor.requires_grad))
         if kind not in self._passed:
             if tensors and not tensors[0].numel():  # an expert without tokens shows nothing

@@ -24,7 +24,7 @@ from lite.tensors.operators import tensors_in
 
 from ..axis_group import AxisGroup
 from ..draws import OwnDraws
-from ..generators import torch_states
+from ..generators import forked_generators, torch_states
 from ..layout import plain_part, whole_of
 from .copies import MadeUp, ModelCopy, widened
 
@@ -158,7 +158,7 @@ class Trial:
         with ExitStack() as stack:
             for name, layer in module.layers.items():
                 stack.enter_context(layer.register_forward_hook(partial(note_shapes, name)))
-            stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+            stack.enter_context(forked_generators(device))
             with _DrawRecorder(run.draws, self._axis.draws, device) if training else nullcontext():
                 output = getattr(module.model.train(training), self._method)(*args, **kwargs)
         run.outputs = {str(path): whole_of(leaf) for path, leaf in walk(output) if _is_float(leaf)}
