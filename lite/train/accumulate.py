@@ -36,7 +36,21 @@ class Windows:
         max_tokens: int | None,
     ) -> None:
         self._loader = loader
-        checked = _checked_lengths(lengths, max_tokens, loader, samples, owner)
+        checked = None
+        if lengths is not None:
+            if samples is None:
+                raise MisconfigurationException(
+                    "`lengths` changes the number of batches in a window, so pass `samples`, the window's size over "
+                    "all ranks, in place of `steps`."
+                )
+            if not isinstance(loader, LiteDataLoader):
+                raise MisconfigurationException(
+                    f"`lengths` needs the loader that `setup_dataloaders` returned, but got a {type(loader).__name__}. "
+                    "Put wrappers such as `tqdm` around `accumulate(...)`."
+                )
+            checked = Lengths(lengths, max_tokens, loader._reader.loader, owner.job, across_ranks=owner.synchronous)
+        elif max_tokens is not None:
+            raise MisconfigurationException("`max_tokens` bounds the batches that `lengths` makes. Pass `lengths` too.")
         # The generators must not refer to this object: with `_manual` that would be a cycle, which is freed late.
         self._cutter = _Cutter(steps, samples, checked if owner.follows_lengths else None, weight, owner)
         #: For a script that calls `next` on this object itself.
@@ -65,26 +79,6 @@ class Windows:
     def __next__(self) -> Window:
         self._manual = self._manual or iter(self)
         return next(self._manual)
-
-
-def _checked_lengths(
-    lengths: Any, max_tokens: int | None, loader: Any, samples: int | None, owner: Accumulation
-) -> Lengths | None:
-    if lengths is None:
-        if max_tokens is not None:
-            raise MisconfigurationException("`max_tokens` bounds the batches that `lengths` makes. Pass `lengths` too.")
-        return None
-    if samples is None:
-        raise MisconfigurationException(
-            "`lengths` changes the number of batches in a window, so pass `samples`, the window's size over all "
-            "ranks, in place of `steps`."
-        )
-    if not isinstance(loader, LiteDataLoader):
-        raise MisconfigurationException(
-            f"`lengths` needs the loader that `setup_dataloaders` returned, but got a {type(loader).__name__}. Put "
-            "wrappers such as `tqdm` around `accumulate(...)`."
-        )
-    return Lengths(lengths, max_tokens, loader._reader.loader, owner.job, across_ranks=owner.synchronous)
 
 
 @dataclass(frozen=True)
@@ -140,9 +134,8 @@ class _Cutter:
                 if job.reproducible:
                     self._announce_window(current)
                 shares: Callable[[int], float] = meeting.share if planned is None else planned.__getitem__
-                state = WindowState(
-                    batches, handed_out, handed_out.window, shares, number, has_shares, may_count_labels
-                )
+                steps = handed_out.window
+                state = WindowState(batches, handed_out, steps, shares, number, has_shares, may_count_labels)
                 owner.open_window(state)
                 try:
                     yield Window(state, owner, current, mover, self.steps, self.samples)
@@ -151,7 +144,7 @@ class _Cutter:
                 if overlaps:
                     meeting.wait()  # also where there was no backward
                 current.handed = current.window.stop
-                handed_out.handed = handed_out.window.stop
+                handed_out.handed = steps.stop
 
     def _has_shares(self, current: Pass) -> bool:
         if self.steps > 1 or self.samples is not None:

@@ -192,9 +192,8 @@ class Accumulation:
         is_whole_step = len(window.batches) == 1 and self.job.mesh.data_count == 1
         if window.may_count_labels and self.labels.applies(loss, rescale, is_whole_step):
             window.has_shares = True
-            window.label_counts = window.label_counts or self.labels.count(
-                window.batches, window.sizes(), window.position
-            )
+            if window.label_counts is None:  # counting waits for the other ranks
+                window.label_counts = self.labels.count(window.batches, window.sizes(), window.position)
             window.share_by_labels = self.labels.share(loss, window.label_counts, window.position)
             if self.labels.has_divisor:
                 self.rescaler.forget_signs(loss)

@@ -56,9 +56,8 @@ class Window:
                 self._owner.enter_batch(state, position)
                 if loops.listeners:
                     is_regrouped = self._samples is not None and len(self) > 1
-                    loops.announce(
-                        self._source, state.handed_out.identity(batch, step, state.steps.start, is_regrouped)
-                    )
+                    identity = state.handed_out.identity(batch, step, state.steps.start, is_regrouped)
+                    loops.announce(self._source, identity)
                 if self._mover is None:
                     yield batch
                 else:
