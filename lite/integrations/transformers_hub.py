@@ -5,8 +5,8 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import temporarily
 from lite.errors import MisconfigurationException, import_extra
 
 PRIVATE_NAMES: PrivateNames = (
@@ -28,7 +29,6 @@ PRIVATE_NAMES: PrivateNames = (
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _MODELING = "transformers.modeling_utils"
 
 
@@ -121,17 +121,10 @@ def _groups_by_layer(model: Any, outlines: Mapping[str, Tensor], levels: int) ->
 # Loading
 
 
-@contextmanager
-def loading_in_one_thread() -> Iterator[None]:
+def loading_in_one_thread() -> AbstractContextManager[None]:
     """`from_pretrained` has threads that would convert all weights ahead, and unseen by a torch function mode."""
-    before = os.environ.get(_ONE_THREAD)
-    os.environ[_ONE_THREAD] = "1"
-    try:
-        yield
-    finally:
-        os.environ.pop(_ONE_THREAD, None)
-        if before is not None:
-            os.environ[_ONE_THREAD] = before
+    environment: Any = os.environ
+    return temporarily([(environment, "HF_DEACTIVATE_ASYNC_LOAD", "1")])
 
 
 def needs_conversion(model: Any, outlines: Mapping[str, Tensor], saved: Mapping[str, Any]) -> bool:

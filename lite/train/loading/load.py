@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from lite.adapters.loading import EXTRA_STATE, reported_problems, without_engine_hooks
 from lite.adapters.nn import incompatible_keys
+from lite.adapters.patches import temporarily
 from lite.collectives.channel import Channel
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, plain_name
@@ -171,13 +172,9 @@ class WeightLoad:
             weight = self._weights.get(id(tensor))
             if isinstance(weight, ShardedWeight):
                 slots.append((table, name, weight))
-                table[name] = weight.tensor
-        try:
+        with temporarily((table, name, weight.tensor) for table, name, weight in slots):
             yield
             found = [table.get(name) for table, name, _ in slots]
-        finally:
-            for table, name, weight in slots:
-                table[name] = weight.original
 
         remaining_tables = {id(table) for table, _, _ in tensor_slots(module)}
         stand_ins = {id(weight.tensor) for weight in self._sharded_names}

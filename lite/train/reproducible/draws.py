@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import wraps
 from typing import Any
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lite.adapters import random as operators
-from lite.adapters.patches import patched
+from lite.adapters.patches import patched, temporarily
 from lite.adapters.tensors import in_backward
 from lite.data.listeners import BatchIdentity
 from lite.runtime.job import Job
@@ -78,25 +78,13 @@ class Draws:
         finally:
             self._thread.drawer = before
 
-    @contextmanager
-    def for_part(self, part: int) -> Iterator[None]:
+    def for_part(self, part: int) -> AbstractContextManager[None]:
         """Inside, the activations are this part of the heads or features."""
-        before = self.split
-        self.split = part
-        try:
-            yield
-        finally:
-            self.split = before
+        return temporarily([(vars(self), "split", part)])
 
-    @contextmanager
-    def from_token(self, position: int) -> Iterator[None]:
+    def from_token(self, position: int) -> AbstractContextManager[None]:
         """Inside, the activations are those of the tokens from this position on."""
-        before = self._first_token
-        self._first_token = position
-        try:
-            yield
-        finally:
-            self._first_token = before
+        return temporarily([(vars(self), "_first_token", position)])
 
     def take_over(self) -> None:
         """From now until the job ends, torch's random operators come here."""
@@ -109,7 +97,8 @@ class Draws:
         if not self._concerns_the_script(tensors[0]):
             return original(**arguments)
         if name in operators.SHAPED_LIKE or name in operators.DROPOUT:
-            return self._with_template(tensors[0], original, arguments)
+            with temporarily([(vars(self._thread), "template", tensors[0])]):
+                return original(**arguments)
         if name == operators.ATTENTION:  # the fused kernels draw for themselves
             with sdpa_kernel(SDPBackend.MATH) if arguments["dropout_p"] else nullcontext():
                 return original(**arguments)
@@ -127,13 +116,6 @@ class Draws:
             self._note("is made for a sharded optimizer's own part, so it depends on the process count")
         ordinary = type(tensor) in (Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
         return self._thread.drawer is Drawer.SCRIPT and ordinary and tensor.numel() > 0
-
-    def _with_template(self, template: Tensor, original: operators.Original, arguments: dict[str, Any]) -> Any:
-        self._thread.template = template
-        try:
-            return original(**arguments)
-        finally:
-            self._thread.template = None
 
     def _draw(self, name: str, original: operators.Original, arguments: dict[str, Any], tensor: Tensor) -> Any:
         batches = self._batches()
@@ -212,11 +194,8 @@ def _marking_attention(original: Callable[..., Any]) -> Callable[..., Any]:
         draws = None if torch.compiler.is_compiling() else _kernels.served
         if draws is None:
             return original(*args, **kwargs)
-        draws.layouts.in_attention = True
-        try:
+        with temporarily([(vars(draws.layouts), "in_attention", True)]):
             return original(*args, **kwargs)
-        finally:
-            draws.layouts.in_attention = False
 
     return attention
 
@@ -230,7 +209,7 @@ class _Kernels:
 
     def serve(self, draws: Draws, on_cuda: bool) -> bool:
         """Return whether `draws` was not being served before."""
-        if self._draws is not None and self._draws() is draws:
+        if self.served is draws:
             return False
         self.remove()
         self._draws = weakref.ref(draws)
