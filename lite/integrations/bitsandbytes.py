@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from lite.integrations.classes import has_class
 from lite.tensors.checksums import checksum
 
 
@@ -22,11 +22,9 @@ def is_4bit(weight: Any) -> bool:
     return "bitsandbytes" in sys.modules and hasattr(weight, "quant_state")
 
 
-def is_8bit_optimizer(optimizer: Optimizer) -> bool:
+def is_8bit_optimizer(optimizer: Any) -> bool:
     """One that quantizes its state in blocks, which begin at each parameter's first element."""
-    library = sys.modules.get("bitsandbytes.optim.optimizer")
-    given: Any = optimizer
-    return library is not None and isinstance(optimizer, library.Optimizer8bit) and given.args.optim_bits == 8
+    return has_class(optimizer, "bitsandbytes.", "Optimizer8bit") and optimizer.args.optim_bits == 8
 
 
 def scales_of(weight: Any) -> dict[str, Tensor]:

@@ -1,11 +1,11 @@
 """What the ranks need in order to compare their Hugging Face datasets."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
 from lite.adapters import PrivateNames
+from lite.integrations.classes import has_class
 
 PRIVATE_NAMES: PrivateNames = (("datasets.IterableDataset", "_ex_iterable"),)
 
@@ -32,13 +32,13 @@ class ArrowRows:
 
 
 def is_arrow_dataset(value: Any) -> bool:
-    return _is_instance(value, "Dataset")
+    return has_class(value, "datasets.arrow_dataset", "Dataset")
 
 
 def shuffle_states(stream: Any) -> list[str]:
     """The generators with which an `IterableDataset` shuffles or interleaves, also inside a dataset of the script's."""
     candidates = [stream, *getattr(stream, "__dict__", {}).values()]
-    stages = [one._ex_iterable for one in candidates if _is_instance(one, "IterableDataset")]
+    stages = [one._ex_iterable for one in candidates if has_class(one, "datasets.iterable_dataset", "IterableDataset")]
     states = []
     while stages:
         stage = vars(stages.pop())
@@ -46,8 +46,3 @@ def shuffle_states(stream: Any) -> list[str]:
             states.append(repr(stage["generator"].bit_generator.state))
         stages += [stage["ex_iterable"]] if "ex_iterable" in stage else stage.get("ex_iterables", [])
     return states
-
-
-def _is_instance(value: Any, name: str) -> bool:
-    # A script that has one has imported the library. It may also have a module of its own under that name.
-    return "datasets.arrow_dataset" in sys.modules and isinstance(value, getattr(sys.modules["datasets"], name))

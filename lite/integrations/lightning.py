@@ -12,6 +12,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import nn
 
 from lite.adapters import PrivateNames
+from lite.integrations.classes import has_class
 
 PRIVATE_NAMES: PrivateNames = (
     ("lightning.pytorch.LightningModule", "_device"),
@@ -20,7 +21,6 @@ PRIVATE_NAMES: PrivateNames = (
     ("lightning.pytorch.loggers.MLFlowLogger", "_prefix"),
     ("lightning.pytorch.loggers.WandbLogger", "_prefix"),
 )
-_PACKAGES = ("lightning", "pytorch_lightning")
 #: A metric's name and its step.
 Entry = tuple[str, int | None]
 IMPORTED_AT = time.time()
@@ -28,8 +28,7 @@ IMPORTED_AT = time.time()
 
 def is_lightnings(obj: object, class_name: str) -> bool:
     """`isinstance` for one of Lightning's classes, which two packages each have a copy of."""
-    bases = type(obj).__mro__
-    return any(base.__name__ == class_name and base.__module__.partition(".")[0] in _PACKAGES for base in bases)
+    return has_class(obj, ("lightning.", "pytorch_lightning."), class_name)
 
 
 def shared_rank() -> int | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from lite.adapters import PrivateNames
 from lite.errors import MisconfigurationException, import_extra
 from lite.integrations import transformers_hub
+from lite.integrations.classes import has_class
 from lite.pieces import is_dense
 
 PRIVATE_NAMES: PrivateNames = ("transformers.PreTrainedModel._hf_peft_config_loaded",)
@@ -25,7 +26,7 @@ def has_adapters(model: Any) -> bool:
 
 
 def _is_peft_model(model: Any) -> bool:
-    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+    return has_class(model, "peft.", "PeftModel")
 
 
 def check(model: Any) -> None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lite.adapters import PrivateNames
 from lite.errors import MisconfigurationException
 from lite.handles import plain_name
+from lite.integrations.classes import has_class
 
 PRIVATE_NAMES: PrivateNames = (
     "torchao.optim.adam._AdamBase._new_buffer",
@@ -21,12 +22,11 @@ PRIVATE_NAMES: PrivateNames = (
 
 def is_low_bit_optimizer(optimizer: Optimizer) -> bool:
     """Such as `AdamW8bit`. It quantizes the state of each rank's part of a parameter by itself."""
-    library = sys.modules.get("torchao.optim.adam")
-    return library is not None and isinstance(optimizer, library._AdamBase)
+    return has_class(optimizer, "torchao.", "_AdamBase")
 
 
 def is_quantized(value: Any) -> bool:
-    return isinstance(value, Tensor) and type(value).__module__.startswith("torchao.")
+    return isinstance(value, Tensor) and has_class(value, "torchao.")
 
 
 def inner_tensors(quantized: Any) -> dict[str, Tensor]:
@@ -122,4 +122,4 @@ def fit_nf4_weights(model: nn.Module, state: dict[str, Any], unwrapped: bool = T
 
 
 def _is_nf4(weight: Any) -> bool:
-    return is_quantized(weight) and type(weight).__name__ == "NF4Tensor"
+    return has_class(weight, "torchao.", "NF4Tensor")

@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lite.adapters import PrivateNames
 from lite.adapters.patches import temporarily
 from lite.errors import MisconfigurationException, import_extra
+from lite.integrations.classes import has_class
 
 PRIVATE_NAMES: PrivateNames = (
     "transformers.PreTrainedModel._auto_class",
     "transformers.PreTrainedModel._from_config",
+    "transformers.PreTrainedModel._init_weights",
     "transformers.PreTrainedModel._keys_to_ignore_on_save",
     "transformers.modeling_utils.custom_object_save",
     "transformers.modeling_utils.revert_weight_conversion",
@@ -33,7 +35,12 @@ _MODELING = "transformers.modeling_utils"
 
 
 def is_pretrained_model(model: Any) -> bool:
-    return _MODELING in sys.modules and isinstance(model, sys.modules[_MODELING].PreTrainedModel)
+    return has_class(model, _MODELING, "PreTrainedModel")
+
+
+def initialize_layer(model: Any, layer: nn.Module) -> None:
+    """As the model's constructor does. The public methods take all layers at once."""
+    model._init_weights(layer)
 
 
 def is_quantized(model: Any) -> bool:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from lite.integrations.classes import has_class
+
 _BERT = {
     "attention.self.query": "colwise",
     "attention.self.key": "colwise",
@@ -131,4 +133,4 @@ def without_flash_attention(copy: nn.Module, kwargs: dict[str, Any]) -> dict[str
 
 
 def is_from_transformers(layer: nn.Module) -> bool:
-    return any(kind.__module__.startswith("transformers.") for kind in type(layer).__mro__)
+    return has_class(layer, "transformers.")

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from lite.adapters.nn import buffer_table, parameter_table, unsaved_buffer_names
-from lite.adapters.transformers import layer_initializer
 from lite.errors import MisconfigurationException
 from lite.handles import ModelHandle, plain_name
+from lite.integrations.transformers_hub import initialize_layer, is_pretrained_model
 from lite.pieces import Piece
 from lite.runtime.job import Job
 from lite.seed import borrowed_generators
@@ -128,9 +128,8 @@ def _initializers(model: nn.Module, path: str) -> list[Callable[[], object]]:
         getattr(layer, reset_method(layer)) for layer in outwards if reset_method(layer)
     ]
     for position, layer in enumerate(outwards):
-        initialize = layer_initializer(layer)
-        if initialize is not None:
-            return found + [partial(initialize, inner) for inner in outwards[: position + 1]]
+        if is_pretrained_model(layer):
+            return found + [partial(initialize_layer, layer, inner) for inner in outwards[: position + 1]]
     return found
 
 
