@@ -4,7 +4,7 @@ import traceback
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,14 +13,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.adapters.nn import (
-    OWN_CALL,
     RESET_METHODS,
     after_own_load,
-    buffer_table,
     forward_hooks,
     on_new_child,
     on_new_parameter,
-    parameter_table,
 )
 from lite.adapters.random import not_intercepted
 from lite.handles import ModelHandle, plain_name
@@ -28,6 +25,7 @@ from lite.pieces import Piece
 from lite.precision import PrecisionPlugin
 from lite.runtime.job import Job
 from lite.seed import random_state, set_random_state
+from lite.train.scratch import on_scratch_tensors, reset_method, whole_shapes
 from lite.train.unset_weights import (
     follow_loads,
     is_marked,
@@ -42,7 +40,7 @@ from lite.train.unset_weights import (
 
 
 class SkippedInitializers(TorchFunctionMode):
-    """Entered by `init_module(empty_init=True)`. It marks new weights in place of initializing them."""
+    """For `init_module(empty_init=True)`. It marks new weights in place of initializing them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,23 +49,35 @@ class SkippedInitializers(TorchFunctionMode):
         self._customized = WeakIdKeyDictionary()
         self._last_state: Tensor | None = None
         self._models = 0
-        self._exits: list[ExitStack] = []
 
-    def __enter__(self) -> "SkippedInitializers":
-        self._exits.append(ExitStack())
-        self._exits[-1].enter_context(_guarding_new_layers())
-        super().__enter__()  # type: ignore[no-untyped-call]
-        return self
+    @contextmanager
+    def skipping(self) -> Iterator[None]:
+        """Surrounds a construction.
 
-    def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
-        with self._exits.pop():
-            super().__exit__(exc_type, exc_val, exc_tb)  # type: ignore[no-untyped-call]
+        A model that is never set up, such as a teacher, has no wrapper to look at it. So its layers get a hook.
+        """
+        layers = WeakIdKeyDictionary()
+
+        def note_parameter(layer: nn.Module, name: str, parameter: Any) -> None:
+            layers[layer] = True
+
+        def note_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+            if child is not None:
+                layers.update(dict.fromkeys(child.modules(), True))
+
+        with on_new_parameter(note_parameter), on_new_child(note_child), self:
+            yield
+        for layer in list(layers):
+            if unset_in_layer(layer) and not isinstance(layer, torch.jit.ScriptModule):
+                layer.register_forward_pre_hook(_initialize_at_first_call, prepend=True)
+                after_own_load(layer, _drop_guard_after_load)
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         target = kwargs.get("tensor", args[0] if args else None)
         initializes = getattr(func, "__module__", None) == "torch.nn.init" or func in (Tensor.uniform_, Tensor.normal_)
-        if not (initializes and isinstance(target, nn.Parameter)) or _is_constant(func):
+        # `constant_` costs nothing to run, and `reset_parameters` may not know its value.
+        if not (initializes and isinstance(target, nn.Parameter)) or func is nn.init.constant_:
             return func(*args, **kwargs)
         self._used = True
         mark(target)
@@ -128,12 +138,9 @@ class UnsetWeights:
         return sorted(map(plain_name, remaining))
 
     def _reset(self, model: ModelHandle, path: str, layer: nn.Module, wanted: set[str]) -> set[str]:
-        """Reset a layer on scratch tensors, so that loaded weights stay and the engine's are not touched."""
+        """Run a layer's `reset_parameters`, and load those of the `wanted` weights that it sets. Return their names."""
         method = reset_method(layer)
-        with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-            spread = model.pieces()  # this may put the shards back, so it comes first
-            stack.enter_context(set_aside(layer))
-            _put_scratch_tensors(layer, path, spread)
+        with on_scratch_tensors(layer, path, whole_shapes(model), on_meta=False):
             getattr(layer, method)()
             drawn = {name: weight.detach() for name, weight in layer.named_parameters(path) if name in wanted}
         values = {name: weight for name, weight in drawn.items() if not is_marked(Piece.all_of(weight))}
@@ -161,26 +168,7 @@ class UnsetWeights:
             set_random_state(present, job.device)
 
 
-# A model that is never set up, such as a teacher, has no wrapper to look at it. Its layers get a hook instead.
-
-
-@contextmanager
-def _guarding_new_layers() -> Iterator[None]:
-    layers = WeakIdKeyDictionary()
-
-    def note_parameter(layer: nn.Module, name: str, parameter: Any) -> None:
-        layers[layer] = True
-
-    def note_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if child is not None:
-            layers.update(dict.fromkeys(child.modules(), True))
-
-    with on_new_parameter(note_parameter), on_new_child(note_child):
-        yield
-    for layer in list(layers):
-        if unset_in_layer(layer) and not isinstance(layer, torch.jit.ScriptModule):
-            layer.register_forward_pre_hook(_initialize_at_first_call, prepend=True)
-            after_own_load(layer, _drop_guard_after_load)
+# The guard on the layers of a model that is not set up
 
 
 def _initialize_at_first_call(layer: nn.Module, args: Any) -> None:
@@ -227,48 +215,3 @@ def _drop_guard_after_load(layer: nn.Module, state: Any, prefix: str) -> None:
     note_load(layer, state, prefix)
     if not not_loaded(layer):
         _remove_guard(layer)
-
-
-def _is_constant(function: Any) -> bool:
-    """`constant_` costs nothing to run, and `reset_parameters` may not know its value."""
-    return function is nn.init.constant_
-
-
-def reset_method(layer: nn.Module) -> str:
-    return next((name for name in RESET_METHODS if callable(getattr(layer, name, None))), "")
-
-
-@contextmanager
-def set_aside(module: nn.Module) -> Iterator[None]:
-    """Inside, the layers are plain ones whose tensors may be replaced. Afterwards they have their own again."""
-    layers = list(module.modules())
-    tables = [table for layer in layers for table in (parameter_table(layer), buffer_table(layer))]
-    # Reading a parametrized weight calls a layer, and an engine's hooks on that would look for its own parameters.
-    hooks = [table for layer in layers for table in forward_hooks(layer)]
-    saved: list[tuple[Any, Any]] = [(table, dict(table.items())) for table in (*tables, *hooks)]
-    calls = [(layer, vars(layer).pop(OWN_CALL)) for layer in layers if OWN_CALL in vars(layer)]
-    try:
-        for table in hooks:
-            table.clear()
-        yield
-    finally:
-        for table, content in saved:
-            table.clear()
-            table.update(content)
-        for layer, call in calls:
-            vars(layer)[OWN_CALL] = call
-
-
-def _put_scratch_tensors(layer: nn.Module, path: str, spread: dict[str, Piece]) -> None:
-    for inner_path, inner in layer.named_modules(prefix=path):
-        for name, weight in list(inner.named_parameters(inner_path, recurse=False, remove_duplicate=False)):
-            shape = spread[name].shape if name in spread else weight.shape
-            parameter_table(inner)[name.rpartition(".")[2]] = _scratch(weight, shape)
-        for name, buffer in list(inner.named_buffers(recurse=False)):
-            buffer_table(inner)[name] = buffer.clone()
-
-
-def _scratch(weight: Tensor, shape: torch.Size) -> nn.Parameter:
-    scratch = torch.empty(shape, dtype=weight.dtype, device=weight.device)
-    mark(scratch)
-    return nn.Parameter(scratch, weight.requires_grad)

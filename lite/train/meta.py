@@ -6,8 +6,6 @@ the mark of an unset weight. A load wipes that out. What still has it at the mod
 
 import math
 import zlib
-from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +17,8 @@ from lite.integrations.transformers_hub import initialize_layer, is_pretrained_m
 from lite.pieces import Piece
 from lite.runtime.job import Job
 from lite.seed import borrowed_generators
-from lite.train.initialization import reset_method, set_aside
-from lite.train.unset_weights import follow_loads, is_marked, mark, unset_weights
+from lite.train.scratch import on_scratch_tensors, reset_method, unset_like, whole_shapes
+from lite.train.unset_weights import follow_loads, is_marked, unset_weights
 
 _SEEDS = 1 << 31
 
@@ -40,11 +38,11 @@ class MetaWeights:
     def initialize(self, model: ModelHandle) -> list[str]:
         """Run the initializers where they are needed. Return the weights and buffers that are still unset."""
         unset = unset_weights(model)
-        shapes = {name: piece.shape for name, piece in model.pieces().items()}
+        shapes = whole_shapes(model)
         first_names = {name for name, _ in model.module.named_parameters()}  # a tied weight is drawn once
         for path, layer in model.module.named_modules():
-            names = [name for name, _ in layer.named_parameters(path, recurse=False)]
-            wanted = [name for name in names if name in unset and name in first_names]
+            own = layer.named_parameters(path, recurse=False)
+            wanted = [name for name, _ in own if name in unset and name in first_names]
             if wanted and "lora_" not in path:  # an adapter's start is PEFT's to choose
                 model.load_weights(self._drawn(model.module, path, wanted, shapes))
         buffers = {plain_name(name): buffer for name, buffer in model.module.named_buffers()}
@@ -53,16 +51,13 @@ class MetaWeights:
         return sorted(map(plain_name, remaining)) + unloaded
 
     def _drawn(self, model: nn.Module, path: str, names: list[str], shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
-        """As in a constructor the layer comes first, and then the layers around it, which may change its weights."""
-        seed = zlib.crc32(plain_name(path).encode(), self._seed)
-        with torch.inference_mode(False), torch.no_grad(), set_aside(model), borrowed_generators(seed):
-            _move_to_meta(model, shapes)
-            table = parameter_table(model.get_submodule(path))
-            keys = {name: name.rpartition(".")[2] for name in names}
+        """Values for those of one layer's weights that an initializer sets."""
+        table = parameter_table(model.get_submodule(path))
+        keys = {name: name.rpartition(".")[2] for name in names}
+        with on_scratch_tensors(model, "", shapes, on_meta=True):
             for key in keys.values():
-                table[key] = _unset_like(table[key])
-            for initialize in _initializers(model, path):
-                initialize()
+                table[key] = unset_like(table[key], "cpu")
+            _run_initializers(model, path, zlib.crc32(plain_name(path).encode(), self._seed))
             drawn = {name: table[key].detach() for name, key in keys.items()}
         return {name: weight for name, weight in drawn.items() if not is_marked(Piece.all_of(weight))}
 
@@ -81,7 +76,7 @@ def leave_meta_device(module: nn.Module, job: Job) -> MetaWeights | None:
             continue
         if not (weight.is_floating_point() or weight.is_complex()):
             raise _no_values(name)
-        replacement = _unset_like(weight)
+        replacement = unset_like(weight, "cpu")
         vars(replacement).update(vars(weight))
         torch.utils.swap_tensors(weight, replacement)  # optimizers and tied layers hold the parameter itself
     follow_loads(module)
@@ -111,42 +106,24 @@ def _buffers_after_initializers(
     model: nn.Module, path: str, keys: list[str], fill: int, seed: int
 ) -> dict[str, Tensor]:
     layer = model.get_submodule(path)
-    with torch.no_grad(), set_aside(model), borrowed_generators(seed):
-        _move_to_meta(model, {})
+    with on_scratch_tensors(model, "", {}, on_meta=True):
         for key in keys:
             buffer_table(layer)[key] = torch.full_like(layer.get_buffer(key), fill, device="cpu")
-        for initialize in _initializers(model, path):
-            initialize()
+        _run_initializers(model, path, seed)
         return {key: layer.get_buffer(key) for key in keys}
 
 
-def _initializers(model: nn.Module, path: str) -> list[Callable[[], object]]:
-    """All that may write to the layer at `path`, in the order in which constructors would call them."""
+def _run_initializers(model: nn.Module, path: str, seed: int) -> None:
+    """All that may write to the layer at `path`. As in a constructor it comes first, and then the layers around it."""
     levels = path.split(".") if path else []
     outwards = [model.get_submodule(".".join(levels[:count])) for count in range(len(levels), -1, -1)]
-    found: list[Callable[[], object]] = [
-        getattr(layer, reset_method(layer)) for layer in outwards if reset_method(layer)
-    ]
-    for position, layer in enumerate(outwards):
-        if is_pretrained_model(layer):
-            return found + [partial(initialize_layer, layer, inner) for inner in outwards[: position + 1]]
-    return found
-
-
-def _move_to_meta(model: nn.Module, shapes: dict[str, torch.Size]) -> None:
-    """An initializer then costs nothing and changes nothing, whichever other layers it reaches."""
-    for path, layer in model.named_modules():
-        for name, weight in list(layer.named_parameters(path, recurse=False, remove_duplicate=False)):
-            blank = torch.empty(shapes.get(name, weight.shape), dtype=weight.dtype, device="meta")
-            parameter_table(layer)[name.rpartition(".")[2]] = nn.Parameter(blank, weight.requires_grad)
-        for key, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
-            buffer_table(layer)[key] = torch.empty_like(buffer, device="meta")
-
-
-def _unset_like(weight: Tensor) -> nn.Parameter:
-    values = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
-    mark(values)
-    return nn.Parameter(values, weight.requires_grad)
+    with borrowed_generators(seed):
+        for layer in filter(reset_method, outwards):
+            getattr(layer, reset_method(layer))()
+        owner = next(filter(is_pretrained_model, outwards), None)
+        if owner is not None:
+            for layer in outwards[: outwards.index(owner) + 1]:
+                initialize_layer(owner, layer)
 
 
 def _no_values(name: str) -> MisconfigurationException:
