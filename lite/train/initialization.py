@@ -1,10 +1,10 @@
 """Weights that `init_module(empty_init=True)` left unset get values before their first use, or are refused."""
 
-import traceback
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.adapters.nn import (
-    RESET_METHODS,
     after_own_load,
     forward_hooks,
     on_new_child,
@@ -45,8 +44,6 @@ class SkippedInitializers(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._used = False
-        #: The weights that the model's own code initializes, so that `reset_parameters` would give other values.
-        self._customized = WeakIdKeyDictionary()
         self._last_state: Tensor | None = None
         self._models = 0
 
@@ -81,8 +78,6 @@ class SkippedInitializers(TorchFunctionMode):
             return func(*args, **kwargs)
         self._used = True
         mark(target)
-        if not any(frame.f_code.co_name in RESET_METHODS for frame, _ in traceback.walk_stack(None)):
-            self._customized[target] = True
         return target
 
     def take(self, module: nn.Module, job: Job) -> "UnsetWeights | None":
@@ -97,27 +92,19 @@ class SkippedInitializers(TorchFunctionMode):
         repeated = self._last_state is not None and torch.equal(self._last_state, generators["torch"])
         self._last_state = generators["torch"]
         self._models += 1
-        customized = {plain_name(name) for name, weight in module.named_parameters() if weight in self._customized}
-        return UnsetWeights(generators, self._models if repeated else 0, customized)
+        return UnsetWeights(generators, self._models if repeated else 0, is_note_due=True)
 
 
+@dataclass
 class UnsetWeights:
-    """Gives a model's marked weights their values before its first use. Most often a load has done so by then.
+    """Gives a model's marked weights their values before its first use. Most often a load has done so by then."""
 
-    Args:
-        generators: The state of the random generators at `setup`, which is when Fabric would draw.
-        variant: 0, or a number that makes this model's values differ from those of an earlier one in that state.
-        customized: The names of the weights that the model's own code would have initialized.
-    """
-
-    def __init__(self, generators: dict[str, Any], variant: int, customized: set[str]) -> None:
-        self._generators = generators
-        self._variant = variant
-        self._customized = customized
-
-    def expect_own_initialization(self) -> None:
-        """The script is about to run the model's own initializers, so no note is due about skipping them."""
-        self._customized = set()
+    #: The state of the random generators at `setup`, which is when Fabric would draw.
+    generators: dict[str, Any]
+    #: 0, or a number that makes this model's values differ from those of an earlier one in that state.
+    variant: int
+    #: Whether to say that the model's own initialization was skipped.
+    is_note_due: bool
 
     def initialize(self, model: ModelHandle) -> list[str]:
         """Run `reset_parameters` where it is needed, one layer at a time. Return the weights that are still unset."""
@@ -146,20 +133,20 @@ class UnsetWeights:
         values = {name: weight for name, weight in drawn.items() if not is_marked(Piece.all_of(weight))}
         model.load_weights(values)
         # A script that has replaced the method, as litgpt does, means it to be used.
-        if method not in vars(layer) and not self._customized.isdisjoint(map(plain_name, values)):
+        if values and self.is_note_due and method not in vars(layer):
             model.job.say_once(
-                f"`empty_init=True` skipped {type(model.module).__name__}'s own initialization and no weights were "
-                "loaded, so they come from each layer's `reset_parameters`. To train from scratch, leave it out."
+                f"`empty_init=True` skipped {type(model.module).__name__}'s own initialization, so weights that "
+                "were not loaded come from each layer's `reset_parameters`. To train from scratch, leave it out."
             )
         return set(values)
 
     @contextmanager
     def _drawing(self, job: Job) -> Iterator[None]:
         present = random_state(job.device)
-        undisturbed = torch.equal(present["torch"], self._generators["torch"])
-        set_random_state(self._generators, job.device)
-        if self._variant:
-            seed = zlib.crc32(self._generators["torch"].numpy().tobytes()) + self._variant
+        undisturbed = torch.equal(present["torch"], self.generators["torch"])
+        set_random_state(self.generators, job.device)
+        if self.variant:
+            seed = zlib.crc32(self.generators["torch"].numpy().tobytes()) + self.variant
             torch.default_generator.manual_seed(seed)
             if job.device.type == "cuda":
                 torch.cuda.manual_seed(seed)
@@ -179,7 +166,7 @@ def _initialize_at_first_call(layer: nn.Module, args: Any) -> None:
     names = unset_in_layer(layer)
     if names:
         job = Job.alone(layer.get_parameter(names[0]).device, PrecisionPlugin())
-        unset = UnsetWeights(random_state(job.device), variant=0, customized=set())
+        unset = UnsetWeights(random_state(job.device), variant=0, is_note_due=False)
         remaining = unset.initialize(ModelHandle(layer, job))
         if remaining:
             raise unset_error([f"{type(layer).__name__}.{name}" for name in remaining])

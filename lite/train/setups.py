@@ -70,7 +70,7 @@ class ModelRecord:
     def before_method(self, model: ModelHandle, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A method other than `forward` may compute, or it may be the one that sets the weights."""
         if isinstance(self.unset, UnsetWeights) and "init" in name:  # such as `init_weights`
-            self.unset.expect_own_initialization()
+            self.unset.is_note_due = False
         self.initialize(model)
         self.note_rewrite()
         if self.inputs is not None:
