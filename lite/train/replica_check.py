@@ -48,17 +48,9 @@ class Report:
         """Equal for ranks that agree to the last bit, which is the usual case and needs no more than this."""
         return hashlib.sha256(repr(self).encode()).digest()[:16]
 
-    def matches(self, first: "Report") -> bool:
-        """Whether it differs from rank 0's report by rounding at most."""
-        own = self.flat_weights()
-        firsts = first.flat_weights()
-        if self.steps != first.steps or self.settings.keys() != first.settings.keys() or own.keys() != firsts.keys():
-            return False
-        same_settings = all(_same_setting(first.settings[name], value) for name, value in self.settings.items())
-        return same_settings and all(firsts[key].matches(fingerprint) for key, fingerprint in own.items())
-
-    def flat_weights(self) -> dict[tuple[int, str], Fingerprint]:
-        return {(number, name): found for number, model in self.weights.items() for name, found in model.items()}
+    def names(self) -> tuple[Any, ...]:
+        """What it reports on. A pipeline's stages, for one, have different weights."""
+        return self.settings.keys(), {number: weights.keys() for number, weights in self.weights.items()}
 
 
 class ReplicaCheck:
@@ -114,24 +106,25 @@ class ReplicaCheck:
         if len(set(digests)) == 1 or None in digests:  # None is from a rank that has left the job after an error
             return
         # Machines may round differently at every check. That takes one report to find out, not all ranks'.
-        if channel.reduce(CALL, report.matches(channel.broadcast(CALL, report)), operator.and_):
+        first = channel.broadcast(CALL, report)
+        is_like_first = report.names() == first.names() and not self._problem([first, report], Moment.STEP)
+        if channel.reduce(CALL, is_like_first, operator.and_):
             return
         reports: list[Report] = channel.meet(CALL, report)
-        problem = self._step_problem(reports) or self._setting_problem(reports) or self._weight_problem(reports, moment)
+        problem = self._problem(reports, moment)
         if problem:
             when = moment.value.format(steps=max(other.steps for other in reports))
             raise CollectiveError(f"The ranks have drifted apart, as seen {when}. {problem} {_TURN_OFF}")
 
-    def _step_problem(self, reports: list[Report]) -> str:
-        if len({report.steps for report in reports}) == 1:
-            return ""
-        table = self._job.channel.table([f"{report.steps} steps" for report in reports])
-        return (
-            f"They have taken different numbers of optimizer steps:{table}\nThe usual cause is a step that one rank "
-            "skipped, as after `if loss.isfinite()`. Decide on all ranks together, for instance with `all_reduce`."
-        )
-
-    def _setting_problem(self, reports: list[Report]) -> str:
+    def _problem(self, reports: list[Report], moment: Moment) -> str:
+        """The first difference beyond rounding, or an empty string."""
+        if len({report.steps for report in reports}) > 1:
+            table = _table({rank: f"{report.steps} steps" for rank, report in enumerate(reports)})
+            return (
+                f"They have taken different numbers of optimizer steps:{table}\nThe usual cause is a step that one "
+                "rank skipped, as after `if loss.isfinite()`. Decide on all ranks together, for instance with "
+                "`all_reduce`."
+            )
         for name, values in _columns([report.settings for report in reports]):
             first, *others = values.values()
             if not all(_same_setting(first, other) for other in others):
@@ -140,9 +133,6 @@ class ReplicaCheck:
                     "own loss, or on some ranks only. Reduce the metric first, as in "
                     "`scheduler.step(lite.all_reduce(loss))`, and step on every rank."
                 )
-        return ""
-
-    def _weight_problem(self, reports: list[Report], moment: Moment) -> str:
         for number, by_rank in _columns([report.weights for report in reports]):
             for name, values in _columns([report.weights.get(number, {}) for report in reports]):
                 first, *others = values.values()
