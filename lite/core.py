@@ -325,7 +325,7 @@ class LightningLite(LiteMembers):
         self._lite_runner.require_launch("init_module")
         setups = self._lite_training.setups
         in_files = setups.weight_files.building(bool(empty_init))
-        skipping = setups.skipped_initializers if empty_init else nullcontext()
+        skipping = setups.skipped_initializers.skipping() if empty_init else nullcontext()
         with self._lite_job.precision.init_context(), self.strategy.init_module(empty_init), in_files, skipping:
             yield
 

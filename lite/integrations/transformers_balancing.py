@@ -125,9 +125,7 @@ def _sums(logits: Tensor, top_k: int, attention_mask: Tensor | None) -> Tensor:
     chosen = probabilities.topk(top_k).indices
     probabilities = probabilities.float()
     choices = torch.zeros_like(probabilities).scatter_(1, chosen, 1.0)
-    if attention_mask is None:
-        return torch.stack([choices.sum(0), probabilities.sum(0)])
-    is_real = attention_mask.reshape(-1, 1).to(probabilities)
+    is_real = 1 if attention_mask is None else attention_mask.reshape(-1, 1).to(probabilities)
     return torch.stack([(choices * is_real).sum(0), (probabilities * is_real).sum(0)])
 
 

@@ -169,14 +169,11 @@ class DeferredLogits:
         self._calls = calls
         self._layer = layer
         self._hidden = hidden
-        self._product_dtype = self._dtype = dtype
+        self._product_dtype = self.dtype = dtype
+        self.device = hidden.device
         #: The token of `hidden` that each row of logits belongs to.
         self._positions = torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(hidden.shape[:-1])
         self._transforms: tuple[Transform, ...] = ()
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._dtype
 
     @property
     def shape(self) -> torch.Size:
@@ -185,10 +182,6 @@ class DeferredLogits:
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def device(self) -> torch.device:
-        return self._hidden.device
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -209,7 +202,7 @@ class DeferredLogits:
         *rows, words = torch.empty(self.shape, device="meta").view(*shape).shape
         if words != self.shape[-1]:
             self._refuse("a reshape of the vocabulary")
-        return self._changed(positions=self._positions.reshape(rows))
+        return self._changed(_positions=self._positions.reshape(rows))
 
     reshape = view
 
@@ -224,7 +217,7 @@ class DeferredLogits:
         for part, mask in zip(parts, is_mask, strict=False):
             if not (mask or part is Ellipsis or isinstance(part, (slice, int))):
                 self._refuse("an index that may repeat tokens")
-        return self._changed(positions=self._positions[parts])
+        return self._changed(_positions=self._positions[parts])
 
     __mul__ = __rmul__ = _elementwise(operator.mul)
     __add__ = __radd__ = _elementwise(operator.add)
@@ -261,13 +254,13 @@ class DeferredLogits:
         )
 
     def _then(self, transform: Transform) -> "DeferredLogits":
-        return self._changed(transforms=(*self._transforms, transform))
+        return self._changed(_transforms=(*self._transforms, transform))
 
     def _changed(self, **fields: Any) -> "DeferredLogits":
         if not self._calls.is_deferring:
             self._refuse("a computation")
         changed = copy.copy(self)
-        vars(changed).update({f"_{name}": value for name, value in fields.items()})
+        vars(changed).update(fields)
         return changed
 
     def _cross_entropy(

@@ -25,6 +25,7 @@ from lite.adapters.tensors import has_storage, without_function_overrides
 from lite.collectives.packing import to_bytes
 from lite.errors import MisconfigurationException
 from lite.integrations.transformers_hub import loading_in_one_thread
+from lite.pieces import is_dense
 from lite.runtime.job import Job
 from lite.strategy import Strategy
 from lite.tensors.operators import DESCRIPTIONS, operation_name, tensors_in
@@ -145,8 +146,7 @@ def _storages_in(value: Any) -> list[UntypedStorage]:
 
 
 def _is_plain(value: Any) -> bool:
-    dense = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_quantized
-    return dense and value.is_cpu and has_storage(value)
+    return is_dense(value) and value.is_cpu and has_storage(value)
 
 
 def _is_mapped(storage: UntypedStorage) -> bool:

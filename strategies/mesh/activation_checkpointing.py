@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lite.adapters.tensors import write_count
 from lite.errors import MisconfigurationException
-from lite.integrations.transformers_generation import copy_caches, is_cache
+from lite.integrations.transformers_cache import copy_caches, is_cache
 from lite.precision import PrecisionPlugin
 
 
