@@ -40,6 +40,10 @@ class HalfWeight(nn.Parameter):
 
     owner: "weakref.ref[ShardedParameter]"
 
+    def __new__(cls, *args: Any) -> Any:
+        """A copy is an ordinary parameter."""
+        return nn.Parameter(*args)
+
     @classmethod
     @compiled_only_inline  # a graph of its own would run with this check still on
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,6 +81,7 @@ def keep_in_float32(weights: Sequence[Tensor]) -> None:
             continue
         parameter.job.channel.announce(Topic("forward", f"{parameter.name} in float32", _ADVICE))
         set_own_class(weight, nn.Parameter)
+        del vars(weight)["owner"]
         with without_subclass_overrides():
             _gather_as(parameter, torch.float32, gather(parameter.shard, parameter.job.device))
 

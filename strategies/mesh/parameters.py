@@ -90,7 +90,8 @@ class ShardedParameter:
         stand_for(self.gathered, self.shard)
         if is_4bit(original):  # PEFT knows such a weight by its class
             self.gathered.__class__ = type(original)
-        redirect(self.gathered, self._resolver(ShardedParameter._for_gathered))
+        self.resolve_gathered = self._resolver(ShardedParameter._for_gathered)
+        redirect(self.gathered, self.resolve_gathered)
         self.retire(original)
 
     # Which form is in use
@@ -115,7 +116,6 @@ class ShardedParameter:
     def revive(self, values: Tensor, gradient: Tensor | None) -> None:
         """Put the original back into the model, with whole values."""
         stop_redirecting(self.original)
-        del vars(self.original)["_resolve"]  # a copy or a pickle would take it along
         self.original.data = values
         self.whole_storage = weak_storage(values.untyped_storage())
         self.original.requires_grad_(self.shard.requires_grad)

@@ -31,22 +31,22 @@ class Reference(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         operation = operation_name(func)
-        as_themselves: list[Tensor] = []
+        as_themselves: list[tuple[Tensor, Resolver]] = []
 
         def resolved(tensor: Tensor) -> Tensor:
             target = tensor
             if isinstance(tensor, Reference) and not is_compiler_looking():
                 target = tensor._resolve(operation)
             if isinstance(target, Reference):
-                as_themselves.append(target)
+                as_themselves.append((target, target._resolve))
                 stop_redirecting(target)
             return target
 
         try:
             return func(*map_tensors(resolved, tuple(args)), **map_tensors(resolved, kwargs or {}))
         finally:
-            for tensor in as_themselves:
-                resume_redirecting(tensor)
+            for tensor, resolve in as_themselves:
+                redirect(tensor, resolve)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._resolve("deepcopy"), memo)
@@ -61,18 +61,15 @@ class Reference(Tensor):
 def redirect(parameter: Tensor, resolve: Resolver) -> None:
     """Make it a `Reference`."""
     vars(parameter)["_resolve"] = resolve
-    resume_redirecting(parameter)
+    if not isinstance(parameter, Reference):
+        parameter.__class__ = _reference_class(type(parameter))
 
 
 def stop_redirecting(parameter: Tensor) -> None:
-    """Let it be itself, until `resume_redirecting`."""
+    """Let it be itself again."""
     if isinstance(parameter, Reference):
+        del vars(parameter)["_resolve"]  # a pickle would take it along
         parameter.__class__ = type(parameter).__bases__[-1]
-
-
-def resume_redirecting(parameter: Tensor) -> None:
-    if not isinstance(parameter, Reference):
-        parameter.__class__ = _reference_class(type(parameter))
 
 
 def set_own_class(parameter: Tensor, own_class: type[Tensor]) -> None:

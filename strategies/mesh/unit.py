@@ -15,7 +15,7 @@ from .adapter import FSDPUnit
 from .layout import clear_gradients
 from .output_weights import OutputWeight
 from .parameters import Engine, ShardedParameter
-from .references import resume_redirecting, stop_redirecting
+from .references import redirect, stop_redirecting
 from .side_losses import NODE_OWNERS
 from .unused_parameters import UnusedParameters
 
@@ -200,4 +200,4 @@ class Unit:
 
     def _redirect_gathered(self) -> None:
         for parameter in self.parameters:
-            resume_redirecting(parameter.gathered)
+            redirect(parameter.gathered, parameter.resolve_gathered)

@@ -1,5 +1,7 @@
 """Under a mixed precision, FSDP gathers in half precision what autocast would round, and nothing else."""
 
+import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -49,6 +51,10 @@ def for_its_dtype(block, x):
 def written_to(block, x):
     block.up.weight.data.mul_(0.999)
     return block.up(x)
+
+
+def copied(block, x):
+    return block.up(x) + copy.deepcopy(block.up.bias) + pickle.loads(pickle.dumps(block.down.bias)).sum()
 
 
 def recomputed(block, x):
@@ -108,7 +114,8 @@ def train_plainly(net):
 
 
 USES = {
-    use.__name__: use for use in (plainly, without_autocast, also_for_its_norm, for_its_dtype, written_to, recomputed)
+    use.__name__: use
+    for use in (plainly, without_autocast, also_for_its_norm, for_its_dtype, written_to, copied, recomputed)
 }
 cases = Cases({name: lambda lite, use=use: train(lite, build(use)) for name, use in USES.items()})
 
