@@ -3,9 +3,11 @@
 import gc
 import json
 import re
+import signal
 import sys
 import warnings
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from lite.errors import MisconfigurationException, check_count, invalid_choice
@@ -13,9 +15,20 @@ from lite.precision import precision_name
 from lite.runtime.cluster import Cluster
 from lite.strategy import make_strategy
 
-_UNITS = {"mib": 1 << 20, "gib": 1 << 30, "mb": 10**6, "gb": 10**9}
+_UNITS = {"mi": 1 << 20, "gi": 1 << 30, "m": 10**6, "g": 10**9}
 
 
+@contextmanager
+def _ending_at_ctrl_c() -> Iterator[None]:
+    """There is nothing to clean up, and the tracker's many finalizers would swallow a `KeyboardInterrupt`."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+@_ending_at_ctrl_c()
 def plan(
     model: str,
     devices: int,
@@ -70,8 +83,13 @@ def plan(
     return 0 if search.best else 1
 
 
+def token_count(text: str) -> int:
+    """As in 8192 or 8k, which are the same."""
+    return int(float(text[:-1]) * 1024) if text.lower().endswith("k") else int(text)
+
+
 def _bytes_in(memory: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*) *([mg]i?b)", memory.strip().lower())
+    match = re.fullmatch(r"(\d+\.?\d*) *([mg]i?)b?", memory.strip().lower())
     if match is None or not float(match[1]):
         raise MisconfigurationException(f"`--memory {memory}` must be a size with its unit, such as 80GiB or 24GB.")
     return int(float(match[1]) * _UNITS[match[2]])

@@ -1,6 +1,6 @@
 """What one mesh needs, from a step of each of its stages.
 
-A run of alike blocks is cut short, to three and to four on each stage. At each place in a step, memory and traffic grow
+A run of alike blocks is cut short, to two and to three on each stage. At each place in a step, memory and traffic grow
 by the same amount with every further block, so the two runs give the figures for any depth.
 """
 
@@ -37,9 +37,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": partial(torch.optim.SGD, foreach=True),
     "sgd-momentum": partial(torch.optim.SGD, momentum=0.9, foreach=True),
 }
-_SHORT = 3
-#: Places with the same neighbours among three blocks and among four: before the blocks, then the outer two at each end.
-_SAME_PLACES = ((-1, -1), (0, 0), (1, 1), (1, 2), (2, 3))
+_SHORT = 2
 
 
 @dataclass(frozen=True)
@@ -85,18 +83,35 @@ class _Step(NamedTuple):
 
 
 def estimate(setting: Setting, sizes: Mapping[str, int], checkpointing: bool) -> dict[bool, list[Needs]]:
-    """Each stage's needs, for each value of `keep_logits` that the model takes."""
+    """For each value of `keep_logits` that the model takes, the needs of the stages that may be the fullest."""
     example = setting.example
     stages = _blocks_by_stage(example, sizes.get("pipeline", 1))
     alike = [[block for block in blocks if block in example.alike_blocks] for blocks in stages]
-    run = partial(_run_stages, setting, sizes, checkpointing, stages)
-    if max(map(len, alike)) > 2 * _SHORT + 1:
-        with suppress(IndexError):  # the model counts on having all its blocks
-            shorter = run([block for own in alike for block in own[_SHORT:]])
-            longer = run([block for own in alike for block in own[_SHORT + 1 :]])
-            further = [max(len(own) - _SHORT - 1, 0) for own in alike]
-            return {keeps: list(map(_extrapolated, shorter[keeps], longer[keeps], further)) for keeps in longer}
-    return {keeps: [step.needs for step in steps] for keeps, steps in run([]).items()}
+    measured = [stage for stage in range(len(stages)) if not _is_outdone(stage, stages, alike)]
+
+    run = partial(_run_stages, setting, sizes, checkpointing, stages, measured)
+
+    def beyond(kept: int) -> list[nn.Module]:
+        return [block for stage, own in enumerate(alike) for block in own[kept if stage in measured else 1 :]]
+
+    longest = max(map(len, alike))
+    with suppress(IndexError):  # the model counts on having all its blocks
+        if longest <= 2 * _SHORT + 1:
+            return _needs_of(run(beyond(longest)))
+        shorter, longer = run(beyond(_SHORT)), run(beyond(_SHORT + 1))
+        further = [max(len(alike[stage]) - _SHORT - 1, 0) for stage in measured]
+        return {keeps: list(map(_extrapolated, shorter[keeps], longer[keeps], further)) for keeps in longer}
+    return _needs_of(run([]))
+
+
+def _needs_of(run: dict[bool, list[_Step]]) -> dict[bool, list[Needs]]:
+    return {keeps: [step.needs for step in steps] for keeps, steps in run.items()}
+
+
+def _is_outdone(stage: int, stages: list[list[nn.Module]], alike: list[list[nn.Module]]) -> bool:
+    """True for a middle stage after one with as many such blocks, which has more micro-batches in flight."""
+    is_plain_middle = stage < len(stages) - 1 and stages[stage] == alike[stage]
+    return is_plain_middle and any(len(earlier) >= len(alike[stage]) for earlier in alike[1:stage])
 
 
 def _blocks_by_stage(example: Example, count: int) -> list[list[nn.Module]]:
@@ -107,14 +122,15 @@ def _blocks_by_stage(example: Example, count: int) -> list[list[nn.Module]]:
 
 
 def _extrapolated(shorter: _Step, longer: _Step, further: int) -> Needs:
-    def extended(first: int, second: int) -> int:
-        return second + (second - first) * further
-
     peaks = [longer.needs.peak]
     for segment, peak in shorter.peaks.items():
-        places = [segment._replace(block=there) for here, there in _SAME_PLACES if here == segment.block]
-        peaks += [extended(peak, longer.peaks[place]) for place in places if place in longer.peaks]
-    return Needs(*map(extended, shorter.needs, longer.needs))._replace(peak=max(peaks))
+        # The last block is compared with the last. A middle block stands for the second, and for the last but one.
+        place = segment._replace(block=_SHORT) if segment.block == _SHORT - 1 else segment
+        if place in longer.peaks:
+            middle = longer.peaks.get(place._replace(block=1), 0) if segment.block >= 0 else 0
+            peaks.append(max(longer.peaks[place], middle) + (longer.peaks[place] - peak) * further)
+    totals = [second + (second - first) * further for first, second in zip(shorter.needs, longer.needs, strict=True)]
+    return Needs(*totals)._replace(peak=max(peaks))
 
 
 def _run_stages(
@@ -122,22 +138,24 @@ def _run_stages(
     sizes: Mapping[str, int],
     checkpointing: bool,
     stages: list[list[nn.Module]],
+    measured: list[int],
     dropped: list[nn.Module],
 ) -> dict[bool, list[_Step]]:
     earlier: list[_Step] = []
     letter = None
     for stage in range(len(stages)):
         rank = _Rank(setting, sizes, stage, letter)
-        steps = rank.run(checkpointing, stages, dropped)
+        # The other stages only have to pass a message on.
+        steps = rank.run(checkpointing, stages, dropped, in_flight=len(stages) - stage if stage in measured else 0)
         letter = rank.neighbours.outgoing
-        earlier.append(steps[True])
+        if stage in measured:
+            earlier.append(steps[True])
     return {keeps: [*earlier[:-1], step] for keeps, step in steps.items()}  # only the last stage has logits
 
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
     """Tensors in reference cycles count to the step's end. Otherwise chance would decide, differently at each depth."""
-    gc.collect()
     gc.disable()
     try:
         yield
@@ -155,7 +173,10 @@ class _Rank:
         self._meter = Meter(setting.devices_per_machine)
         self.neighbours = Neighbours(self._meter, letter)
 
-    def run(self, checkpointing: bool, stages: list[list[nn.Module]], dropped: list[nn.Module]) -> dict[bool, _Step]:
+    @_without_collections()
+    def run(
+        self, checkpointing: bool, stages: list[list[nn.Module]], dropped: list[nn.Module], in_flight: int
+    ) -> dict[bool, _Step]:
         """Set the model up, and take a step with each value of `keep_logits`."""
         setting = self._setting
         example = setting.example
@@ -176,7 +197,7 @@ class _Rank:
             own = [block for block in stages[self._stage] if block in example.alike_blocks and block in copies]
             for position, block in enumerate(own):
                 copies[block].register_forward_pre_hook(partial(self._enter_block, position), prepend=True)
-            step = partial(self._step, lite, wrapped, optimizer, meter.memory.total, len(stages) - self._stage)
+            step = partial(self._step, lite, wrapped, optimizer, meter.memory.total, in_flight)
             steps = {True: step()}
             if self._stage == len(stages) - 1 and isinstance(example.batch, Mapping) and "labels" in example.batch:
                 with suppress(MisconfigurationException):  # not every model can do without its logits
@@ -187,7 +208,6 @@ class _Rank:
     def _enter_block(self, position: int, *arguments: Any) -> None:
         self._meter.enter(self._meter.segment._replace(phase="forward", block=position))
 
-    @_without_collections()
     def _step(self, lite: Any, model: Any, optimizer: Any, weights: int, in_flight: int) -> _Step:
         meter = self._meter
         wanted = self._setting.micro_batches_per_rank(self._sizes)
@@ -200,6 +220,7 @@ class _Rank:
 
         batch = copy.deepcopy(self._setting.example.batch)
         state_before = _state_bytes(optimizer)
+        gc.collect(0)  # all that this rank has made is still in the youngest generation
         meter.begin_step()
         for window in lite.accumulate([batch] * count, count, weight=lambda batch: 1):
             lite.forward_backward(window, forward)

@@ -107,6 +107,8 @@ def run_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         args = args[0], _masks_as_indices(args[1])
     operands = tensors_among((args, *kwargs.values()))
     has_values = name in _FACTORIES or not any(map(is_fake, operands))
+    if not (has_values or _schema(operator).result_count):
+        return None, 0
     outcome = _outcome(operator, _described(args), _described(tuple(kwargs.items())), torch.get_default_dtype())
     if has_values and (outcome is None or outcome.is_small):
         return operator(*args, **kwargs), 0
@@ -151,8 +153,11 @@ def _name(operator: Any) -> str:
 
 @cache
 def _reads_no_values(operator: Any) -> bool:
-    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
-    return is_view or operator.namespace == "profiler" or _name(operator) in _WITHOUT_VALUES
+    return (
+        torch.Tag.inplace_view in operator.tags
+        or operator.namespace == "profiler"
+        or _name(operator) in _WITHOUT_VALUES
+    )
 
 
 def _refuse_read_by_model(operation: str) -> None:
@@ -178,7 +183,9 @@ def _described(value: Any) -> Any:
         return _Form(value.shape, value.stride(), value.dtype)
     if isinstance(value, (list, tuple)):
         return tuple(map(_described, value))
-    return _Number(type(value), value) if isinstance(value, (float, bool)) else value
+    if isinstance(value, (float, bool)):
+        return _Number(type(value), math.nan if math.isnan(value) else value)  # a NaN is only found as the same object
+    return value
 
 
 def _replaced(value: Any, kinds: Any, replace: Callable[[Any], Any]) -> Any:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from lite.adapters.tensors import without_function_overrides
 from lite.strategies.common.adapter import next_node_number, node_number
+from lite.strategies.mesh.layout import plain_part
+from lite.tensors.operators import map_tensors
 
 from .adapter import (
     DispatchMode,
@@ -39,6 +41,7 @@ _COLLECTIVES = {
     "alltoall_base_": ("input", "a part directly"),
     "all_to_all_single": ("input", "a part directly"),
 }
+_OPTIMIZER_OPERATORS = ("_foreach_", "_fused_adam")
 
 
 class Segment(NamedTuple):
@@ -91,7 +94,10 @@ class Meter(DispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(map(wraps_other_tensors, types)):
+        if operator.__name__.startswith(_OPTIMIZER_OPERATORS):
+            # An optimizer's step sends nothing, and DTensor would spend half of a plan's time on finding that out.
+            args = map_tensors(plain_part, args)
+        elif any(map(wraps_other_tensors, types)):
             return NotImplemented  # a DTensor comes back with this rank's part
         if is_in_fake_mode():
             return operator(*args, **kwargs)
@@ -99,13 +105,14 @@ class Meter(DispatchMode):  # type: ignore[misc]
             with self:
                 return operator.decompose(*args, **kwargs)
         with without_function_overrides():
+            if operator.is_view:  # most operators are, and they cost nothing
+                return operator(*args, **kwargs)
             if self._first_nodes and (node := running_node()) is not None:
                 self._follow_backward(node_number(node))
             if "c10d" in operator.namespace:
                 self._note_collective(operator.overloadpacket.__name__, by_name(operator, args, kwargs))
             results = self.run(operator, args, kwargs)
-            # A lazy clone shares its memory, and so does a view.
-            if not operator.is_view and operator.__name__ != "_lazy_clone.default":
+            if operator.__name__ != "_lazy_clone.default":  # it shares its memory
                 for tensor in tensors_among(results):
                     self.memory.add(tensor)
                 self.peaks[self.segment] = max(self.peaks.get(self.segment, 0), self.memory.total)

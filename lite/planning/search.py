@@ -64,12 +64,21 @@ class Search:
         return next(filter(self.fits, self.choices), None)
 
     def try_sensible_meshes(self) -> None:
-        """First those that split the model along one axis at most. More axes are combined only until one fits."""
-        self.try_meshes([*_meshes(self.setting, 0), *_meshes(self.setting, 1)])
-        for axes in range(2, len(_model_axes(self.setting)) + 1):
+        """Those with one of the model's axes at most, then each pair of axes once. More only until one fits."""
+        setting = self.setting
+        axes = _model_axes(setting)
+        first = [*_meshes(setting, axes, 0), *_meshes(setting, axes, 1)]
+        self.try_meshes(first)
+        unfit = {entry for sizes in first if mesh_name(sizes) in self.refused for entry in sizes.items()}
+        axes = {name: [size for size in sizes if (name, size) not in unfit] for name, sizes in axes.items()}
+        axes["tensor"] = axes["tensor"][-1:]
+        usual = list(_meshes(setting, {name: sizes[:1] for name, sizes in axes.items()}, 2))
+        self.try_meshes(usual)
+        for count in range(2, len(axes) + 1):
             states = [choice.needs.state for choice in self.choices]
             if self.best is None and min(states, default=0) < USABLE * self.memory:
-                self.try_meshes(list(_meshes(self.setting, axes)), only_checkpointed=True)
+                others = [sizes for sizes in _meshes(setting, axes, count) if sizes not in usual]
+                self.try_meshes(others, only_checkpointed=True)
 
     def try_meshes(self, meshes: list[Sizes], only_checkpointed: bool = False) -> None:
         options = (True,) if only_checkpointed else (False, True)
@@ -99,7 +108,7 @@ class Search:
             each.flops / flops + each.within / _BYTES_WITHIN + each.between / _BYTES_BETWEEN for each in stages
         )
         # A stage of a pipeline idles for as many micro-batches as there are other stages.
-        idle = (len(stages) - 1) / self.setting.micro_batches_per_rank(sizes)
+        idle = (sizes.get("pipeline", 1) - 1) / self.setting.micro_batches_per_rank(sizes)
         fullest = max(stages, key=lambda each: each.peak)
         within = max(each.within for each in stages)
         between = max(each.between for each in stages)
@@ -116,9 +125,8 @@ def mesh_name(sizes: Sizes) -> str:
     return f"mesh:{spelled(sizes, ',')}"
 
 
-def _meshes(setting: Setting, axes: int) -> Iterator[Sizes]:
+def _meshes(setting: Setting, model_axes: dict[str, list[int]], axes: int) -> Iterator[Sizes]:
     """Those that use so many of the model's axes. The other ranks shard, either all together or within a machine."""
-    model_axes = _model_axes(setting)
     for names in combinations(model_axes, axes):
         for chosen in product(*(model_axes[name] for name in names)):
             sizes = dict(zip(names, chosen, strict=True))
@@ -129,7 +137,7 @@ def _meshes(setting: Setting, axes: int) -> Iterator[Sizes]:
             if left_over or 1 in sizes.values() or setting.micro_batches % data_ranks:
                 continue
             shards = [data_ranks]
-            if axes <= 1 and setting.devices_per_machine % inner == 0:
+            if axes <= 1 and "pipeline" not in sizes and setting.devices_per_machine % inner == 0:
                 shards.append(math.gcd(data_ranks, setting.devices_per_machine // inner))
             if axes == 0:
                 shards.append(1)
@@ -147,10 +155,9 @@ def _model_axes(setting: Setting) -> dict[str, list[int]]:
     layers = [layer for root, pattern in expert_patterns(example.model) for layer in layers_matching(pattern, root)]
     experts = expert_count(layers[0]) if layers else 1
     most_stages = min(_MOST_STAGES, len(example.blocks) // _FEWEST_BLOCKS_PER_STAGE)
-    axes = {
+    return {
         "expert": sorted({math.gcd(experts, per_machine), math.gcd(experts, setting.devices)} - {1}),
         "tensor": [count for count in counts if per_machine % count == 0],
         "context": [count for count in counts if tokens // count >= _FEWEST_TOKENS_PER_RANK],
         "pipeline": [count for count in counts if count <= most_stages],
     }
-    return {name: sizes for name, sizes in axes.items() if sizes}

@@ -96,7 +96,9 @@ def test_a_plan_matches_a_real_run(tmp_path, kind, layers, sizes, precision, che
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sizes", "checkpointing"), [({"shard": 2}, True), ({"pipeline": 2}, False)])
+@pytest.mark.parametrize(
+    ("sizes", "checkpointing"), [({"shard": 2}, True), ({"shard": 2}, False), ({"pipeline": 2}, False)]
+)
 def test_a_few_blocks_give_the_figures_of_all(tmp_path, monkeypatch, sizes, checkpointing):
     config = config_of("dense", 18)
     short = planned(config, tmp_path, sizes, "bf16-mixed", checkpointing)
@@ -104,6 +106,17 @@ def test_a_few_blocks_give_the_figures_of_all(tmp_path, monkeypatch, sizes, chec
     whole = planned(config, tmp_path, sizes, "bf16-mixed", checkpointing)
     for keep_logits, stages in whole.items():
         assert short[keep_logits] == [pytest.approx(needs, rel=1e-3) for needs in stages]
+
+
+@pytest.mark.slow
+def test_the_stages_that_are_left_out_need_less(tmp_path, monkeypatch):
+    config = config_of("dense", 10)
+    measured = planned(config, tmp_path, {"pipeline": 5}, devices=5, per_machine=5)[True]
+    monkeypatch.setattr(estimating, "_is_outdone", lambda *arguments: False)
+    stages = planned(config, tmp_path, {"pipeline": 5}, devices=5, per_machine=5)[True]
+    assert len(measured) < len(stages)
+    most_of_each = [max(column) for column in zip(*stages, strict=True)]
+    assert [max(column) for column in zip(*measured, strict=True)] == pytest.approx(most_of_each, rel=1e-3)
 
 
 def test_traffic_is_that_of_a_ring_over_the_machines(tmp_path):

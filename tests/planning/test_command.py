@@ -90,13 +90,18 @@ def test_the_advice_follows_the_memory(plan):
 
 
 @pytest.mark.slow
-def test_axes_are_combined_if_none_fits_alone(plan):
+def test_each_pair_of_axes_is_planned_once_and_more_only_if_nothing_fits(plan):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 4096, "num_attention_heads": 8}
     transformers.MixtralConfig(**sizes, num_hidden_layers=2, num_local_experts=4).save_pretrained("experts")
-    code, out, _ = plan("experts --tokens 1024 --devices 4 --samples 2 --memory 5MiB --json")
+    arguments = "experts --tokens 4k --devices 4 --devices-per-machine 2 --samples 1 --json --memory"
+    pair = "mesh:shard=1,context=2,tensor=2"
+    code, out, _ = plan(f"{arguments} 1G")
+    assert code == 0
+    assert {entry["strategy"] for entry in json.loads(out)["meshes"]} == {pair}
+    code, out, _ = plan(f"{arguments} 5MiB")
     result = json.loads(out)
     assert (code, result["recommended"], result["refused"]) == (1, None, {})
-    assert "mesh:shard=2,expert=2,tensor=2" in [entry["strategy"] for entry in result["meshes"]]
+    assert {entry["strategy"] for entry in result["meshes"]} == {pair, "mesh:shard=1,context=2,expert=2,tensor=2"}
 
 
 @pytest.mark.parametrize(
