@@ -24,6 +24,7 @@ from lite.adapters.patches import patched
 from lite.adapters.tensors import without_function_overrides
 from lite.collectives.stack import user_line
 from lite.errors import MisconfigurationException
+from lite.tensors.operators import written_by
 
 from .adapter import NEEDS_VALUES, grouped_product, new_fake_mode, schema_of, without_dispatch_modes
 
@@ -107,8 +108,11 @@ def run_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         args = args[0], _masks_as_indices(args[1])
     operands = tensors_among((args, *kwargs.values()))
     has_values = name in _FACTORIES or not any(map(is_fake, operands))
-    if not (has_values or _schema(operator).result_count):
-        return None, 0
+    if not has_values:
+        for tensor in written_by(operator, args, kwargs):
+            mark_fake(tensor)
+        if not _schema(operator).result_count:
+            return None, 0
     outcome = _outcome(operator, _described(args), _described(tuple(kwargs.items())), torch.get_default_dtype())
     if has_values and (outcome is None or outcome.is_small):
         return operator(*args, **kwargs), 0

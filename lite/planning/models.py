@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from lite.adapters.patches import patched
 from lite.errors import MisconfigurationException
 from lite.integrations.transformers_configs import example_batch, model_from_config
+from lite.integrations.transformers_loss import loss_in
 from lite.nested import walk
 from lite.strategies.mesh.wrapping import repeated_blocks
+from lite.tensors.operators import tensors_in
 
-from .fake_tensors import mark_fake, tensors_among
+from .fake_tensors import mark_fake
 from .meter import Meter
 
 
@@ -64,9 +66,7 @@ def loss_of(model: Any, batch: Any) -> Tensor:
         output = model(**batch)
     else:
         output = model(*batch) if isinstance(batch, (tuple, list)) else model(batch)
-    if isinstance(output, Mapping):
-        output = output["loss"] if output.get("loss") is not None else list(output.values())
-    for tensor in tensors_among(output):
+    for tensor in tensors_in([loss_in(output), output]):
         return tensor.mean()
     raise MisconfigurationException(f"The model must return its loss or other tensors, but gave {output!r:.60}.")
 
@@ -93,7 +93,7 @@ def _from_function(path: Path, name: str) -> Example:
         patched(sys, "path", lambda folders: [str(path.parent), *folders]),
         patched(sys, "argv", lambda _: [str(path)]),
     ):
-        function = runpy.run_path(str(path)).get(name)
+        function = runpy.run_path(str(path), run_name=path.stem).get(name)
         if not callable(function):
             raise MisconfigurationException(f"{path} has no function `{name}`.")
         result = function()

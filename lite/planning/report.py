@@ -12,6 +12,11 @@ _LEFT_OUT = (
     "Left out: the allocator's overhead, CUDA's context, the buffers of NCCL and of kernels, uneven routing to "
     f"experts, and the first step's checks. So a mesh counts as fitting only within {USABLE:.0%} of the memory."
 )
+_REMARKS = {
+    "pipeline": "A pipeline trains through `lite.accumulate` and `lite.forward_backward`.",
+    "tensor": "The first step checks that `tensor` leaves the model's results as they are. A plan cannot.",
+    "context": "The first step checks that the blocks mix tokens only in attention. A plan cannot.",
+}
 
 
 def as_data(search: Search) -> dict[str, Any]:
@@ -78,14 +83,19 @@ def _advice(search: Search) -> str:
     best = search.best
     if best is None:
         return _what_would_have_to_change(search)
-    strategy = f'"{mesh_name(best.sizes)}"'
+    lines = [f'strategy="{mesh_name(best.sizes)}"']
     if best.checkpointing:
-        blocks = ", ".join(sorted({type(block).__name__ for block in search.setting.example.blocks}))
-        strategy = f"MeshStrategy({spelled(best.sizes, ', ')}, activation_checkpointing_policy={{{blocks}}})"
-    lines = [f"The cheapest that fits needs {best.needs.peak / _GIB:.2f} GiB per rank:", f"  strategy={strategy}"]
+        modules = {type(block).__name__: type(block).__module__ for block in search.setting.example.blocks}
+        policy = f"activation_checkpointing_policy={{{', '.join(modules)}}}"
+        lines = [f"from {module} import {name}" for name, module in modules.items()]
+        lines += [
+            "from lite.strategies import MeshStrategy",
+            f"strategy=MeshStrategy({spelled(best.sizes, ', ')}, {policy})",
+        ]
     if not best.keep_logits:
-        lines.append("  lite.setup(model, optimizer, keep_logits=False)")
-    return "\n".join(lines)
+        lines.append("model, optimizer = lite.setup(model, optimizer, keep_logits=False)")
+    lines += [f"# {remark}" for name, remark in _REMARKS.items() if best.sizes.get(name, 1) > 1]
+    return "\n  ".join([f"The cheapest that fits needs {best.needs.peak / _GIB:.2f} GiB per rank:", *lines])
 
 
 def _what_would_have_to_change(search: Search) -> str:

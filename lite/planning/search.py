@@ -9,6 +9,7 @@ import torch
 from tqdm import tqdm
 
 from lite.errors import MisconfigurationException
+from lite.integrations.transformers_configs import is_plain_transformer_block
 from lite.integrations.transformers_plans import expert_patterns
 from lite.precision import choose_precision, compute_dtype
 from lite.strategies.mesh.expert.plan import expert_count
@@ -61,7 +62,13 @@ class Search:
 
     @property
     def best(self) -> Choice | None:
-        return next(filter(self.fits, self.choices), None)
+        """The cheapest that fits. One that a real run may well refuse comes only after all others."""
+        return min(filter(self.fits, self.choices), key=self._is_doubtful, default=None)
+
+    def _is_doubtful(self, choice: Choice) -> bool:
+        """`context` needs blocks that take positions as arguments and mix tokens only in attention."""
+        blocks = self.setting.example.blocks
+        return choice.sizes.get("context", 1) > 1 and not all(map(is_plain_transformer_block, blocks))
 
     def try_sensible_meshes(self) -> None:
         """Those with one of the model's axes at most, then each pair of axes once. More only until one fits."""

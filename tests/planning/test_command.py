@@ -2,12 +2,15 @@
 
 import gc
 import json
+import textwrap
 
 import pytest
+import torch
 import transformers
 
 from lite.cli import main
-from tests.support import write_script
+from lite.planning.adapter import forget_meshes
+from tests.support import on_ranks, write_script
 
 MODELS = """
 import torch
@@ -47,6 +50,20 @@ def failing():
     return plain(lambda features: features.view(7))
 
 
+class Positional(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+
+    def forward(self, features):
+        positions = torch.arange(features.shape[1]).unsqueeze(1)
+        heads = super().forward(features + positions).unsqueeze(1)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads).squeeze(1)
+
+
+def positional():
+    return nn.Sequential(Positional(), Positional()), torch.randn(1, 4096, 64)
+
+
 def no_batch():
     return Net(id)
 """
@@ -62,6 +79,7 @@ def plan(tmp_path, monkeypatch, capsys):
         code = main(["plan", "--devices", "2", "--memory", "1GiB", *arguments.split()])
         return code, *capsys.readouterr()
 
+    forget_meshes()
     yield run
     gc.unfreeze()
 
@@ -83,7 +101,7 @@ def test_the_advice_follows_the_memory(plan):
     assert 'strategy="mesh:' in out
     assert "tensor=2" in out
     code, out, _ = plan("gpt --tokens 512 --strategy fsdp --memory 200MiB")
-    assert (code, out.splitlines()[-1]) == (0, "  lite.setup(model, optimizer, keep_logits=False)")
+    assert (code, out.splitlines()[-1]) == (0, "  model, optimizer = lite.setup(model, optimizer, keep_logits=False)")
     code, out, _ = plan("gpt --tokens 512 --strategy fsdp --memory 1MiB")
     assert code == 1
     assert out.splitlines()[-1].startswith("Nothing fits")
@@ -102,6 +120,42 @@ def test_each_pair_of_axes_is_planned_once_and_more_only_if_nothing_fits(plan):
     result = json.loads(out)
     assert (code, result["recommended"], result["refused"]) == (1, None, {})
     assert {entry["strategy"] for entry in result["meshes"]} == {pair, "mesh:shard=1,context=2,expert=2,tensor=2"}
+
+
+def train_as_advised(lite, config, setup):
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    names = {"lite": lite, "model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    exec(setup, names)
+    ids = torch.ones(1, 64, dtype=torch.int64)
+    for window in lite.accumulate([{"input_ids": ids, "labels": ids}] * 2, 2):
+        loss = lite.forward_backward(window, lambda batch: names["model"](**batch).loss)
+        names["optimizer"].step()
+    return loss.isfinite().item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["fsdp", "mesh:tensor=2", "mesh:context=2", "mesh:pipeline=2"])
+def test_the_advice_runs_as_it_is_pasted(plan, mesh):
+    sizes = {"hidden_size": 32, "intermediate_size": 256, "vocab_size": 2048, "num_attention_heads": 4}
+    config = transformers.Qwen2Config(**sizes, num_key_value_heads=2, num_hidden_layers=4)
+    config.save_pretrained("qwen")
+    arguments = f"qwen --tokens 2k --strategy {mesh} --precision 32 --json"
+    least = min(entry["peak"] for entry in json.loads(plan(arguments)[1])["meshes"])
+    advice = json.loads(plan(f"{arguments} --memory {least / 0.899 / 1e6}MB")[1])["advice"]
+    strategy, setup = textwrap.dedent(advice.partition("\n")[2]).split("\nmodel, ")
+    names = {}
+    exec(strategy, names)
+    assert names["strategy"].activation_checkpointing_policy
+    names["strategy"].start_method = "fork"
+    assert on_ranks(train_as_advised, config, f"model, {setup}", strategy=names["strategy"]) == [True, True]
+
+
+@pytest.mark.slow
+def test_context_is_the_last_resort_for_blocks_that_a_real_run_may_refuse(plan):
+    meshes = "--strategy mesh:context=2 --strategy mesh:pipeline=2"
+    result = json.loads(plan(f"models.py:positional {meshes} --samples 1 --precision 32 --json")[1])
+    assert "context" in result["meshes"][0]["strategy"]
+    assert "pipeline" in result["recommended"]["strategy"]
 
 
 @pytest.mark.parametrize(
