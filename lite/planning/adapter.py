@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -53,19 +53,14 @@ _CLEAR_NATIVE_CACHE = "_clear_DTensor_sharding_propagator_cache"
 _CPU = torch.device("cpu")
 
 
-class Schema(NamedTuple):
-    """What an operator declares."""
-
-    arguments: list[str]
-    #: The names of the arguments that it writes to.
-    written: list[str]
-    result_count: int
+def by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of a call, as keywords."""
+    return {argument.name: value for argument, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
 
 
-def schema_of(operator: Any) -> Schema:
-    arguments = operator._schema.arguments
-    written = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
-    return Schema([argument.name for argument in arguments], written, len(operator._schema.returns))
+@cache
+def result_count(operator: Any) -> int:
+    return len(operator._schema.returns)
 
 
 @cache
@@ -74,7 +69,8 @@ def is_composite(operator: Any) -> bool:
     return bool(operator._can_decompose())
 
 
-def new_fake_mode() -> Any:
+@cache
+def fake_mode() -> Any:
     return FakeTensorMode(allow_fallback_kernels=False)
 
 

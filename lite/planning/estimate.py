@@ -25,7 +25,7 @@ from lite.strategies.mesh.layout import local_gradients, plain_part
 from lite.strategies.mesh.pipeline.stages import cut_into_stages
 from lite.train.deferred_logits import defer_logits
 
-from .fake_job import Letter, Neighbours, fake_job
+from .fake_job import Neighbours, fake_job
 from .fake_tensors import refusing_reads
 from .meter import Meter, Segment
 from .models import Example, loss_of
@@ -84,41 +84,16 @@ class _Step(NamedTuple):
 
 def estimate(setting: Setting, sizes: Mapping[str, int], checkpointing: bool) -> dict[bool, list[Needs]]:
     """For each value of `keep_logits` that the model takes, the needs of the stages that may be the fullest."""
-    example = setting.example
-    stages = _blocks_by_stage(example, sizes.get("pipeline", 1))
-    alike = [[block for block in blocks if block in example.alike_blocks] for blocks in stages]
-    measured = [stage for stage in range(len(stages)) if not _is_outdone(stage, stages, alike)]
-
-    run = partial(_run_stages, setting, sizes, checkpointing, stages, measured)
-
-    def beyond(kept: int) -> list[nn.Module]:
-        return [block for stage, own in enumerate(alike) for block in own[kept if stage in measured else 1 :]]
-
-    longest = max(map(len, alike))
-    with suppress(IndexError):  # the model counts on having all its blocks
-        if longest <= 2 * _SHORT + 1:
-            return _needs_of(run(beyond(longest)))
-        shorter, longer = run(beyond(_SHORT)), run(beyond(_SHORT + 1))
-        further = [max(len(alike[stage]) - _SHORT - 1, 0) for stage in measured]
-        return {keeps: list(map(_extrapolated, shorter[keeps], longer[keeps], further)) for keeps in longer}
-    return _needs_of(run([]))
-
-
-def _needs_of(run: dict[bool, list[_Step]]) -> dict[bool, list[Needs]]:
-    return {keeps: [step.needs for step in steps] for keeps, steps in run.items()}
-
-
-def _is_outdone(stage: int, stages: list[list[nn.Module]], alike: list[list[nn.Module]]) -> bool:
-    """True for a middle stage after one with as many such blocks, which has more micro-batches in flight."""
-    is_plain_middle = stage < len(stages) - 1 and stages[stage] == alike[stage]
-    return is_plain_middle and any(len(earlier) >= len(alike[stage]) for earlier in alike[1:stage])
-
-
-def _blocks_by_stage(example: Example, count: int) -> list[list[nn.Module]]:
-    if count == 1:
-        return [example.blocks]
-    parts = cut_into_stages(example.model, count, None).parts
-    return [[block for block, part in parts.items() if part.block_stage == stage] for stage in range(count)]
+    mesh = _Mesh(setting, sizes, checkpointing)
+    longest = max(map(len, mesh.alike))
+    kept = longest if longest <= 2 * _SHORT + 1 else _SHORT + 1
+    try:
+        longer = mesh.run(mesh.blocks_beyond(kept))
+        shorter = mesh.run(mesh.blocks_beyond(_SHORT)) if kept < longest else longer
+    except IndexError:  # the model counts on having all its blocks
+        shorter = longer = mesh.run(dropped=[])
+    further = [len(mesh.alike[stage][kept:]) for stage in mesh.measured]
+    return {keeps: list(map(_extrapolated, shorter[keeps], longer[keeps], further)) for keeps in longer}
 
 
 def _extrapolated(shorter: _Step, longer: _Step, further: int) -> Needs:
@@ -133,26 +108,6 @@ def _extrapolated(shorter: _Step, longer: _Step, further: int) -> Needs:
     return Needs(*totals)._replace(peak=max(peaks))
 
 
-def _run_stages(
-    setting: Setting,
-    sizes: Mapping[str, int],
-    checkpointing: bool,
-    stages: list[list[nn.Module]],
-    measured: list[int],
-    dropped: list[nn.Module],
-) -> dict[bool, list[_Step]]:
-    earlier: list[_Step] = []
-    letter = None
-    for stage in range(len(stages)):
-        rank = _Rank(setting, sizes, stage, letter)
-        # The other stages only have to pass a message on.
-        steps = rank.run(checkpointing, stages, dropped, in_flight=len(stages) - stage if stage in measured else 0)
-        letter = rank.neighbours.outgoing
-        if stage in measured:
-            earlier.append(steps[True])
-    return {keeps: [*earlier[:-1], step] for keeps, step in steps.items()}  # only the last stage has logits
-
-
 @contextmanager
 def _without_collections() -> Iterator[None]:
     """Tensors in reference cycles count to the step's end. Otherwise chance would decide, differently at each depth."""
@@ -163,53 +118,75 @@ def _without_collections() -> Iterator[None]:
         gc.enable()
 
 
-class _Rank:
-    """The first rank of one stage. Where parts are uneven, it has the largest."""
+class _Mesh:
+    """Runs the first rank of each stage. Where parts are uneven, it has the largest."""
 
-    def __init__(self, setting: Setting, sizes: Mapping[str, int], stage: int, letter: Letter | None) -> None:
+    def __init__(self, setting: Setting, sizes: Mapping[str, int], checkpointing: bool) -> None:
         self._setting = setting
         self._sizes = sizes
-        self._stage = stage
-        self._meter = Meter(setting.devices_per_machine)
-        self.neighbours = Neighbours(self._meter, letter)
+        example = setting.example
+        self._policy = set(map(type, example.blocks)) if checkpointing else None
+        #: The blocks of each stage.
+        self._stages = [example.blocks]
+        if (count := sizes.get("pipeline", 1)) > 1:
+            parts = cut_into_stages(example.model, count, None).parts
+            self._stages = [[block for block in parts if parts[block].block_stage == stage] for stage in range(count)]
+        self.alike = [[block for block in blocks if block in example.alike_blocks] for blocks in self._stages]
+        #: The other stages only have to pass a message on.
+        self.measured = [stage for stage in range(count) if not self._is_outdone(stage)]
+
+    def _is_outdone(self, stage: int) -> bool:
+        """True for a middle stage after one with as many such blocks, which has more micro-batches in flight."""
+        blocks = self._stages[stage]
+        is_plain_middle = stage < len(self._stages) - 1 and blocks == self.alike[stage]
+        return is_plain_middle and any(len(earlier) >= len(blocks) for earlier in self.alike[1:stage])
+
+    def blocks_beyond(self, kept: int) -> list[nn.Module]:
+        return [block for stage, own in enumerate(self.alike) for block in own[kept if stage in self.measured else 1 :]]
+
+    def run(self, dropped: list[nn.Module]) -> dict[bool, list[_Step]]:
+        earlier: list[_Step] = []
+        letter = None
+        for stage in range(len(self._stages)):
+            neighbours = Neighbours(Meter(self._setting.devices_per_machine), letter)
+            steps = self._run_stage(stage, neighbours, dropped)
+            letter = neighbours.outgoing
+            if stage in self.measured:
+                earlier.append(steps[True])
+        return {keeps: [*earlier[:-1], step] for keeps, step in steps.items()}  # only the last stage has logits
 
     @_without_collections()
-    def run(
-        self, checkpointing: bool, stages: list[list[nn.Module]], dropped: list[nn.Module], in_flight: int
-    ) -> dict[bool, _Step]:
+    def _run_stage(self, stage: int, neighbours: Neighbours, dropped: list[nn.Module]) -> dict[bool, _Step]:
         """Set the model up, and take a step with each value of `keep_logits`."""
         setting = self._setting
         example = setting.example
-        meter = self._meter
+        stages = self._stages
+        meter = neighbours.meter
         with meter:
             model, copies = example.copy_without(dropped)
         names = {layer: name for name, layer in model.named_modules()}
         strategy = MeshStrategy(
             **{"shard": 1, **self._sizes},
             pipeline_cuts=[names[copies[blocks[0]]] for blocks in stages[1:]] or None,
-            activation_checkpointing_policy=set(map(type, example.blocks)) if checkpointing else None,
+            activation_checkpointing_policy=self._policy,
         )
-        cluster = Cluster(setting.devices, self._stage * setting.devices // len(stages))
-        job = fake_job(strategy, setting.precision, cluster, self.neighbours)
+        cluster = Cluster(setting.devices, stage * setting.devices // len(stages))
+        job = fake_job(strategy, setting.precision, cluster, neighbours)
         with job as lite, meter, meter.memory.following_resizes(), refusing_reads():
             optimizer = OPTIMIZERS[setting.optimizer](weight for weight in model.parameters() if weight.requires_grad)
             wrapped, optimizer = lite.setup(model, optimizer)
-            own = [block for block in stages[self._stage] if block in example.alike_blocks and block in copies]
-            for position, block in enumerate(own):
-                copies[block].register_forward_pre_hook(partial(self._enter_block, position), prepend=True)
-            step = partial(self._step, lite, wrapped, optimizer, meter.memory.total, in_flight)
+            for position, block in enumerate(block for block in self.alike[stage] if block in copies):
+                copies[block].register_forward_pre_hook(partial(meter.enter_block, position), prepend=True)
+            in_flight = len(stages) - stage if stage in self.measured else 0
+            step = partial(self._step, meter, lite, wrapped, optimizer, meter.memory.total, in_flight)
             steps = {True: step()}
-            if self._stage == len(stages) - 1 and isinstance(example.batch, Mapping) and "labels" in example.batch:
+            if stage == len(stages) - 1 and isinstance(example.batch, Mapping) and "labels" in example.batch:
                 with suppress(MisconfigurationException):  # not every model can do without its logits
                     defer_logits(lite._lite_training.find_model(model))
                     steps[False] = step()
         return steps
 
-    def _enter_block(self, position: int, *arguments: Any) -> None:
-        self._meter.enter(self._meter.segment._replace(phase="forward", block=position))
-
-    def _step(self, lite: Any, model: Any, optimizer: Any, weights: int, in_flight: int) -> _Step:
-        meter = self._meter
+    def _step(self, meter: Meter, lite: Any, model: Any, optimizer: Any, weights: int, in_flight: int) -> _Step:
         wanted = self._setting.micro_batches_per_rank(self._sizes)
         count = min(wanted, in_flight + 1)  # the last of these meets the gradients of the first
         numbers = iter(range(count))

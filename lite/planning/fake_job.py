@@ -43,6 +43,10 @@ _CPU = torch.device("cpu")
 Letter = tuple[bytes, list[Form]]
 
 
+def _skipped(*arguments: Any) -> None:
+    pass
+
+
 class Neighbours:
     """Stands in for a stage's links. The stages are planned in order, so each gets what the one before has sent.
 
@@ -61,13 +65,9 @@ class Neighbours:
     def connect(self, job: Job) -> Any:
         ranks = job.mesh.ranks_along("pipeline")
         stage = job.mesh.index("pipeline")
-        earlier = later = None
-        if stage > 0:
-            earlier = _Link(self, ranks[stage - 1 : stage + 1], is_to_later=False)
-        if stage + 1 < len(ranks):
-            later = _Link(self, ranks[stage : stage + 2], is_to_later=True)
-        links: list[Any] = [earlier, later, later, earlier]
-        return Links(*links)
+        earlier: Any = _Link(self, ranks[stage - 1 : stage + 1], is_to_later=False) if stage > 0 else None
+        later: Any = _Link(self, ranks[stage : stage + 2], is_to_later=True) if stage + 1 < len(ranks) else None
+        return Links(earlier, later, later, earlier)
 
 
 class _Link:
@@ -101,34 +101,22 @@ class _Link:
     def finish_sending(self) -> None:
         self._sending.clear()
 
-    def expect(self) -> None:
-        pass
-
-    def send_tensors(self) -> None:
-        pass
-
-
-class _Joined(Launcher):
-    def join(self) -> None:
-        pass
-
-
-class _NoNotes(Notes):
-    def say_once(self, message: str) -> None:
-        pass
+    expect = send_tensors = _skipped
 
 
 @contextmanager
 def fake_job(strategy: Strategy, precision: str, cluster: Cluster, neighbours: Neighbours) -> Iterator[Any]:
     """Yields the `LightningLite` of that rank."""
     plugin = choose_precision(precision, "cpu")
-    job = Job(Membership(cluster), (_CPU,), plugin, timeout=1800, check_replicas=False, notes=_NoNotes())
+    job = Job(Membership(cluster), (_CPU,), plugin, timeout=1800, check_replicas=False, notes=Notes())
     strategy.job = job
     strategy.validate()
     job.membership.arrange(strategy.axes(cluster), job.timeout)
-    launcher = _Joined(job, None, True, strategy.axes)
+    launcher = Launcher(job, None, True, strategy.axes)
     replacements: list[tuple[Any, str, Any]] = [
         (core, "resolve", lambda arguments: (job, strategy, launcher)),
+        (Launcher, "join", _skipped),
+        (Notes, "say_once", _skipped),
         (Runner, "watch_training", _skipped),
         (Channel, "_post", _meet_alike_ranks),
         (shares, "counts_its_samples", lambda job: True),  # or a stage before the last would hear of no samples
@@ -150,10 +138,6 @@ def fake_job(strategy: Strategy, precision: str, cluster: Cluster, neighbours: N
         stack.callback(job.patches.release)
         job.join(cluster, Channel(dist.group.WORLD))
         yield core.LightningLite()
-
-
-def _skipped(*arguments: Any) -> None:
-    pass
 
 
 def _must_attend(name: str, copy: Any, *arguments: Any) -> bool:

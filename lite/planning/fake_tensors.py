@@ -7,11 +7,10 @@ positions or labels takes the path of a real run.
 """
 
 import inspect
-import math
 import mmap
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -24,9 +23,9 @@ from lite.adapters.patches import patched
 from lite.adapters.tensors import without_function_overrides
 from lite.collectives.stack import user_line
 from lite.errors import MisconfigurationException
-from lite.tensors.operators import written_by
+from lite.tensors.operators import FACTORIES, map_tensors, tensors_in, written_by
 
-from .adapter import NEEDS_VALUES, grouped_product, new_fake_mode, schema_of, without_dispatch_modes
+from .adapter import NEEDS_VALUES, by_name, fake_mode, grouped_product, result_count, without_dispatch_modes
 
 _FAKE = "lite_is_fake"
 #: The most elements of a result that is really computed.
@@ -39,8 +38,6 @@ _LARGEST_ALLOCATION = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 #: They look at no values, though their schemas do not say so.
 _WITHOUT_VALUES = {"is_set_to", "is_same_size", "_lazy_clone", "_unsafe_view", "unsafe_split", "resize_", "set_"}
-#: They take only a shape, a dtype or a device from their tensor.
-_FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "empty_like", "zeros_like", "ones_like", "full_like"}
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
@@ -48,31 +45,20 @@ class ValuesNeeded(MisconfigurationException):
     """The model has read values that depend on its weights."""
 
 
-class _Form(NamedTuple):
-    """A tensor without its values."""
-
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-
-
-class _Number(NamedTuple):
-    """A number with its type, since 1 and 1.0 are equal but may give different dtypes."""
-
-    kind: type
-    value: float
-
-
-class _Operand(NamedTuple):
-    """A result that is one of the operator's own tensors."""
-
-    position: int
-
-
 class _Outcome(NamedTuple):
+    """A call on torch's fake tensors."""
+
     results: Any
+    #: By its id, the position of each operand. A result may be one of them.
+    positions: dict[int, int]
     is_small: bool
     flops: int
+
+
+#: It saves a look at the long lists of an optimizer's step.
+_NO_RESULTS = _Outcome(None, {}, is_small=False, flops=0)
+#: By the description of a call. None for one that needs values.
+_outcomes: dict[tuple[Any, str], _Outcome | None] = {}
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -81,19 +67,6 @@ def is_fake(tensor: Tensor) -> bool:
 
 def mark_fake(tensor: Tensor) -> None:
     setattr(tensor.untyped_storage(), _FAKE, True)
-
-
-def tensors_among(value: Any) -> list[Tensor]:
-    """The tensors in an operator's arguments or results."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value if isinstance(item, (Tensor, list, tuple)) for tensor in tensors_among(item)]
-    return []
-
-
-def by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(_schema(operator).arguments, args, strict=False)) | kwargs
 
 
 def run_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, int]:
@@ -106,27 +79,26 @@ def run_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return results, 0
     if name == "index" and is_fake(args[0]):
         args = args[0], _masks_as_indices(args[1])
-    operands = tensors_among((args, *kwargs.values()))
-    has_values = name in _FACTORIES or not any(map(is_fake, operands))
-    if not has_values:
-        for tensor in written_by(operator, args, kwargs):
-            mark_fake(tensor)
-        if not _schema(operator).result_count:
-            return None, 0
-    outcome = _outcome(operator, _described(args), _described(tuple(kwargs.items())), torch.get_default_dtype())
+    operands = list(tensors_in((args, kwargs)))
+    has_values = name in FACTORIES or not any(map(is_fake, operands))
+    outcome = _cached_outcome(operator, args, kwargs) if has_values or result_count(operator) else _NO_RESULTS
     if has_values and (outcome is None or outcome.is_small):
         return operator(*args, **kwargs), 0
     if outcome is None:
         _refuse_read_by_model(str(operator))
         if name == "equal":  # this may be of two whole weights
             return True, 0
-        return operator(*_replaced(args, Tensor, torch.zeros_like), **kwargs), 0
-    for argument in _schema(operator).written:
-        for tensor in tensors_among(by_name(operator, args, kwargs).get(argument)):
-            mark_fake(tensor)
-    results = _replaced(outcome.results, (_Form, _Operand), lambda result: _made(result, operands))
+        return operator(*map_tensors(torch.zeros_like, args), **kwargs), 0
+    for tensor in written_by(operator, args, kwargs):
+        mark_fake(tensor)
+
+    def made(result: Tensor) -> Tensor:
+        position = outcome.positions.get(id(result))
+        return _untouched_like(result) if position is None else operands[position]
+
+    results = map_tensors(made, outcome.results)
     if name == "topk" and results[1].numel() <= _MOST_INTEGERS:
-        results = results[0], _even_choices(by_name(operator, args, kwargs), results[1].shape)
+        results = results[0], _even_choices(args[0], results[1], by_name(operator, args, kwargs).get("dim", -1))
     return results, outcome.flops
 
 
@@ -145,9 +117,6 @@ def refusing_reads() -> Iterator[None]:
 
     with patched(Tensor, "tolist", guarded), patched(Tensor, "numpy", guarded):
         yield
-
-
-_schema = cache(schema_of)
 
 
 @cache
@@ -181,62 +150,34 @@ def _refuse_read_by_model(operation: str) -> None:
         )
 
 
-def _described(value: Any) -> Any:
-    """An argument as a key for the cache."""
-    if isinstance(value, Tensor):
-        return _Form(value.shape, value.stride(), value.dtype)
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_described, value))
-    if isinstance(value, (float, bool)):
-        return _Number(type(value), math.nan if math.isnan(value) else value)  # a NaN is only found as the same object
-    return value
+def _cached_outcome(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Outcome | None:
+    forms = map_tensors(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), (args, kwargs))
+    call = operator, f"{forms} {torch.get_default_dtype()}"  # as text, 1 and 1.0 differ and two NaNs do not
+    if call not in _outcomes:
+        _outcomes[call] = _outcome(operator, args, kwargs)
+    return _outcomes[call]
 
 
-def _replaced(value: Any, kinds: Any, replace: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kinds):
-        return replace(value)
-    if isinstance(value, (list, tuple)):
-        return type(value)(_replaced(item, kinds, replace) for item in value)
-    return value
-
-
-@cache
-def _outcome(operator: Any, args: Any, keywords: Any, default_dtype: torch.dtype) -> _Outcome | None:
-    """What torch's fake tensors make of a call, or None if it needs values."""
-    operands: list[Tensor] = []
-
-    def as_argument(part: _Form | _Number) -> Any:
-        if isinstance(part, _Number):
-            return part.value
-        operands.append(torch.empty_strided(part.shape, part.stride, dtype=part.dtype, device="cpu"))
-        return operands[-1]
-
-    def as_result(tensor: Tensor) -> _Form | _Operand:
-        positions = [position for position, operand in enumerate(operands) if operand is tensor]
-        return _Operand(positions[0]) if positions else _Form(tensor.shape, tensor.stride(), tensor.dtype)
-
-    with without_dispatch_modes(), _fake_mode():
-        args, keywords = _replaced((args, keywords), (_Form, _Number), as_argument)
+def _outcome(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Outcome | None:
+    name = _name(operator)
+    with without_dispatch_modes(), fake_mode():
+        args, kwargs = map_tensors(_empty_like, (args, kwargs))
         try:
-            results = _SHAPE_FUNCTIONS.get(_name(operator), operator)(*args, **dict(keywords))
+            results = (_grouped_product if name == "_grouped_mm" else operator)(*args, **kwargs)
         except NEEDS_VALUES:
             return None
-    sized = tensors_among(results) + ([] if _name(operator) in _FACTORIES else operands)
+    operands = list(tensors_in((args, kwargs)))
+    positions = {id(operand): position for position, operand in enumerate(operands)}
+    sized = tensors_in(results if name in FACTORIES else (results, operands))
     is_small = all(
         tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS) for tensor in sized
     )
-    return _Outcome(_replaced(results, Tensor, as_result), is_small, _flops(operator, args, dict(keywords), results))
-
-
-_fake_mode = cache(new_fake_mode)
+    return _Outcome(results, positions, is_small, _flops(operator, args, kwargs, results))
 
 
 def _grouped_product(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch's shape function for the experts' product takes only bf16, though the kernel takes any float."""
     return grouped_product(left.bfloat16(), right.bfloat16(), *args, **kwargs).to(left.dtype)
-
-
-_SHAPE_FUNCTIONS = {"_grouped_mm": _grouped_product}
 
 
 def _flops(operator: Any, args: Any, kwargs: dict[str, Any], results: Any) -> int:
@@ -252,28 +193,27 @@ def _flops(operator: Any, args: Any, kwargs: dict[str, Any], results: Any) -> in
     return 0 if formula is None else int(formula(*args, **kwargs, out_val=results))
 
 
-def _made(result: _Form | _Operand, operands: list[Tensor]) -> Tensor:
-    if isinstance(result, _Operand):
-        return operands[result.position]
-    elements = math.prod(result.shape)
-    if elements * result.dtype.itemsize < _LARGEST_ALLOCATION:
-        tensor = torch.empty_strided(result.shape, result.stride, dtype=result.dtype, device="cpu")
+def _empty_like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+
+
+def _untouched_like(form: Tensor) -> Tensor:
+    """What this module calls a fake tensor, for one of torch's."""
+    if form.nbytes < _LARGEST_ALLOCATION:
+        tensor = _empty_like(form)
     else:
-        pages = mmap.mmap(-1, elements * result.dtype.itemsize, mmap.MAP_PRIVATE | _NO_RESERVE)
-        tensor = torch.frombuffer(pages, dtype=result.dtype).as_strided(result.shape, result.stride).detach()
-    if elements <= _MOST_ZEROS:
+        pages = mmap.mmap(-1, form.nbytes, mmap.MAP_PRIVATE | _NO_RESERVE)
+        tensor = torch.frombuffer(pages, dtype=form.dtype).as_strided(form.shape, form.stride()).detach()
+    if form.numel() <= _MOST_ZEROS:
         tensor.zero_()
     mark_fake(tensor)
     return tensor
 
 
-def _even_choices(arguments: dict[str, Any], shape: torch.Size) -> Tensor:
-    """The indices of a `topk` that chooses all entries equally often, as a router does at best."""
-    scores: Tensor = arguments["self"]
-    dimension: int = arguments.get("dim", -1)
-    rows = torch.empty(shape, dtype=torch.int64, device="cpu").movedim(dimension, -1).shape
-    choices = torch.arange(math.prod(rows), device="cpu") % scores.shape[dimension]
-    return choices.view(rows).movedim(-1, dimension).contiguous()
+def _even_choices(scores: Tensor, indices: Tensor, dimension: int) -> Tensor:
+    """Indices for a `topk` that choose all entries equally often, as a router does at best."""
+    choices = torch.arange(indices.numel(), device="cpu") % scores.shape[dimension]
+    return choices.view(indices.movedim(dimension, -1).shape).movedim(-1, dimension).contiguous()
 
 
 def _masks_as_indices(indices: list[Tensor | None]) -> list[Tensor | None]:

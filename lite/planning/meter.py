@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
 
 from lite.adapters.tensors import without_function_overrides
 from lite.strategies.common.adapter import next_node_number, node_number
 from lite.strategies.mesh.layout import plain_part
-from lite.tensors.operators import map_tensors
+from lite.tensors.operators import map_tensors, tensors_in
 
 from .adapter import (
     DispatchMode,
     LiveMemory,
+    by_name,
     finished_work,
     group_in,
     is_composite,
     is_in_fake_mode,
+    result_count,
     running_node,
-    schema_of,
     wraps_other_tensors,
 )
-from .fake_tensors import by_name, is_fake, mark_fake, run_operator, tensors_among
+from .fake_tensors import is_fake, mark_fake, run_operator
 
 #: For each collective, the argument that is counted, and how much of it a rank sends for each other rank. All but an
 #: all-to-all go round a ring.
@@ -81,6 +81,10 @@ class Meter(DispatchMode):  # type: ignore[misc]
         self._first_nodes.append(next_node_number())
         self._segments.append(segment._replace(phase="backward"))
 
+    def enter_block(self, position: int, *arguments: Any) -> None:
+        """A forward pre-hook."""
+        self.enter(self.segment._replace(phase="forward", block=position))
+
     def note_sent(self, size: float, ranks: Sequence[int], is_ring: bool) -> None:
         """A ring leaves each machine once, so the mean over its ranks is counted."""
         machines = len({rank // self._devices_per_machine for rank in ranks})
@@ -113,7 +117,7 @@ class Meter(DispatchMode):  # type: ignore[misc]
                 self._note_collective(operator.overloadpacket.__name__, by_name(operator, args, kwargs))
             results = self.run(operator, args, kwargs)
             if operator.__name__ != "_lazy_clone.default":  # it shares its memory
-                for tensor in tensors_among(results):
+                for tensor in tensors_in(results):
                     self.memory.add(tensor)
                 self.peaks[self.segment] = max(self.peaks.get(self.segment, 0), self.memory.total)
         return results
@@ -121,11 +125,10 @@ class Meter(DispatchMode):  # type: ignore[misc]
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator.namespace == "c10d":
             return _echo(operator, args)
-        if any(tensor.is_meta for tensor in args if isinstance(tensor, Tensor)) or str(kwargs.get("device")) == "meta":
+        if any(tensor.is_meta for tensor in tensors_in(args)) or str(kwargs.get("device")) == "meta":
             return operator(*args, **kwargs)
         results, flops = run_operator(operator, args, kwargs)
-        if flops:
-            self.costs[self.segment.micro_batch]["flops"] += flops
+        self.costs[self.segment.micro_batch]["flops"] += flops
         return results
 
     def _follow_backward(self, number: int) -> None:
@@ -137,19 +140,19 @@ class Meter(DispatchMode):  # type: ignore[misc]
             return
         argument, way = _COLLECTIVES[name]
         ranks = dist.get_process_group_ranks(group_in(arguments))
-        size = sum(tensor.nbytes for tensor in tensors_among(arguments[argument]))
+        size = sum(tensor.nbytes for tensor in tensors_in(arguments[argument]))
         to_each = {"whole": size, "twice a part": 2 * size / len(ranks)}.get(way, size / len(ranks))
         self.note_sent(to_each * (len(ranks) - 1), ranks, is_ring=way != "a part directly")
 
 
 def _echo(operator: Any, args: tuple[Any, ...]) -> Any:
     """A collective among ranks that are all like this one. An all-to-all returns what was sent, such as counts."""
-    targets = tensors_among(args[0])
-    sources = tensors_among(args[1:])
+    targets = list(tensors_in(args[0]))
+    sources = list(tensors_in(args[1:]))
     is_all_to_all = operator.__name__.startswith("alltoall_base_")
     if is_all_to_all and targets[0].shape == sources[0].shape and not is_fake(sources[0]):
         targets[0].copy_(sources[0])
     elif sources:
         for target in targets:
             mark_fake(target)
-    return finished_work() if schema_of(operator).result_count == 1 else (args[0], finished_work())
+    return finished_work() if result_count(operator) == 1 else (args[0], finished_work())

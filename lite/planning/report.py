@@ -21,21 +21,10 @@ _REMARKS = {
 
 def as_data(search: Search) -> dict[str, Any]:
     """For `--json`. Sizes are in bytes."""
-
-    def entry(choice: Choice) -> dict[str, Any]:
-        return {
-            "strategy": mesh_name(choice.sizes),
-            "activation_checkpointing": choice.checkpointing,
-            "keep_logits": choice.keep_logits,
-            **{name: getattr(choice.needs, name) for name in _COLUMNS},
-            "cost": round(_cost(search, choice), 2),
-            "fits": search.fits(choice),
-        }
-
     return {
-        "recommended": search.best and entry(search.best),
+        "recommended": search.best and _entry(search, search.best),
         "advice": _advice(search),
-        "meshes": list(map(entry, search.choices)),
+        "meshes": [_entry(search, choice) for choice in search.choices],
         "refused": search.refused,
         "left_out": _LEFT_OUT,
     }
@@ -59,24 +48,30 @@ def as_text(search: Search) -> str:
     return "\n\n".join([heading, _table(search), *refusals, _LEFT_OUT, _advice(search)])
 
 
-def _cost(search: Search, choice: Choice) -> float:
-    least = min(other.seconds for other in search.choices)
-    return choice.seconds / least if least else 1.0
+def _entry(search: Search, choice: Choice) -> dict[str, Any]:
+    return {
+        "strategy": mesh_name(choice.sizes),
+        "activation_checkpointing": choice.checkpointing,
+        "keep_logits": choice.keep_logits,
+        **{name: getattr(choice.needs, name) for name in _COLUMNS},
+        "cost": search.cost(choice),
+        "fits": search.fits(choice),
+    }
 
 
 def _table(search: Search) -> str:
     rows = [["mesh", "checkpointing", "keep_logits", *_COLUMNS, "cost", "fits"]]
-    for choice in search.choices:
-        options = [_yes_or_no(choice.checkpointing), _yes_or_no(choice.keep_logits)]
-        sizes = [f"{getattr(choice.needs, name) / _GIB:.2f}" for name in _COLUMNS]
-        verdict = [f"{_cost(search, choice):.2f}", _yes_or_no(search.fits(choice))]
-        rows.append([spelled(choice.sizes, ","), *options, *sizes, *verdict])
+    rows += [list(map(_cell, _entry(search, choice).values())) for choice in search.choices]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
-def _yes_or_no(value: bool) -> str:
-    return "yes" if value else "no"
+def _cell(value: str | bool | int | float) -> str:
+    if isinstance(value, str):
+        return value.removeprefix("mesh:")
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value / _GIB if isinstance(value, int) else value:.2f}"
 
 
 def _advice(search: Search) -> str:

@@ -60,6 +60,11 @@ class Search:
     def fits(self, choice: Choice) -> bool:
         return choice.needs.peak <= USABLE * self.memory
 
+    def cost(self, choice: Choice) -> float:
+        """Its step's time, against that of the cheapest."""
+        least = min(other.seconds for other in self.choices)
+        return round(choice.seconds / least, 2) if least else 1.0
+
     @property
     def best(self) -> Choice | None:
         """The cheapest that fits. One that a real run may well refuse comes only after all others."""
@@ -89,7 +94,6 @@ class Search:
 
     def try_meshes(self, meshes: list[Sizes], only_checkpointed: bool = False) -> None:
         options = (True,) if only_checkpointed else (False, True)
-        forget_meshes()
         progress = tqdm(meshes, unit="mesh", leave=False, disable=None)
         for sizes in progress:
             progress.set_description(mesh_name(sizes))
@@ -104,9 +108,8 @@ class Search:
                     break
                 self.choices += [self._choice(sizes, checkpointing, *entry) for entry in by_logits.items()]
             forget_meshes()
-        least = min((choice.seconds for choice in self.choices), default=1.0) or 1.0
         # Within a hundredth, the one that asks least of the script wins.
-        self.choices.sort(key=lambda each: (round(each.seconds / least, 2), not each.keep_logits, each.needs.peak))
+        self.choices = sorted(self.choices, key=lambda each: (self.cost(each), not each.keep_logits, each.needs.peak))
 
     def _choice(self, sizes: Sizes, checkpointing: bool, keep_logits: bool, stages: list[Needs]) -> Choice:
         is_half = compute_dtype(choose_precision(self.setting.precision, "cpu")) in (torch.bfloat16, torch.float16)

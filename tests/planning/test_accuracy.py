@@ -112,7 +112,7 @@ def test_a_few_blocks_give_the_figures_of_all(tmp_path, monkeypatch, sizes, chec
 def test_the_stages_that_are_left_out_need_less(tmp_path, monkeypatch):
     config = config_of("dense", 10)
     measured = planned(config, tmp_path, {"pipeline": 5}, devices=5, per_machine=5)[True]
-    monkeypatch.setattr(estimating, "_is_outdone", lambda *arguments: False)
+    monkeypatch.setattr(estimating._Mesh, "_is_outdone", lambda *arguments: False)
     stages = planned(config, tmp_path, {"pipeline": 5}, devices=5, per_machine=5)[True]
     assert len(measured) < len(stages)
     most_of_each = [max(column) for column in zip(*stages, strict=True)]
