@@ -164,9 +164,9 @@ def _as_in_later_windows(original: Any) -> Any:
 
 
 def _always_fused(attention: Any) -> Any:
-    """With dropout the CPU keeps the whole attention matrix, which a GPU's kernels do not."""
+    """With dropout or narrower values the CPU keeps the whole attention matrix, which a GPU's kernels do not."""
 
-    def without_dropout(
+    def fused(
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -175,6 +175,9 @@ def _always_fused(attention: Any) -> Any:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        missing = query.shape[-1] - value.shape[-1]
+        if missing > 0:
+            return fused(query, key, F.pad(value, (0, missing)), attn_mask, 0.0, *args, **kwargs)[..., :-missing]
         return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
 
-    return without_dropout
+    return fused

@@ -104,7 +104,7 @@ class Search:
                     raise
                 except Exception as error:  # the model's own code may fail when it is split
                     kind = "" if isinstance(error, MisconfigurationException) else f"{type(error).__name__}: "
-                    self.refused[mesh_name(sizes)] = f"{kind}{error}"
+                    self.refused[mesh_name(sizes) + (" with checkpointing" if checkpointing else "")] = f"{kind}{error}"
                     break
                 self.choices += [self._choice(sizes, checkpointing, *entry) for entry in by_logits.items()]
             forget_meshes()

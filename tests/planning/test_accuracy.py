@@ -1,5 +1,7 @@
 """A plan against the same job on real CPU ranks."""
 
+import weakref
+
 import pytest
 import torch
 import transformers
@@ -117,6 +119,36 @@ def test_the_stages_that_are_left_out_need_less(tmp_path, monkeypatch):
     assert len(measured) < len(stages)
     most_of_each = [max(column) for column in zip(*stages, strict=True)]
     assert [max(column) for column in zip(*measured, strict=True)] == pytest.approx(most_of_each, rel=1e-3)
+
+
+def test_attention_with_narrower_values_keeps_no_matrix(tmp_path):
+    heads = 32
+    widths = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
+    sizes = SMALL | {"num_attention_heads": heads, "num_key_value_heads": heads, "vocab_size": 64}
+    config = transformers.DeepseekV3Config(**sizes, **widths, num_hidden_layers=1)
+    (needs,) = planned(config, tmp_path, {"shard": 2})[True]
+    assert needs.peak < heads * TOKENS * TOKENS * 4
+
+
+def recomputed_inputs_left(lite):
+    model = transformers.LlamaForCausalLM(config_of("dense", 1))
+    inputs = []
+    model.model.layers[0].post_attention_layernorm.register_forward_hook(
+        lambda layer, args, output: inputs.append(weakref.ref(output))
+    )
+    model = lite.setup(model)
+    ids = torch.ones(1, 8, dtype=torch.int64)
+    for _ in range(2):  # the first step has the trials
+        inputs.clear()
+        lite.backward(model(input_ids=ids, labels=ids).loss)
+    return [reference() is not None for reference in inputs]
+
+
+@pytest.mark.slow
+def test_the_tensor_axis_keeps_nothing_of_a_recomputed_block():
+    policy = {transformers.models.llama.modeling_llama.LlamaDecoderLayer}
+    strategy = MeshStrategy(tensor=2, activation_checkpointing_policy=policy, start_method="fork")
+    assert on_ranks(recomputed_inputs_left, strategy=strategy) == [[False, False]] * 2
 
 
 def test_traffic_is_that_of_a_ring_over_the_machines(tmp_path):
