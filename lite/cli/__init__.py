@@ -11,7 +11,7 @@ from lite.check.command import check
 from lite.cli.doctor import doctor
 from lite.cli.export import export
 from lite.cli.inspect import inspect
-from lite.cli.plan import plan
+from lite.cli.plan import plan, token_count
 from lite.cli.run import run
 from lite.errors import MisconfigurationException
 from lite.runtime.processes import exit_now
@@ -88,7 +88,7 @@ def _add_plan(commands: _Commands) -> None:
     parser.add_argument("model", help="a hub name, a folder with a config.json, or file.py:function")
     parser.add_argument("--devices", type=int, required=True, help="the number of GPUs on all machines together")
     parser.add_argument("--memory", required=True, help="of one GPU, such as 80GiB")
-    parser.add_argument("--tokens", type=int, help="the length of a sample")
+    parser.add_argument("--tokens", type=token_count, help="the length of a sample, such as 8192 or 8k")
     parser.add_argument("--batch-size", type=int, help="the samples of a micro-batch (default: 1)")
     parser.add_argument("--samples", type=int, help="of a step, over all ranks (default: a micro-batch per device)")
     parser.add_argument("--precision", default="bf16-mixed", help="such as 32 or bf16-true (default: bf16-mixed)")

@@ -19,7 +19,7 @@ def model_from_config(name: str) -> nn.Module:
         raise MisconfigurationException(f"{name} needs `pip install transformers`. {_USE_A_FUNCTION}") from None
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a field of the wrong type raises one of huggingface_hub's classes
         raise MisconfigurationException(
             f"{name} is no folder or hub model with a `config.json` that transformers can read: {error}"
         ) from None
@@ -31,6 +31,14 @@ def model_from_config(name: str) -> nn.Module:
         raise MisconfigurationException(f"{name} names none of transformers' `architectures`. {_USE_A_FUNCTION}")
     model: nn.Module = kind(config).train()
     return model
+
+
+def is_plain_transformer_block(block: nn.Module) -> bool:
+    """True for a block of transformers that has no convolution, and does not count positions as Llama 4's does."""
+    is_stock = type(block).__module__.startswith("transformers.")
+    return is_stock and not any(
+        isinstance(layer, nn.Conv1d) or getattr(layer, "attn_temperature_tuning", False) for layer in block.modules()
+    )
 
 
 def example_batch(model: Any, samples: int, tokens: int) -> dict[str, Tensor]:

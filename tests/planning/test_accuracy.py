@@ -78,6 +78,7 @@ def slow(*values):
         slow("tied", 4, {"pipeline": 2}, "32-true", False, True),
         slow("dense", 4, {"pipeline": 2, "shard": 2}, "32-true", True, True),
         slow("dense", 2, {"shard": 2}, "bf16-mixed", False, True),
+        slow("dense", 2, {"shard": 2}, "bf16-mixed", True, False),
         slow("experts", 2, {"shard": 2, "expert": 2}, "32-true", False, True),
     ],
     ids=str,

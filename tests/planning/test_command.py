@@ -73,6 +73,7 @@ def no_batch():
 def plan(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_script(tmp_path, MODELS, "models.py")
+    (tmp_path / "typed.json").write_text('{"model_type": "gpt2", "n_layer": "2"}')
     transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, n_positions=512).save_pretrained("gpt")
 
     def run(arguments):
@@ -175,6 +176,8 @@ def test_context_is_the_last_resort_for_blocks_that_a_real_run_may_refuse(plan):
         ("gpt --tokens 513", "has 512 positions"),
         ("gpt --tokens 0", "--tokens"),
         (". --tokens 8", "config.json"),
+        ("typed.json --tokens 8", "n_layer"),
+        ("gpt --tokens 1k", "`--tokens 1024`"),
         ("gpt --tokens 8 --memory 80", "with its unit"),
         ("gpt --tokens 8 --devices 12", "--devices-per-machine"),
         ("gpt --tokens 8 --optimizer lion", "adamw"),
