@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import DataLoader, get_worker_info
 
 from lite.adapters import PrivateNames
+from lite.adapters.patches import temporarily
 
 PRIVATE_NAMES: PrivateNames = (
     ("torch.utils.data.DataLoader", "_iterator"),
@@ -36,15 +37,9 @@ def workers_owned_by(loader: DataLoader[Any], owner: object) -> Iterator[None]:
             vars(loader._iterator).setdefault(_OWNER, owner)
 
 
-@contextmanager
-def replaced_attributes(loader: DataLoader[Any], replacements: dict[str, Any]) -> Iterator[None]:
+def replaced_attributes(loader: DataLoader[Any], replacements: dict[str, Any]) -> AbstractContextManager[None]:
     """Lend a loader another sampler. It refuses the assignment, so this goes around its `__setattr__`."""
-    originals = {name: vars(loader)[name] for name in replacements}
-    vars(loader).update(replacements)
-    try:
-        yield
-    finally:
-        vars(loader).update(originals)
+    return temporarily((vars(loader), name, value) for name, value in replacements.items())
 
 
 def show_dataset_in_worker(choose: Callable[[Any], Any]) -> None:

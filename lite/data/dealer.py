@@ -206,9 +206,8 @@ class Dealer(DistributedSampler[Any]):
                 yield indices if self.unbatched else indices[: len(plan.own_batch(step))]
 
     def _source_units(self, deal: Deal) -> Iterator[Any]:
-        if deal.key is None and not self.order.needs_seeding:
-            return iter(self.order.source)
-        return self._seeded_units(deal.key)
+        is_seeded = deal.key is not None or self.order.needs_seeding
+        return self._seeded_units(deal.key) if is_seeded else iter(self.order.source)
 
     def _seeded_units(self, key: int | None) -> Iterator[Any]:
         """A sampler may draw as it goes, so with a key all of it is read under generators of its own."""

@@ -77,9 +77,8 @@ class DealtLoader(Reader):
     def __init__(self, loader: DataLoader[Any], job: Job, replace_sampler: bool, shard: bool | None) -> None:
         self.job = job
         self.loader = loader
-        has_batch_sampler = loader.batch_size is None and loader.batch_sampler is not None
         #: The loader's attribute that the dealer takes over.
-        self._slot = "batch_sampler" if has_batch_sampler else "sampler"
+        self._slot = "batch_sampler" if loader.batch_size is None and loader.batch_sampler is not None else "sampler"
         source = getattr(loader, self._slot)
         self.order = Order(loader, source)
         self.dealer = Dealer(self.order, job, loader)
@@ -90,17 +89,14 @@ class DealtLoader(Reader):
         if job.cluster.world_size == 1 or not job.in_step:
             self.split = Split.NONE
         if self.split in (Split.BY_LITE, Split.UNDECIDED):
-            self._start_dealing()
+            self.dealer.deals = True
+            self.loader = rebuild(loader, self._slot, self.dealer)
+            if self.loader.num_workers and not self.loader.in_order:
+                self.loader.in_order = True
+                job.say_once("`in_order=False` is ignored, since a dealt batch is known by its place in the order.")
         self.dealer.keeps_a_part = self.is_split
         #: Whether Lite may leave out what the script's DistributedSampler repeats.
         self.cuts_padding = replace_sampler and self.is_split
-
-    def _start_dealing(self) -> None:
-        self.dealer.deals = True
-        self.loader = rebuild(self.loader, self._slot, self.dealer)
-        if self.loader.num_workers and not self.loader.in_order:
-            self.loader.in_order = True
-            self.job.say_once("`in_order=False` is ignored, since a dealt batch is known by its place in the order.")
 
     @property
     def dataset_length(self) -> int | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler
 
 from lite.adapters.data import workers_are_running
 from lite.data.dealer import Deal
@@ -16,19 +16,16 @@ from lite.data.splits import datasets_differ, draws_from_all
 from lite.data.uncollated import refuse_own_iteration
 from lite.data.workers import WorkerGenerators, iterates_plainly
 from lite.errors import MisconfigurationException
-from lite.runtime.job import Job
 from lite.seed import borrowed_generators
 
 
 class IndexedReader(DealtLoader):
     """Opens passes over a loader that has a sampler."""
 
-    def __init__(self, loader: DataLoader[Any], job: Job, replace_sampler: bool, shard: bool | None) -> None:
-        super().__init__(loader, job, replace_sampler, shard)
-        #: Whether the run that was saved had started its persistent workers.
-        self._wake_workers = False
-        #: The generators of persistent workers come from the last pass that trained, or else from a checkpoint.
-        self._workers: dict[str, Any] | None = None
+    #: Whether the run that was saved had started its persistent workers.
+    _wake_workers = False
+    #: The generators of persistent workers come from the last pass that trained, or else from a checkpoint.
+    _workers: dict[str, Any] | None = None
 
     def __len__(self) -> int:
         self._follow_batch_size()

@@ -147,7 +147,7 @@ class SeekableStream(Reader):
     def restore(self, state: dict[str, Any]) -> None:
         self._restore_snapshot(state["order"])
         if state.get("stream") is not None and state_keeper(self.loader) is not None:
-            self._state_at_start()
+            self.state_at_start()
             load_own_state(self.loader, state["stream"])
             self._loaded = state["stream"]
             self._antidote = None
@@ -169,7 +169,7 @@ class SeekableStream(Reader):
                 "skip exactly. Keep the batch size, or give the stream an exact `state_dict` and `load_state_dict`."
             )
 
-    def _state_at_start(self) -> Any:
+    def state_at_start(self) -> Any:
         state = None
         if state_keeper(self.loader) is self.loader.dataset:  # a loader would start its workers to answer
             with suppress(AttributeError):  # a stream may have no state before its first pass

@@ -103,7 +103,7 @@ class StreamReader(SeekableStream):
         collates_alike = not (self.loader.num_workers or self.keeps_samples or self.job.reproducible)
         may_draw = self.loader.batch_size is not None and self.loader.collate_fn is not default_collate
         self.collating_shard = self.job.mesh.data_index if may_split_itself and collates_alike and may_draw else 0
-        return StreamPass(self, Trail(start=Landmark(0, self._state_at_start())), position, request)
+        return StreamPass(self, position, request)
 
     def decide_split(self, first: list[Collated], own_generators: dict[str, Any]) -> None:
         """Compare the ranks' first batches, if any. The stream is split if they differ, and not by chance."""
@@ -135,7 +135,7 @@ class StreamReader(SeekableStream):
 class StreamPass(Pass):
     """One pass over a stream. A resumed one finds its place at the first `next`."""
 
-    def __init__(self, reader: StreamReader, trail: Trail, position: dict[str, Any] | None, request: Request) -> None:
+    def __init__(self, reader: StreamReader, position: dict[str, Any] | None, request: Request) -> None:
         super().__init__()
         self.key = request.key
         self.drops = reader.loader.drop_last
@@ -146,7 +146,7 @@ class StreamPass(Pass):
         self._ledger = Ledger()
         self._reader = reader
         self._saved = position
-        self._trail = trail
+        self._trail = Trail(start=Landmark(0, reader.state_at_start()))
         #: The order's state and the global generators at `iter`, and the generators at the first `next`.
         self._start = reader.snapshot()
         self._random = random_state()

@@ -126,9 +126,8 @@ class Rescaler:
         if op != "other" and tracker.has_overlooked_filler:
             # A mean of the ranks' means is an estimate with or without a filler, and a gather may be of anything.
             tracker.report_filler(refuses=op == "sum" or tracker.rows_with_repeats in _lengths(data))
-        if (
-            op in ("sum", "total", "mean") and tracker.has_overlooked_padding
-        ):  # after a gather the script may cut it off
+        # After a gather, the script may cut the padding off.
+        if op in ("sum", "total", "mean") and tracker.has_overlooked_padding:
             tracker.report_padding(refuses=op != "mean")
         if isinstance(data, Tensor) and data.numel() > 2:  # an engine's, most often, which must not crowd out a count
             return
