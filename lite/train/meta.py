@@ -6,6 +6,7 @@ the mark of an unset weight. A load wipes that out. What still has it at the mod
 
 import math
 import zlib
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -23,17 +24,14 @@ from lite.train.unset_weights import follow_loads, is_marked, unset_weights
 _SEEDS = 1 << 31
 
 
+@dataclass
 class MetaWeights:
-    """As `UnsetWeights`. Each layer draws from a seed of its own, so its values do not depend on what a rank holds.
+    """As `UnsetWeights`. Each layer draws from a seed of its own, so its values do not depend on what a rank holds."""
 
-    Args:
-        seed: The same on all ranks.
-        buffers: The names of the buffers that only a load can give values. They are NaN until then.
-    """
-
-    def __init__(self, seed: int, buffers: list[str]) -> None:
-        self._seed = seed
-        self._buffers = buffers
+    #: The same on all ranks.
+    seed: int
+    #: The names of the buffers that only a load can give values. They are NaN until then.
+    buffers: list[str]
 
     def initialize(self, model: ModelHandle) -> list[str]:
         """Run the initializers where they are needed. Return the weights and buffers that are still unset."""
@@ -46,7 +44,7 @@ class MetaWeights:
             if wanted and "lora_" not in path:  # an adapter's start is PEFT's to choose
                 model.load_weights(self._drawn(model.module, path, wanted, shapes))
         buffers = {plain_name(name): buffer for name, buffer in model.module.named_buffers()}
-        unloaded = [name for name in self._buffers if name in buffers and buffers[name].isnan().any()]
+        unloaded = [name for name in self.buffers if name in buffers and buffers[name].isnan().any()]
         remaining = unset_weights(model) if unset else unset
         return sorted(map(plain_name, remaining)) + unloaded
 
@@ -57,7 +55,7 @@ class MetaWeights:
         with on_scratch_tensors(model, "", shapes, on_meta=True):
             for key in keys.values():
                 table[key] = unset_like(table[key], "cpu")
-            _run_initializers(model, path, zlib.crc32(plain_name(path).encode(), self._seed))
+            _run_initializers(model, path, zlib.crc32(plain_name(path).encode(), self.seed))
             drawn = {name: table[key].detach() for name, key in keys.items()}
         return {name: weight for name, weight in drawn.items() if not is_marked(Piece.all_of(weight))}
 

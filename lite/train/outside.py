@@ -1,7 +1,7 @@
 """Seeing what a script does to a job's models without Lite: other optimizers' steps, torch's clipping, and loads."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -36,47 +36,41 @@ _listeners: Registry[Listener] = Registry()
 
 def listen(job: Job, listener: Listener) -> None:
     """Call the listener's methods while its job runs."""
-    job.patches.hold(_hook_steps)
-    job.patches.hold(_hook_loads)
-    job.patches.hold(_hook_clipping)
+    job.patches.hold(_hooks)
     if listener not in _listeners:
         _listeners.add(listener)
 
 
-def _hook_steps() -> AbstractContextManager[Any]:
-    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        by_position = len(args) > 1  # the first is the optimizer itself
-        given = closure = args[1] if by_position else kwargs.get("closure")
-        for listener in _listeners:
-            closure = listener.before_any_step(optimizer, closure)
-        if closure is given:
-            return None
-        return ((args[0], closure, *args[2:]), kwargs) if by_position else (args, kwargs | {"closure": closure})
-
-    def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        for listener in _listeners:
-            listener.after_any_step(optimizer)
-
-    return around_outside_steps(before, after)
-
-
-def _hook_loads() -> AbstractContextManager[None]:
-    def before(module: nn.Module) -> None:
-        for listener in _listeners:
-            listener.before_any_load(module)
-
-    return before_any_load(before)
-
-
 @contextmanager
-def _hook_clipping() -> Iterator[None]:
-    def clip(function: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        for listener in _listeners:
-            original = partial(listener.torch_clipping, function, original)
-        tensors, *rest = args or [kwargs.pop("tensors" if function is get_total_norm else "parameters")]
-        return original(tensors if isinstance(tensors, Tensor) else list(tensors), *rest, **kwargs)
-
-    with ExitStack() as patches:
+def _hooks() -> Iterator[None]:
+    with around_outside_steps(_before_step, _after_step), before_any_load(_before_load), ExitStack() as patches:
         for function in (clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm):
-            patches.enter_context(patched_inside(function, partial(clip, function)))
+            patches.enter_context(patched_inside(function, partial(_clip, function)))
         yield
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    by_position = len(args) > 1  # the first is the optimizer itself
+    given = closure = args[1] if by_position else kwargs.get("closure")
+    for listener in _listeners:
+        closure = listener.before_any_step(optimizer, closure)
+    if closure is given:
+        return None
+    return ((args[0], closure, *args[2:]), kwargs) if by_position else (args, kwargs | {"closure": closure})
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for listener in _listeners:
+        listener.after_any_step(optimizer)
+
+
+def _before_load(module: nn.Module) -> None:
+    for listener in _listeners:
+        listener.before_any_load(module)
+
+
+def _clip(function: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    for listener in _listeners:
+        original = partial(listener.torch_clipping, function, original)
+    tensors, *rest = args or [kwargs.pop("tensors" if function is get_total_norm else "parameters")]
+    return original(tensors if isinstance(tensors, Tensor) else list(tensors), *rest, **kwargs)

@@ -6,6 +6,7 @@ Refusals come in a loop's first steps where those show the cause, and only if th
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -213,29 +214,26 @@ def without_nan(loss: Tensor) -> Iterator[None]:
             hook.remove()
 
 
+@dataclass(eq=False)
 class PlainCalls:
-    """The patch through which `loss.backward()` counts as `lite.backward(loss)`, and torch's collectives as Lite's.
+    """The patch through which `loss.backward()` counts as `lite.backward(loss)`, and torch's collectives as Lite's."""
 
-    Args:
-        weigh: Is told of a backward, and returns the factor for its loss, if there is one.
-        note_exchange: Is told of a collective.
-    """
-
-    def __init__(self, weigh: Callable[[Tensor], float | None], note_exchange: Callable[[Any, str], None]) -> None:
-        self._weigh = weigh
-        self._note_exchange = note_exchange
-        #: Set while Lite or an engine runs a backward of its own.
-        self.paused = False
+    #: Is told of a backward, and returns the factor for its loss, if there is one.
+    weigh: Callable[[Tensor], float | None]
+    #: Is told of a collective.
+    note_exchange: Callable[[Any, str], None]
+    #: Set while Lite or an engine runs a backward of its own.
+    paused: bool = False
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        with around_backward(self._backward), before_collectives(self._note_exchange):
+        with around_backward(self._backward), before_collectives(self.note_exchange):
             yield
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         losses = list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
         is_the_scripts = losses and isinstance(losses[0], Tensor) and not (self.paused or in_backward())
-        factor = self._weigh(losses[0]) if is_the_scripts else None
+        factor = self.weigh(losses[0]) if is_the_scripts else None
         if factor is None:
             backward(tensors, *args, **kwargs)
             return

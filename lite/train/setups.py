@@ -144,10 +144,11 @@ class Setups:
         self.weight_files.finish()
         model.window = self._window
         self._note_replacements(originals, model)
-        vars(model)["_lite_record"] = ModelRecord(unset, InputWatch.for_job(self._job), self._note_dropped_wrapper)
-        self.record(model).frozen_half = frozen_half_weights(model.module, self._job)
+        record = ModelRecord(unset, InputWatch.for_job(self._job), self._note_dropped_wrapper)
+        vars(model)["_lite_record"] = record
+        record.frozen_half = frozen_half_weights(model.module, self._job)
         if self._strategy.synchronous and self._job.in_step:
-            self.record(model).balancing = BalancingLoss.of(model.module, self._job, self._window)
+            record.balancing = BalancingLoss.of(model.module, self._job, self._window)
         self.models.add(model)
         if self.has_engine:
             vars(module)["_lite_anchor"] = _Anchor(model)
