@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from lite import MisconfigurationException
 from lite.integrations.transformers_balancing import PER_ROUND
 from tests.check.scripts import Checker
 from tests.conformance.expert_models import loss_of, mixtral, samples, train_plainly, trained
@@ -66,6 +67,8 @@ def test_a_plain_loop_has_it_too_and_one_rank_may_evaluate_alone():
             lite.backward(loss_of(model, batch))
         with torch.no_grad():
             evaluated = loss_of(model, default_collate(rows)) if lite.is_global_zero else None
+        with pytest.raises(MisconfigurationException, match=r"`num_items_in_batch`.*Leave the argument out"):
+            model(**default_collate(rows), num_items_in_batch=9)
         return [weight.grad for weight in model.parameters()], evaluated
 
     torch.manual_seed(0)

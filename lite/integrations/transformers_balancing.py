@@ -62,6 +62,7 @@ class BalancingLoss:
         self._replacements = {file: self._replacement(getattr(file, _FUNCTION)) for file in files}
         self._job = job
         self._window = window
+        self._has_divisor = False
         self._group = job.mesh.group(*job.mesh.data_axes)
 
     @classmethod
@@ -74,6 +75,7 @@ class BalancingLoss:
 
     def call(self, model: ModelHandle, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         """As `model.call`."""
+        self._has_divisor = kwargs.get("num_items_in_batch") is not None
         with ExitStack() as patches:
             for file in self._replacements:
                 patches.enter_context(patched(file, _FUNCTION, partial(self._replacement_in, file)))
@@ -97,6 +99,12 @@ class BalancingLoss:
                     f"Lite cannot take the balancing loss of {original.__module__} over all ranks, and that of rank "
                     f"{self._job.mesh.rank}'s batch would give other gradients than one process. Pass "
                     "`output_router_logits=False`, or use a mesh without `replicate` and `shard`."
+                )
+            if self._has_divisor:
+                raise MisconfigurationException(
+                    f"On rank {self._job.mesh.rank} the model was given `num_items_in_batch`, by which it does not "
+                    "divide its balancing loss, so that would count once for each rank. Leave the argument out: Lite "
+                    "weights the loss by its labels."
                 )
             return self._over_all_ranks(gate_logits, *args, **kwargs)
 

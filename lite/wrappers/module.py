@@ -71,7 +71,10 @@ class LiteModule(nn.Module):
             if "labels" in kwargs:  # a compiled model's own hook cannot do this
                 self._lite_handle.window.expect_labels(kwargs["labels"])
             if kwargs and kwargs.get("num_items_in_batch") is not None:  # transformers' name
-                output = self._lite_handle.call(self._lite_target, args, kwargs)
+                call = self._lite_handle.call
+                if record.balancing is not None:
+                    call = functools.partial(record.balancing.call, self._lite_handle)
+                output = call(self._lite_target, args, kwargs)
                 self._lite_handle.window.note_divisor("num_items_in_batch")
                 return output
         if self._lite_record.balancing is not None:
