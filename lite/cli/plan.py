@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+import torch
+
 from lite.errors import MisconfigurationException, check_count, invalid_choice
 from lite.precision import precision_name
 from lite.runtime.cluster import Cluster
@@ -66,6 +68,7 @@ def plan(
 
     with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):  # the model's code runs many times
         example = load_example(model, tokens, batch_size)
+        torch.set_num_threads(1)  # only small tensors are computed
         gc.freeze()  # each run leaves garbage, and the collector need not search the libraries for it
         micro_batches, left_over = divmod(samples, example.batch_shape[0]) if samples else (devices, 0)
         if left_over:

@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.distributed._tools.mem_tracker import MemTracker, _MemRefType
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._redistribute import _gen_transform_infos
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -38,6 +39,7 @@ PRIVATE_NAMES: PrivateNames = (
     "torch.distributed._tools.mem_tracker.MemTracker._track",
     "torch.distributed._tools.mem_tracker.MemTracker._track_resize",
     "torch.distributed.tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache",
+    "torch.distributed.tensor._redistribute._gen_transform_infos.cache_clear",
     "torch.testing._internal.distributed.fake_pg.FakeStore",
     "torch.utils._python_dispatch._disable_current_modes",
 )
@@ -99,6 +101,7 @@ def fake_process_group(rank: int, world_size: int) -> Iterator[None]:
 def forget_meshes() -> None:
     """DTensor's caches give out any equal mesh of an earlier job, whose groups' names now stand for other groups."""
     DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+    _gen_transform_infos.cache_clear()
     if hasattr(torch._C, _CLEAR_NATIVE_CACHE):
         getattr(torch._C, _CLEAR_NATIVE_CACHE)()
 

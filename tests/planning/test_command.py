@@ -81,7 +81,9 @@ def plan(tmp_path, monkeypatch, capsys):
         return code, *capsys.readouterr()
 
     forget_meshes()
+    threads = torch.get_num_threads()
     yield run
+    torch.set_num_threads(threads)
     gc.unfreeze()
 
 
