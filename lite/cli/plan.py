@@ -6,8 +6,7 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -20,17 +19,6 @@ from lite.strategy import make_strategy
 _UNITS = {"mi": 1 << 20, "gi": 1 << 30, "m": 10**6, "g": 10**9}
 
 
-@contextmanager
-def _ending_at_ctrl_c() -> Iterator[None]:
-    """There is nothing to clean up, and the tracker's many finalizers would swallow a `KeyboardInterrupt`."""
-    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-
-
-@_ending_at_ctrl_c()
 def plan(
     model: str,
     devices: int,
@@ -45,14 +33,22 @@ def plan(
     as_json: bool,
 ) -> int:
     """Print what each mesh needs, and return the exit code: 1 if none fits. The arguments are the command's flags."""
+    # There is nothing to clean up, and the tracker's many finalizers would swallow a `KeyboardInterrupt`.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # The other commands start without these, which import all of FSDP.
     from lite.planning.estimate import OPTIMIZERS, Setting
     from lite.planning.models import load_example
     from lite.planning.report import as_data, as_text
     from lite.planning.search import Search
 
-    counts = {"devices": devices, "tokens": tokens, "batch-size": batch_size, "samples": samples}
-    for flag, count in (counts | {"devices-per-machine": devices_per_machine}).items():
+    counts = {
+        "devices": devices,
+        "devices-per-machine": devices_per_machine,
+        "tokens": tokens,
+        "batch-size": batch_size,
+        "samples": samples,
+    }
+    for flag, count in counts.items():
         if count is not None:
             check_count(f"--{flag}", count)
     per_machine = min(devices_per_machine or 8, devices)
@@ -99,7 +95,7 @@ def _bytes_in(memory: str) -> int:
 
 
 def _sizes_of(name: str, devices: int) -> Any:
-    strategy: Any = make_strategy(name) if name == "fsdp" or name.startswith("mesh:") else None
-    if strategy is None:
+    if name != "fsdp" and not name.startswith("mesh:"):
         raise MisconfigurationException(f"`--strategy {name}` must be fsdp or a mesh, such as mesh:tensor=2.")
+    strategy: Any = make_strategy(name)
     return {axis.name: axis.size for axis in strategy.axes(Cluster(devices))} | {"expert": strategy.expert}

@@ -49,7 +49,6 @@ without_dispatch_modes = _disable_current_modes
 #: What torch's fake tensors raise for an operator whose result, or its shape, depends on values.
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 running_node: Callable[[], Any] = torch._C._current_autograd_node
-grouped_product: Callable[..., Tensor] = torch._grouped_mm
 #: torch 2.9 has no such cache.
 _CLEAR_NATIVE_CACHE = "_clear_DTensor_sharding_propagator_cache"
 _CPU = torch.device("cpu")
@@ -74,6 +73,11 @@ def is_composite(operator: Any) -> bool:
 @cache
 def fake_mode() -> Any:
     return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def grouped_product(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's shape function for the experts' product takes only bf16, though the kernel takes any float."""
+    return torch._grouped_mm(left.bfloat16(), right.bfloat16(), *args, **kwargs).to(left.dtype)
 
 
 def is_in_fake_mode() -> bool:
@@ -119,27 +123,24 @@ def group_in(arguments: dict[str, Any]) -> dist.ProcessGroup:
     return group if isinstance(group, dist.ProcessGroup) else _resolve_process_group(group)
 
 
-class LiveMemory:
+class LiveMemory(MemTracker):
     """The bytes of the added tensors that are still alive, by torch's tracker.
 
     The tracker is not entered: it would put gradient hooks on all parameters, and those change how Lite reduces.
     """
 
-    def __init__(self) -> None:
-        self._tracker = MemTracker()
-
     def add(self, tensor: Tensor) -> None:
-        self._tracker._track(_MemRefType.OTH, tensor)
+        self._track(_MemRefType.OTH, tensor)
 
     @property
     def total(self) -> int:
-        return self._tracker._curr_mem_snap.get(_CPU, {}).get("Total", 0)
+        return self._curr_mem_snap.get(_CPU, {}).get("Total", 0)
 
     @contextmanager
     def following_resizes(self) -> Iterator[None]:
         """FSDP frees a gathered weight by resizing its storage."""
-        self._tracker._track_resize()
+        self._track_resize()
         try:
             yield
         finally:
-            self._tracker._restore_resize()
+            self._restore_resize()

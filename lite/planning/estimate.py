@@ -10,7 +10,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from lite.strategies.common.placeholders import Placeholder
 from lite.strategies.mesh import MeshStrategy
 from lite.strategies.mesh.layout import local_gradients, plain_part
 from lite.strategies.mesh.pipeline.stages import cut_into_stages
+from lite.tensors.operators import tensors_in
 from lite.train.deferred_logits import defer_logits
 
 from .fake_job import Neighbours, fake_job
@@ -40,8 +40,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 _SHORT = 2
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     """What all meshes are planned for."""
 
     example: Example
@@ -196,7 +195,7 @@ class _Mesh:
             return loss_of(model, batch)
 
         batch = copy.deepcopy(self._setting.example.batch)
-        state_before = _state_bytes(optimizer)
+        state_before = _bytes(tensors_in(optimizer.state))
         gc.collect(0)  # all that this rank has made is still in the youngest generation
         meter.begin_step()
         for window in lite.accumulate([batch] * count, count, weight=lambda batch: 1):
@@ -208,16 +207,12 @@ class _Mesh:
             optimizer.step()
             optimizer.zero_grad()
         # A first step makes the optimizer's state, which all later ones hold from their start.
-        state = _state_bytes(optimizer)
+        state = _bytes(tensors_in(optimizer.state))
         peaks = meter.peaks | {segment: peak + state - state_before for segment, peak in peaks.items()}
         costs = sum(meter.costs.values(), Counter[str]())
         costs.update({name: cost * (wanted - count) for name, cost in meter.costs[0].items()})
         needs = Needs(max(peaks.values()), weights, gradients, state, costs["within"], costs["between"], costs["flops"])
         return _Step(needs, peaks)
-
-
-def _state_bytes(optimizer: Any) -> int:
-    return _bytes(value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor))
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

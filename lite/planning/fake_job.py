@@ -2,9 +2,10 @@
 
 import functools
 import pickle
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -47,20 +48,15 @@ def _skipped(*arguments: Any) -> None:
     pass
 
 
+@dataclass
 class Neighbours:
-    """Stands in for a stage's links. The stages are planned in order, so each gets what the one before has sent.
+    """Stands in for a stage's links. The stages are planned in order, so each gets what the one before has sent."""
 
-    Args:
-        meter: It is told of the traffic.
-        incoming: What the stage before has sent for its first micro-batch. All are alike.
-    """
-
-    def __init__(self, meter: Meter, incoming: Letter | None) -> None:
-        self.meter = meter
-        self.incoming = incoming
-        self.outgoing: Letter | None = None
-        #: For each micro-batch that waits for its backward, the answer that the next stage would give.
-        self.answers: deque[Letter] = deque()
+    #: It is told of the traffic.
+    meter: Meter
+    #: What the stage before has sent for its first micro-batch. All are alike.
+    incoming: Letter | None
+    outgoing: Letter | None = None
 
     def connect(self, job: Job) -> Any:
         ranks = job.mesh.ranks_along("pipeline")
@@ -70,28 +66,30 @@ class Neighbours:
         return Links(earlier, later, later, earlier)
 
 
+@dataclass
 class _Link:
     """Both directions to one neighbour, with the methods and the buffers of the pipeline's `Link`."""
 
-    def __init__(self, neighbours: Neighbours, ranks: list[int], is_to_later: bool) -> None:
-        self._neighbours = neighbours
-        self._ranks = ranks
-        self._is_to_later = is_to_later
-        self._sending: list[Tensor] = []
+    neighbours: Neighbours
+    ranks: list[int]
+    is_to_later: bool
+    sending: list[Tensor] = field(default_factory=list)
+    #: For each micro-batch that waits for its backward, the answer that the next stage would give.
+    answers: list[Letter] = field(default_factory=list)
 
     def send(self, message: Any, tensors: Sequence[Tensor]) -> None:
-        self._sending.append(pack(tensors, _CPU))
-        self._neighbours.meter.note_sent(self._sending[-1].nbytes, self._ranks, is_ring=False)
-        if self._is_to_later:
+        neighbours = self.neighbours
+        packed = pack(tensors, _CPU)
+        self.sending.append(packed)
+        neighbours.meter.note_sent(packed.nbytes, self.ranks, is_ring=False)
+        if self.is_to_later:
             forms = [Form(tensor.shape, tensor.dtype) for tensor in tensors]
-            self._neighbours.outgoing = self._neighbours.outgoing or (pickle.dumps(message), forms)
+            neighbours.outgoing = neighbours.outgoing or (pickle.dumps(message), forms)
             has_gradient = [tensor.requires_grad for tensor in tensors]
-            gradients = [form for form, present in zip(forms, has_gradient, strict=True) if present]
-            self._neighbours.answers.append((pickle.dumps((has_gradient, None)), gradients))
+            self.answers.append((pickle.dumps((has_gradient, None)), list(compress(forms, has_gradient))))
 
     def receive(self) -> tuple[Any, list[Tensor]]:
-        neighbours = self._neighbours
-        letter = neighbours.answers.popleft() if self._is_to_later else neighbours.incoming
+        letter = self.answers.pop(0) if self.is_to_later else self.neighbours.incoming
         assert letter is not None
         pickled, forms = letter
         packed = room_for(forms, _CPU)
@@ -99,7 +97,7 @@ class _Link:
         return pickle.loads(pickled), unpack(packed, forms)
 
     def finish_sending(self) -> None:
-        self._sending.clear()
+        self.sending.clear()
 
     expect = send_tensors = _skipped
 
@@ -175,9 +173,9 @@ def _always_fused(attention: Any) -> Any:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        missing = query.shape[-1] - value.shape[-1]
-        if missing > 0:
-            return fused(query, key, F.pad(value, (0, missing)), attn_mask, 0.0, *args, **kwargs)[..., :-missing]
-        return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        width = value.shape[-1]
+        if width < query.shape[-1]:
+            value = F.pad(value, (0, query.shape[-1] - width))
+        return attention(query, key, value, attn_mask, 0.0, *args, **kwargs)[..., :width]
 
     return fused

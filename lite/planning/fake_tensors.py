@@ -163,7 +163,7 @@ def _outcome(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _O
     with without_dispatch_modes(), fake_mode():
         args, kwargs = map_tensors(_empty_like, (args, kwargs))
         try:
-            results = (_grouped_product if name == "_grouped_mm" else operator)(*args, **kwargs)
+            results = (grouped_product if name == "_grouped_mm" else operator)(*args, **kwargs)
         except NEEDS_VALUES:
             return None
     operands = list(tensors_in((args, kwargs)))
@@ -173,11 +173,6 @@ def _outcome(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _O
         tensor.numel() <= (_MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS) for tensor in sized
     )
     return _Outcome(results, positions, is_small, _flops(operator, args, kwargs, results))
-
-
-def _grouped_product(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """torch's shape function for the experts' product takes only bf16, though the kernel takes any float."""
-    return grouped_product(left.bfloat16(), right.bfloat16(), *args, **kwargs).to(left.dtype)
 
 
 def _flops(operator: Any, args: Any, kwargs: dict[str, Any], results: Any) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations, product
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -33,8 +34,7 @@ _FEWEST_BLOCKS_PER_STAGE = 4
 _MOST_STAGES = 8
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """A mesh with its options, and what it needs."""
 
     sizes: Sizes
@@ -119,10 +119,9 @@ class Search:
         )
         # A stage of a pipeline idles for as many micro-batches as there are other stages.
         idle = (sizes.get("pipeline", 1) - 1) / self.setting.micro_batches_per_rank(sizes)
-        fullest = max(stages, key=lambda each: each.peak)
-        within = max(each.within for each in stages)
-        between = max(each.between for each in stages)
-        needs = fullest._replace(within=within, between=between)
+        fullest = max(stages)  # by their first field, the peak
+        most = Needs(*map(max, zip(*stages, strict=True)))
+        needs = fullest._replace(within=most.within, between=most.between)
         return Choice(sizes, checkpointing, keep_logits, needs, slowest * (1 + idle))
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import signal
 import textwrap
 
 import pytest
@@ -82,7 +83,9 @@ def plan(tmp_path, monkeypatch, capsys):
 
     forget_meshes()
     threads = torch.get_num_threads()
+    handler = signal.getsignal(signal.SIGINT)
     yield run
+    signal.signal(signal.SIGINT, handler)
     torch.set_num_threads(threads)
     gc.unfreeze()
 
