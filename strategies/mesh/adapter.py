@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +23,6 @@ from lite.adapters import PrivateNames
 from lite.adapters.nn import TABLES
 from lite.adapters.patches import patched
 from lite.adapters.tensors import Function, never_compiled, without_subclass_overrides
-
-if TYPE_CHECKING:
-    from .unit import Unit
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 _STATE = f"{_FSDP}._fsdp_state.FSDPState"
@@ -302,6 +299,38 @@ def sharded_modules(root: nn.Module) -> list[nn.Module]:
     return list(by_state.values())
 
 
+class UnitEvents(Protocol):
+    """The moments in a unit's life that FSDP offers no hooks for."""
+
+    def before_forward(self) -> None:
+        """The weights may not be gathered yet."""
+
+    def before_gather(self) -> None:
+        """The all-gather is about to be launched, perhaps ahead of its time."""
+
+    def after_gather(self) -> None:
+        """Called without the overrides of tensor subclasses, in a forward or a backward."""
+
+    def forward_begins(self) -> None:
+        """The weights are gathered."""
+
+    def after_gradient(self, position: int) -> None:
+        """In place of `after_backward`, from an engine that hands on each parameter's gradient as it arrives."""
+
+    def after_forward(self) -> None: ...
+
+    def before_backward(self) -> None: ...
+
+    def after_backward(self) -> None:
+        """The gradients of this backward are on the gathered parameters."""
+
+    def before_reduce(self) -> None:
+        """The unit's gradients are complete, and about to be reduced."""
+
+    def before_free(self) -> None:
+        """The gathered weights are about to be dropped."""
+
+
 class FSDPUnit:
     """A module that `fully_shard` was applied to."""
 
@@ -371,7 +400,7 @@ class FSDPUnit:
         if self._group is not None:
             self._group._training_state = TrainingState.IDLE
 
-    def report_to(self, events: "Unit") -> None:
+    def report_to(self, events: UnitEvents) -> None:
         """Patch this one unit. Module hooks would miss the backward and the frees, and `torch.compile` traces them."""
         group = self._group
         if group is None:

@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,7 @@ from torch.distributed.tensor import DTensor
 from lite.adapters.nn import parameter_table
 from lite.adapters.tensors import gradient_hooks, never_compiled, without_subclass_overrides
 
-from .adapter import Holder, local_tensor, spread_like
-
-if TYPE_CHECKING:
-    from .unit import Unit
+from .adapter import Holder, UnitEvents, local_tensor, spread_like
 
 
 def holders_of(root: nn.Module) -> dict[Any, list[Holder]]:
@@ -58,7 +55,7 @@ def _hand_over(reference: "weakref.ref[Any]", position: int, shard: Any, gathere
 class NoShardUnit:
     """As `FSDPUnit`, for split parameters that no other rank has: all of a model's, or a layer's experts."""
 
-    _events: "Unit"
+    _events: UnitEvents
 
     def __init__(self, root: nn.Module) -> None:
         self.parameters = [NoShardParameter(*item) for item in holders_of(root).items() if isinstance(item[0], DTensor)]
@@ -70,7 +67,7 @@ class NoShardUnit:
     def is_in_forward(self) -> bool:
         return self._calls > 0
 
-    def report_to(self, events: "Unit") -> None:
+    def report_to(self, events: UnitEvents) -> None:
         self._events = events
         with without_subclass_overrides():
             for position, parameter in enumerate(self.parameters):
