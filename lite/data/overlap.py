@@ -11,8 +11,10 @@ from lite.data.passes import STEP
 from lite.data.splits import unclear_split
 from lite.runtime.job import Job
 
-#: With so many, a shuffle shows once about one in 2,000 of a rank's samples is also one of rank 0's.
+#: With so many, a shuffle shows once about one in 500 of a rank's samples is also one of rank 0's.
 _KEPT_SAMPLES = 16_384
+#: A lower bound would, on many ranks, now and then stop a correct job whose data has a few duplicates.
+_SHARED_BY_CHANCE = 32
 
 
 class Overlap:
@@ -39,6 +41,6 @@ class Overlap:
         nearby = len(own) // 64
         shared = sum(abs(own[mark] - of_rank_zero[mark]) >= nearby for mark in own.keys() & of_rank_zero.keys())
         # Data has duplicates, but then each part has some too. A split may also be padded with one sample.
-        by_chance = 8 * (len(samples) - len(own)) + min(8, 1 + len(own) // 2)
+        by_chance = 8 * (len(samples) - len(own)) + min(_SHARED_BY_CHANCE, 1 + len(own) // 2)
         if job.channel.reduce(STEP, job.mesh.data_index > 0 and shared > by_chance, operator.or_):
             raise unclear_split("The ranks' streams differ, but have samples in common")
