@@ -13,8 +13,10 @@ from lite.runtime.job import Job
 
 #: With so many, a shuffle shows once about one in 500 of a rank's samples is also one of rank 0's.
 _KEPT_SAMPLES = 16_384
-#: A lower bound would, on many ranks, now and then stop a correct job whose data has a few duplicates.
-_SHARED_BY_CHANCE = 32
+#: So many samples may be in common by chance. On many ranks the first bound can stop a correct job whose data has a few
+#: duplicates, so it holds only at the start, where that costs little.
+_SHARED_AT_THE_START = 8
+_SHARED_LATER = 32
 
 
 class Overlap:
@@ -41,6 +43,7 @@ class Overlap:
         nearby = len(own) // 64
         shared = sum(abs(own[mark] - of_rank_zero[mark]) >= nearby for mark in own.keys() & of_rank_zero.keys())
         # Data has duplicates, but then each part has some too. A split may also be padded with one sample.
-        by_chance = 8 * (len(samples) - len(own)) + min(_SHARED_BY_CHANCE, 1 + len(own) // 2)
+        bound = _SHARED_AT_THE_START if self._count < 2 * _KEPT_SAMPLES else _SHARED_LATER
+        by_chance = 8 * (len(samples) - len(own)) + min(bound, 1 + len(own) // 2)
         if job.channel.reduce(STEP, job.mesh.data_index > 0 and shared > by_chance, operator.or_):
             raise unclear_split("The ranks' streams differ, but have samples in common")

@@ -196,12 +196,12 @@ def test_shuffles_that_begin_with_nothing_in_common_are_refused_later_and_after_
 
 def test_a_split_whose_parts_happen_to_share_a_few_duplicates_goes_on():
     def run(lite):
-        samples = list(range(lite.global_rank, 2000, 2))
-        start = 100 + 500 * lite.global_rank
-        samples[start : start + 20] = range(-20, 0)
-        return len(list(lite.setup_dataloaders(DataLoader(Stream(samples), 100))))
+        samples = list(range(lite.global_rank, 80_000, 2))
+        start = 34_000 + 3000 * lite.global_rank
+        samples[start : start + 50] = range(-50, 0)
+        return len(list(lite.setup_dataloaders(DataLoader(Stream(samples), 1000))))
 
-    assert on_ranks(run) == [10, 10]
+    assert on_ranks(run) == [40, 40]
 
 
 class Graphs:
