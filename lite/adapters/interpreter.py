@@ -61,6 +61,11 @@ def reset_signals(numbers: Iterable[int]) -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
+def before_every_fork(action: Callable[[], object]) -> None:
+    """Call `action` in the parent, whoever forks."""
+    os.register_at_fork(before=action)
+
+
 def after_every_fork(action: Callable[[], object]) -> None:
     """Call `action` first thing in every forked child. A loader's `worker_init_fn` is the user's, and comes late."""
     os.register_at_fork(after_in_child=action)

@@ -14,7 +14,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from lite.adapters.interpreter import after_every_fork, in_forked_loader_workers, send_to_spawned_processes
+from lite.adapters.gloo import wait_for_idle_workers
+from lite.adapters.interpreter import (
+    after_every_fork,
+    before_every_fork,
+    in_forked_loader_workers,
+    send_to_spawned_processes,
+)
 from lite.runtime.stops import UnsavedStopHandler
 
 #: The signals on which a job may save before it stops.
@@ -167,6 +173,7 @@ class _SpawnGuard:
 @functools.cache
 def watch_forks() -> None:
     """Called by the process's first job. Python cannot take these hooks back."""
+    before_every_fork(wait_for_idle_workers)
     after_every_fork(_guard_forked_process)
     in_forked_loader_workers(_guard_other_worker)
 
