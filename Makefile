@@ -78,14 +78,15 @@ mesh-test: $(VENV)/ready
 		tests/conformance/test_context.py tests/check/test_meshes.py \
 		$(addprefix tests/strategies/test_,mesh_strategy.py model_parallel.py tensor.py pipeline_meshes.py)
 
-# torch_xla 2.9 needs torch 2.9, which is also the oldest that Lite supports.
+# torch_xla 2.9 needs torch 2.9, which is also the oldest that Lite supports. It replaces parts of torch that the core
+# suite compares Lite with, so USE_TORCH_XLA=0 keeps PEFT and transformers from importing it there.
 OLDEST ?= .venv-oldest
 oldest-test:
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet torch==2.9.1 'torch_xla==2.9.*'
 	$(OLDEST)/bin/pip install --quiet $(CORE_PACKAGES)
 	PJRT_DEVICE=CPU $(OLDEST)/bin/pytest -q tests/test_tpu.py
-	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest $(CORE_OPTIONS) $(CORE_TESTS)
+	USE_TORCH_XLA=0 CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest $(CORE_OPTIONS) $(CORE_TESTS)
 
 NEWEST ?= .venv-newest
 newest-test:

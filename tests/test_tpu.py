@@ -9,7 +9,7 @@ from lite import LightningLite, MisconfigurationException
 from tests.conformance.plain import Plain
 from tests.conformance.scenarios import SCENARIOS
 from tests.conformance.test_resume import run
-from tests.support import assert_close
+from tests.support import assert_close, run_python, write_script
 
 installed = importlib.util.find_spec("torch_xla") is not None
 needs_xla = pytest.mark.skipif(not installed, reason="needs torch_xla")
@@ -73,3 +73,32 @@ def test_autosave_finds_nan(tmp_path):
 
     with pytest.raises(FloatingPointError):
         LightningLite("tpu").launch(diverge)
+
+
+IMPORTING_XLA = """
+import torch
+import torch_xla.distributed.xla_backend
+from torch.nn.utils import clip_grad_norm_
+
+from lite import LightningLite
+
+
+def train(lite):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Linear(2, 1, bias=False))
+    for weight in net.parameters():
+        torch.nn.init.ones_(weight)
+    model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), lr=1.0))
+    lite.backward(model(torch.tensor([[1.0, 2.0]])).sum() / 64)
+    norm = clip_grad_norm_(model.parameters(), 1.0)
+    lite.print(f"norm {{64 * float(norm):.3f}}")
+
+
+LightningLite("cpu", {arguments}).launch(train)
+"""
+
+
+@needs_xla
+@pytest.mark.parametrize("arguments", ["precision='16-mixed'", "strategy='mesh:replicate=2,shard=2', devices=4"])
+def test_what_its_import_replaces_in_torch_changes_no_result(tmp_path, arguments):
+    script = write_script(tmp_path, IMPORTING_XLA.format(arguments=arguments))
+    assert f"norm {28**0.5:.3f}" in run_python(script).stdout

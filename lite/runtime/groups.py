@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import new_group  # torch_xla replaces `dist.new_group` with a narrower one
 
 from lite.adapters.distributed import naming_next_group, take_group_number, without_splitting
 from lite.collectives.watchdog import group_timeout
@@ -35,7 +36,7 @@ def make_groups_of(
         stack.enter_context(naming_next_group(f"{number}-{own[0]}"))
         if device is None or sum(map(len, members)) < dist.get_world_size():
             stack.enter_context(without_splitting())  # a split would wait for every rank of the job
-        group: dist.ProcessGroup = dist.new_group(
+        group: dist.ProcessGroup = new_group(
             list(own), group_timeout(timeout), backend, use_local_synchronization=True, device_id=device
         )
     return group
@@ -44,7 +45,7 @@ def make_groups_of(
 def make_own_group(timeout: float) -> dist.ProcessGroup:
     """A group of this rank alone, as `DeviceMesh` needs for an axis of size 1. No other rank takes part."""
     with without_splitting():
-        group: dist.ProcessGroup = dist.new_group(
+        group: dist.ProcessGroup = new_group(
             [dist.get_rank()], group_timeout(timeout), use_local_synchronization=True
         )
     return group

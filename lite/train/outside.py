@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from torch.nn.utils.clip_grad import clip_grad_norm_  # torch_xla replaces the shorter name
 from torch.optim import Optimizer
 
 from lite.adapters.nn import before_any_load
 from lite.adapters.optim import around_outside_steps
 from lite.adapters.patches import patched_inside
+from lite.integrations.torch_xla import clipping_through_torch
 from lite.runtime.job import Job
 from lite.train.registry import Registry
 
@@ -46,6 +48,7 @@ def _hooks() -> Iterator[None]:
     with around_outside_steps(_before_step, _after_step), before_any_load(_before_load), ExitStack() as patches:
         for function in (clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm):
             patches.enter_context(patched_inside(function, partial(_clip, function)))
+        patches.enter_context(clipping_through_torch())
         yield
 
 

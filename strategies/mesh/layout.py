@@ -105,7 +105,7 @@ def _box_after(tensor: DTensor, splits: list[tuple[int, Any]]) -> Box:
 
 def _in_order_of_splitting(tensor: DTensor) -> list[tuple[int, Any]]:
     splits: list[tuple[int, Placement]] = [
-        entry for entry in enumerate(tensor.placements) if not entry[1].is_replicate()
+        entry for entry in enumerate(tensor.placements) if not (entry[1].is_replicate() or entry[1].is_partial())
     ]
     return sorted(splits, key=lambda entry: is_strided(entry[1]))
 
@@ -137,13 +137,17 @@ def gather(tensor: DTensor, device: torch.device) -> Tensor:
     """The whole tensor, in memory of its own on the job's `device`. All ranks call this together."""
     with torch.inference_mode(False), torch.no_grad():
         local = local_tensor(tensor).detach().to(device, copy=True)
-        if not is_partial(tensor):
-            return _gather_by_axis(tensor, local)
-        # Over several axes DTensor would log advice for each rank, so it gets them one at a time.
-        tensor = spread_like(tensor, local)
-        for axis in range(tensor.device_mesh.ndim):
-            tensor = tensor.redistribute(placements=[Replicate()] * (axis + 1) + list(tensor.placements[axis + 1 :]))
-        return tensor.full_tensor().detach().contiguous()
+        return _gather_by_axis(tensor, _reduce_by_axis(tensor, local))
+
+
+def _reduce_by_axis(tensor: DTensor, local: Tensor) -> Tensor:
+    """Complete partial sums and norms. Given several axes at once, DTensor would log advice for each rank."""
+    mesh = tensor.device_mesh
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_partial():
+            placements = [placement if other == axis else Replicate() for other in range(mesh.ndim)]
+            local = DTensor.from_local(local, mesh, placements).full_tensor()
+    return local
 
 
 def _gather_by_axis(tensor: DTensor, local: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class DDPShardedStrategy(Strategy):
     def torch_clipping(
         self, function: Any, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if function is nn.utils.clip_grad_norm_:
+        if function is nn.utils.clip_grad.clip_grad_norm_:
             return clip_norm(self.job, original, tensors, *args, **kwargs)
         return original(tensors, *args, **kwargs)  # by value, each owner clips its own
 
