@@ -135,6 +135,14 @@ def is_strided(placement: Placement) -> bool:
     return hasattr(placement, "split_factor")
 
 
+def keep_strided(result: DTensor, operand: DTensor) -> None:
+    """Mend the layout of an elementwise result. torch 2.9 calls its split a plain one, which would mix up the rows."""
+    placements = operand._spec.placements
+    spec = result._spec
+    if any(map(is_strided, placements)) and spec.placements == placements:  # there, both kinds compare equal
+        result._spec = DTensorSpec(spec.mesh, placements, spec.tensor_meta)
+
+
 def arrived(tensor: Tensor) -> Tensor:
     """Wait for an exchange's result. DTensor hands it out early, in a subclass that is slow and no plain tensor."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

@@ -18,6 +18,7 @@ from lite.train.registry import Registry
 from ..common.probe import StepScope, step_scope
 from ..common.replicas import ExtraParameters, average_gradients
 from ..common.sharding import is_from_torch
+from .adapter import keep_strided
 from .axes import GRADIENT_AXES, SHARD_AXES
 from .layout import WholeResult, as_piece, gather, is_split, local_gradients, split_axes, split_like
 from .model import FSDPModel
@@ -181,7 +182,14 @@ class FSDPOptimizer(OptimizerHandle):
             with unguarded([*parameters, *gradients, *self._state_values(), *others]):
                 yield
         finally:
-            for _, value in walk(list(self.optimizer.state.values())):  # the first step or a load makes them
+            self._guard_state()
+
+    def _guard_state(self) -> None:
+        """The first step or a load makes the state."""
+        for parameter, entry in self.optimizer.state.items():
+            for _, value in walk(entry):
+                if isinstance(value, DTensor) and isinstance(parameter, DTensor):
+                    keep_strided(value, parameter)
                 guard(value, self.job)
 
     def _state_values(self) -> list[Any]:

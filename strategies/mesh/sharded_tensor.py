@@ -26,6 +26,7 @@ from .adapter import (
     converting_assigned_data,
     foreach_kernels_for,
     is_compiler_looking,
+    keep_strided,
     local_tensor,
     redirecting_dtensor_data,
     replace_layout,
@@ -255,6 +256,8 @@ def _run_on_parts(call: Call, tensors: list[Tensor]) -> Any:
     def guarded(result: Any) -> Any:
         if isinstance(result, DTensor) and is_replicated(result):
             return local_tensor(result).as_subclass(WholeResult)
+        if isinstance(result, DTensor):
+            keep_strided(result, first)
         is_alias = type(result) is DTensor and call.operation in ("data", "detach")
         guard(result, first._origin.job, _owner(first) if is_alias else None)
         return result

@@ -125,3 +125,24 @@ def test_a_mesh_resumes_into_itself(axes, tmp_path):
 
     for resumed in on_ranks(in_both_forms, strategy=strategy_for(axes), devices=devices):
         assert_close(resumed, [straight] * 2)
+
+
+def test_rows_that_two_axes_split_keep_their_order_in_results_and_state(tmp_path):
+    """They divide evenly here, so no shape would show a mix-up."""
+
+    def run(lite):
+        torch.manual_seed(0)
+        net = Net()
+        for block in net.blocks:
+            block.up, block.down = nn.Linear(7, 16), nn.Linear(16, 7)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
+        model, optimizer = lite.setup(net, optimizer)
+        train(lite, model, optimizer)
+        weight = net.blocks[0].up.weight.detach()
+        results = [(weight * 2).tolist(), torch._foreach_mul([weight, weight], 3)[1].tolist()]
+        if isinstance(lite, Plain):
+            return torch.tensor(results), optimizer.state_dict()["state"]
+        lite.save({"optimizer": optimizer}, tmp_path / "state")
+        return torch.tensor(results), lite.load(tmp_path / "state")["optimizer"]["state"]
+
+    assert_close(on_ranks(run, strategy=strategy_for("shard-tensor"), devices=4), [run(Plain())] * 4, 1e-5)
