@@ -23,7 +23,7 @@ _LONGEST_WAIT_SECONDS = 2
 
 
 def wait_for_idle_workers() -> None:
-    """Call this before a fork. It does nothing outside Linux.
+    """Call this before a fork. It does nothing outside Linux, or under torch 2.9, whose workers have no name.
 
     A worker enters Python to free a finished collective's tensors, and takes the lock on Python's list of threads for
     that. Under Python 3.11, a child that is forked at that moment waits for the lock for ever.
