@@ -63,9 +63,7 @@ def _advice(shares: dict[Phase, float], padding: float, lag: float, slowest: int
         f"an even load: the others wait for rank {slowest}": for_slowest,
         _less_communication(job): shares[Phase.WAITING] - for_slowest,
         "`fused=True` in the optimizer": shares[Phase.OPTIMIZER] / 2,
-        "less work beside training, such as logging, or loading data outside a loader that is set up": shares[
-            Phase.REST
-        ],
+        "less work beside training, such as logging, or data from a loader that is not set up": shares[Phase.REST],
     }
     cure = max(costs, key=costs.__getitem__)
     if costs[cure] >= _WORTH_A_CHANGE:

@@ -45,7 +45,5 @@ def make_groups_of(
 def make_own_group(timeout: float) -> dist.ProcessGroup:
     """A group of this rank alone, as `DeviceMesh` needs for an axis of size 1. No other rank takes part."""
     with without_splitting():
-        group: dist.ProcessGroup = new_group(
-            [dist.get_rank()], group_timeout(timeout), use_local_synchronization=True
-        )
+        group: dist.ProcessGroup = new_group([dist.get_rank()], group_timeout(timeout), use_local_synchronization=True)
     return group
