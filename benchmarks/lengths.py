@@ -169,7 +169,7 @@ def race(lite, work, builders):
 
 def planning(lite, work, ranks=1024, rounds=20):
     """One rank's plan of a window, beside a step on a rank's four samples of the transformer in `benchmarks.speed`."""
-    lengths = Lengths(work.lengths, None, DataLoader(work.samples, BATCH_SIZE), lite._lite_job)
+    lengths = Lengths(work.lengths, None, DataLoader(work.samples, BATCH_SIZE), lite._lite_job, across_ranks=True)
     indices = torch.randperm(len(work.samples))  # as the dealer holds a shuffled order
     make, shape = steps.WORK["transformer"]
     model = make().to(lite.device)
