@@ -22,6 +22,7 @@ from ..common.adapter import hook_tables
 from ..common.gathering import EngineHooks
 
 _OFFLOAD = "deepspeed.runtime.zero.parameter_offload"
+_LINEAR = "deepspeed.runtime.zero.linear"
 _REDUCE_STAGE_3_BUCKET = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
 _TRACE_MODE = "_PartitionedParameterCoordinator__trace_mode"
 #: How stage 3's hooks on the layers reach the parameters.
@@ -91,6 +92,7 @@ PRIVATE_NAMES: PrivateNames = (
     *_LATE_IMPORTS,
     *((owner, name) for owner, names in _USED_ATTRIBUTES.items() for name in names),
     f"{_OFFLOAD}.FWD_MODULE_STACK",
+    f"{_LINEAR}.zero3_linear_wrap",
     "deepspeed.accelerator.real_accelerator.ds_accelerator",
     "deepspeed.comm.torch.build_shm_op",
     "deepspeed.runtime.zero.config.DeepSpeedZeroConfig",
@@ -230,6 +232,23 @@ def new_partitioner(deepspeed: Any, config: dict[str, Any], before_release: Call
     partitioner._partition = with_raw_access(release_with_hook)
     partitioner._all_gather = with_raw_access(partitioner._all_gather)
     return partitioner
+
+
+def linear_that_releases() -> AbstractContextManager[None]:
+    """Patch: torch's `linear` saves a view of the gathered weight, which would keep it in memory until the backward.
+
+    The engine's own saves the parameter. The engine installs it only if it partitions the model itself, and then for
+    all weights, though it is wrong for complex ones.
+    """
+    engine_linear = importlib.import_module(_LINEAR).zero3_linear_wrap
+
+    def choosing(plain_linear: Any) -> Any:
+        def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+            return (engine_linear if is_partitioned(weight) else plain_linear)(input, weight, bias)
+
+        return linear
+
+    return patched(torch.nn.functional, "linear", choosing)
 
 
 def partition(partitioner: Any, parameter: Any) -> None:

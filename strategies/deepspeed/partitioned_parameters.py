@@ -152,6 +152,8 @@ def partition_all(module: nn.Module, config: dict[str, Any], job: Job) -> list[P
     """Partition the parameters that are still whole, with one at a time in memory, and give all their names."""
     with starting(job) as deepspeed:
         partitioner = adapter.new_partitioner(deepspeed, config, before_release)
+    if config["zero_optimization"].get("memory_efficient_linear", True):
+        job.patches.hold(adapter.linear_that_releases)
     partitioned = []
     for name, parameter in module.named_parameters():
         managed = managed_of(parameter) or PartitionedParameter(parameter, name, job, partitioner)

@@ -54,6 +54,35 @@ def test_weights_that_are_released_after_each_use(name):
     assert_like_plain(SCENARIOS[name], nothing_kept())
 
 
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_graph_of_a_forward_holds_no_gathered_weights(precision):
+    def run(lite):
+        net = nn.Sequential(*(nn.Linear(50, 50) for _ in range(4)))
+        model, _ = lite.setup(net, adamw(net))
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda it: it):
+            loss = model(torch.ones(3, 50)).sum()
+        largest = max(tensor.numel() for tensor in saved if not isinstance(tensor, nn.Parameter))
+        kept = [name for name, weight in net.named_parameters() if weight._lite_managed.values is not None]
+        lite.backward(loss)
+        return largest, kept
+
+    assert on_ranks(run, strategy=nothing_kept(), precision=precision) == [(3 * 50, [])] * 2
+
+
+def test_other_weights_keep_torchs_own_linear():
+    def run(lite):
+        prepare(lite)
+        return gradient()
+
+    def gradient():
+        x = torch.tensor([[1 + 2j, 3j]], requires_grad=True)
+        F.linear(x, torch.tensor([[2j, 1 - 1j]])).abs().sum().backward()
+        return x.grad
+
+    assert torch.equal(LightningLite("cpu", STAGE_3).launch(run), gradient())
+
+
 class Branching(Net):
     """Each call takes other layers, or the same layers and other weights."""
 
