@@ -24,7 +24,9 @@ test: lint docs
 	$(BIN)/python -m compileall -q lite strategies
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile -q -m 'not slow'
 
+# The tests are offline, so their one pretrained model comes first.
 slow-test: $(VENV)/ready
+	$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile -q -m slow
 
 # Apart from the others, because a process that has started CUDA cannot fork.

@@ -1,10 +1,11 @@
 """PEFT's LoRA on the real distilgpt2: training, merging and exporting give plain PyTorch's files."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from peft import LoraConfig, get_peft_model
 from safetensors import safe_open
 from torch.utils.data import DataLoader
@@ -64,9 +65,9 @@ def assert_same_weights(path, expected_path):
 @pytest.fixture(scope="module")
 def pretrained():
     try:
-        return snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+        return Path(hf_hub_download("distilbert/distilgpt2", "model.safetensors")).parent
+    except OSError:
+        pytest.skip("distilgpt2 is not in the hub's cache, where `make slow-test` puts it")
 
 
 @pytest.fixture(scope="module")
