@@ -34,8 +34,11 @@ def checksum(tensor: Tensor) -> Tensor:
     if len(words) <= _ROW:
         return (words * factors[: len(words)]).sum()
     rest = len(words) % _ROW
-    blocks = words[rest:].view(-1, _ROW).split(1 if words.is_cpu else _ROWS_AT_ONCE_ON_A_GPU)
-    row_sums = torch.cat([(block * factors).sum(1) for block in blocks])
+    rows = words[rest:].view(-1, _ROW)
+    at_once = 1 if words.is_cpu else _ROWS_AT_ONCE_ON_A_GPU
+    row_sums = factors.new_empty(len(rows))  # a small result after each large product would fragment the heap
+    for block, sums in zip(rows.split(at_once), row_sums.split(at_once), strict=True):
+        torch.sum(block * factors, 1, out=sums)
     powers = torch.full_like(row_sums, _ROW_FACTOR).cumprod(0)
     return checksum(words[:rest]) + (row_sums * powers).sum()
 
