@@ -180,7 +180,7 @@ def connect(deepspeed: Any, cleanup: ExitStack) -> None:
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
     cleanup.callback(setattr, deepspeed.utils.groups, "_WORLD_GROUP", None)
     cleanup.enter_context(patched(importlib.import_module(_OFFLOAD).ZeROOrderedDict, "__getitem__", _borrowing))
-    # Stage 3 replaces this function for the whole process.
+    # An engine that partitions a model itself, without Lite, replaces this function for the whole process.
     cleanup.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
 
 

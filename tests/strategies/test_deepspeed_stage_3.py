@@ -83,6 +83,17 @@ def test_other_weights_keep_torchs_own_linear():
     assert torch.equal(LightningLite("cpu", STAGE_3).launch(run), gradient())
 
 
+@pytest.mark.parametrize("replaces", [True, False])
+def test_the_config_decides_whether_linear_is_replaced(replaces):
+    def run(lite):
+        prepare(lite)
+        return F.linear is not linear
+
+    linear = F.linear
+    strategy = DeepSpeedStrategy(stage=3, config={"zero_optimization": {"memory_efficient_linear": replaces}})
+    assert LightningLite("cpu", strategy).launch(run) == replaces
+
+
 class Branching(Net):
     """Each call takes other layers, or the same layers and other weights."""
 
