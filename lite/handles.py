@@ -4,7 +4,7 @@ The classes here run plain PyTorch on one device. A strategy overrides what its 
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -359,21 +359,6 @@ class OptimizerHandle:
 def group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
     """A parameter group without its parameters."""
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
-
-
-def graph_nodes(loss: Tensor, shortcut: str | None = None) -> Iterator[Any]:
-    """Every node of the autograd graph behind `loss`. One whose `metadata` has the key `shortcut` leads there only."""
-    pending: list[Any] = [loss.grad_fn]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if shortcut is not None and shortcut in node.metadata:
-                pending.append(node.metadata[shortcut])
-            else:
-                pending += [parent for parent, _ in node.next_functions]
-            yield node
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:

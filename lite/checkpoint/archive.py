@@ -13,7 +13,7 @@ import torch
 
 from lite.adapters.serialization import record_names
 from lite.checkpoint.byte_range import ByteRange, FileRange, ReadFailure
-from lite.checkpoint.capture import numpy_types
+from lite.checkpoint.safe_pickles import numpy_types
 from lite.checkpoint.storage import Location, local_file, reading
 from lite.errors import MisconfigurationException
 

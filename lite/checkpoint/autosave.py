@@ -16,11 +16,12 @@ import torch
 from lite.adapters.exits import script_end
 from lite.adapters.threads import before_thread_pools_close
 from lite.checkpoint.archive import DamagedCheckpoint
-from lite.checkpoint.capture import Captured, Filters, generators_as_data, leaves_of, unsafe_values
+from lite.checkpoint.capture import Captured, Filters, generators_as_data, leaves_of
 from lite.checkpoint.checkpoints import Checkpoints, SavedInsideStep
 from lite.checkpoint.filters import ResumableFilters
 from lite.checkpoint.last_step import EpochEnd, LastStep
 from lite.checkpoint.lock import FolderLock
+from lite.checkpoint.safe_pickles import unsafe_values
 from lite.checkpoint.shards import UnfinishedCheckpoint, remove_checkpoint
 from lite.checkpoint.stop_signal import StopSignal
 from lite.checkpoint.storage import Kind, Location, check_writable, final_name, reading, writing

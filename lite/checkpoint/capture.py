@@ -1,12 +1,8 @@
 """From live objects to a checkpoint's content."""
 
-import io
 import operator
-import pickle
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lite.adapters.nn import layer_versions, set_layer_versions
+from lite.checkpoint.checks import state_checksum
 from lite.checkpoint.format import KEY
 from lite.checkpoint.generators import GENERATOR_TYPES, generator_as_data
 from lite.collectives.channel import Channel
@@ -24,8 +21,7 @@ from lite.fabric.data import AttributeDict
 from lite.handles import ModelHandle, OptimizerHandle, plain_name, uncompiled
 from lite.integrations.peft_adapters import describe
 from lite.nested import children, map_leaves, show_path, walk
-from lite.pieces import Piece, Stored, is_dense, whole
-from lite.tensors.checksums import checksum
+from lite.pieces import Piece, is_dense
 from lite.train.lookup import plain_path, sharded_tensors
 from lite.train.training import Training
 from lite.train.unset_weights import not_loaded
@@ -274,44 +270,6 @@ def generators_as_data(content: Any) -> Any:
     return map_leaves(lambda leaf: generator_as_data(leaf) if isinstance(leaf, GENERATOR_TYPES) else leaf, content)
 
 
-def state_checksum(state: Any) -> int:
-    """Equal states nearly always get the same number, and others nearly never."""
-    pickled = io.BytesIO()
-    for path_and_leaf in walk(state):
-        with suppress(pickle.PicklingError, AttributeError, TypeError):  # reported when the state is checked
-            _ValuePickler(pickled).dump(path_and_leaf)
-    return zlib.crc32(pickled.getbuffer())
-
-
-class _ValuePickler(pickle.Pickler):
-    """A tensor's own pickle holds its device and its address in memory, which say nothing about its values."""
-
-    def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
-            return value.shape, value.dtype, int(checksum(value.detach()))
-        if isinstance(value, torch.Generator):
-            return int(checksum(value.get_state()))
-        return tuple(value.shape) if isinstance(value, Piece) else None
-
-
-def names_with_nan(tensors: Mapping[str, Any], device: torch.device) -> list[str]:
-    """The names of those that hold a NaN, on this rank. The host waits for the device once."""
-    names = []
-    flags = []
-    for name, value in tensors.items():
-        if isinstance(value, Stored):
-            value = whole(value)
-        for part in value.parts.values() if isinstance(value, Piece) else [value]:
-            if not is_dense(part) or part.is_meta or not part.numel() or part.itemsize == 1:
-                continue
-            if part.is_floating_point() or part.is_complex():
-                # A norm needs no memory. A sum would make a NaN of two infinities, and XLA's maximum drops NaN.
-                flags.append(torch.linalg.vector_norm(part.detach()).isnan().to(device))
-                names.append(name)
-    found = torch.stack(flags).tolist() if flags else []
-    return [name for name, has_nan in zip(names, found, strict=True) if has_nan]
-
-
 def _filtered(content: Any, filters: Filters) -> Any:
     rule = "`filter` must map keys of the state to functions of a name and a value."
     if not isinstance(filters, Mapping) or not all(map(callable, filters.values())):
@@ -387,34 +345,3 @@ def _is_emptied(tensor: Tensor, path: Path, training: Training) -> bool:
         return False
     key = str(path[-1])
     return any(key.endswith(name) or name.endswith(f".{key}") for name in training.sharded_names)
-
-
-def unsafe_values(content: Any) -> str:
-    """What in the content would need `weights_only=False` to load, if anything."""
-
-    def outline(leaf: Any) -> Any:
-        """Only the types matter, so large data is left out."""
-        if isinstance(leaf, np.ndarray):
-            return leaf.reshape(-1)[:1]
-        return None if isinstance(leaf, (Tensor, Piece)) else leaf
-
-    buffer = io.BytesIO()
-    try:
-        torch.save(map_leaves(outline, content), buffer)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise MisconfigurationException(f"The state cannot be pickled: {error}. Nothing was saved.") from error
-    with torch.serialization.safe_globals(numpy_types()):
-        try:
-            torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
-        except Exception:
-            buffer.seek(0)
-            return ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(buffer))) or "Python objects"
-    return ""
-
-
-def numpy_types() -> list[Any]:
-    """NumPy's numeric arrays, which are data and not code. Those that the user has allowed are left alone."""
-    makers = [np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]  # the functions that their pickles call
-    dtypes = [type(np.dtype(code)) for code in "?bhilqBHILQefdFDU"]
-    types = {*makers, *dtypes, np.ndarray, np.dtype}
-    return [kind for kind in types if kind not in torch.serialization.get_safe_globals()]

@@ -22,10 +22,9 @@ from lite.checkpoint.capture import (
     handle_of,
     is_live,
     leaves_of,
-    names_with_nan,
     plain_weights,
-    unsafe_values,
 )
+from lite.checkpoint.checks import names_with_nan
 from lite.checkpoint.foreign import Writer, under_the_scripts_key
 from lite.checkpoint.format import FIRST_VERSION, KEY, OWN_ENTRIES, OWN_STATE, PRETRAINED
 from lite.checkpoint.generators import generator_for_shard, generators_from_data, is_generator_data
@@ -33,6 +32,7 @@ from lite.checkpoint.hub_weights import state_for
 from lite.checkpoint.opening import Opened, read_checkpoint, read_together
 from lite.checkpoint.pretrained import outlines_of, write_pretrained
 from lite.checkpoint.restore import Restore, Source, with_own_values
+from lite.checkpoint.safe_pickles import unsafe_values
 from lite.checkpoint.shards import prepare_folder, write_folder
 from lite.checkpoint.storage import Kind, Location, check_writable, reading, write_file, writing
 from lite.checkpoint.streams import restore_generators

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lite.checkpoint.capture import Captured, Filters, dotted, state_checksum
+from lite.checkpoint.capture import Captured, Filters, dotted
+from lite.checkpoint.checks import state_checksum
 from lite.pieces import Piece
 from lite.train.training import Training
 

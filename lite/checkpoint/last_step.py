@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lite.adapters.tensors import never_compiled, write_count
-from lite.checkpoint.capture import Frozen, is_live, leaves_of, state_checksum
+from lite.checkpoint.capture import Frozen, is_live, leaves_of
+from lite.checkpoint.checks import state_checksum
 from lite.handles import ModelHandle, group_settings
 from lite.nested import children, rebuilt, walk
 from lite.pieces import is_dense

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lite.checkpoint.archive import EVERYTHING, DamagedCheckpoint, Share, read_file
-from lite.checkpoint.capture import dotted, names_with_nan
+from lite.checkpoint.capture import dotted
+from lite.checkpoint.checks import names_with_nan
 from lite.checkpoint.foreign import Writer, foreign_writer, read_foreign
 from lite.checkpoint.format import FIRST_VERSION, KEY, NEWEST_VERSION
 from lite.checkpoint.generators import generators_from_data

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lite.checkpoint.capture import state_checksum
+from lite.checkpoint.checks import state_checksum
 from lite.data.generators import for_another_rank
 from lite.runtime.job import Job
 from lite.seed import (

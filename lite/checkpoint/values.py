@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lite.checkpoint.capture import Path, is_live, state_checksum
+from lite.checkpoint.capture import Path, is_live
+from lite.checkpoint.checks import state_checksum
 from lite.checkpoint.generators import copy_generator, same_kind_of_generator
 from lite.nested import rebuilt, walk
 from lite.pieces import is_dense

@@ -17,9 +17,9 @@ from lite.adapters.backward import around_backward, autograd_clock, before_colle
 from lite.adapters.tensors import in_backward
 from lite.data.uneven import BatchTracker, Exchange, Source
 from lite.errors import MisconfigurationException
-from lite.handles import graph_nodes
 from lite.nested import walk
 from lite.runtime.job import Job
+from lite.tensors.graphs import graph_nodes
 
 #: For so many steps of a loop, Lite looks for signs that the script weights its own loss.
 FIRST_STEPS = 4

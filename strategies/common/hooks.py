@@ -17,7 +17,7 @@ from torch import Tensor
 from lite.adapters.tensors import gradient_hooks, in_backward, never_compiled
 from lite.collectives.ops import Collectives
 from lite.errors import MisconfigurationException
-from lite.handles import graph_nodes
+from lite.tensors.graphs import graph_nodes
 
 from .adapter import is_accumulating, register_first_hook, run_last
 

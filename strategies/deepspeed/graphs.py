@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from lite.adapters.tensors import in_backward
-from lite.handles import graph_nodes
+from lite.tensors.graphs import graph_nodes
 
 from ..common.adapter import next_node_number, node_number
 

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lite.adapters.tensors import in_backward, never_compiled
 from lite.errors import MisconfigurationException
-from lite.handles import graph_nodes
+from lite.tensors.graphs import graph_nodes
 from lite.tensors.operators import tensors_in
 
 from ..common.optimizer_methods import memory_of

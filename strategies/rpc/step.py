@@ -10,7 +10,7 @@ from torch.futures import Future
 from torch.optim import Optimizer
 
 from lite.errors import MisconfigurationException
-from lite.handles import graph_nodes
+from lite.tensors.graphs import graph_nodes
 
 from ..common.placeholders import new_placeholder
 from .adapter import distributed_backward
